@@ -1,0 +1,104 @@
+"""Every error that the runtime raises.
+
+SessionRuntimeError
+├── InvalidInputError     the caller's input is wrong; nothing was stored
+├── OverloadedError       the runtime or the tenant is at a limit; nothing was stored
+├── SessionBusyError      the session is at its limit; nothing was stored
+├── ConflictError         the request contradicts what is stored
+├── NotFoundError         no such session or turn in this scope
+├── TurnCancelledError    someone cancelled the turn, or deleted its session
+├── ClosedError           the runtime closed, or the one that ran the turn died
+├── WrongThreadError      a handle was used outside the runtime's thread
+├── StorageError          the database failed
+└── ModelError            the model server failed or refused; see `kind`
+"""
+
+from enum import StrEnum
+from functools import partial
+from typing import Any
+
+
+class SessionRuntimeError(Exception):
+    """The root of the runtime's errors."""
+
+
+class InvalidInputError(SessionRuntimeError, ValueError):
+    """An argument is malformed or past a limit."""
+
+
+class OverloadedError(SessionRuntimeError):
+    """There is no room for more work. Try again after `retry_after` seconds."""
+
+    def __init__(self, message: str, retry_after: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class SessionBusyError(SessionRuntimeError):
+    """The session cannot take another turn until an open one ends."""
+
+
+class ConflictError(SessionRuntimeError):
+    """The request contradicts what is stored."""
+
+
+class NotFoundError(SessionRuntimeError, LookupError):
+    """The scope has no such session or turn."""
+
+
+class TurnCancelledError(SessionRuntimeError):
+    """The turn was cancelled before it had a whole reply."""
+
+
+class ClosedError(SessionRuntimeError):
+    """The runtime is closed, or the one that ran the turn stopped before it ended."""
+
+
+class WrongThreadError(SessionRuntimeError, RuntimeError):
+    """The runtime was used from a thread other than the one that opened it."""
+
+
+class StorageError(SessionRuntimeError):
+    """The database could not be opened, read or written."""
+
+
+class ErrorKind(StrEnum):
+    RATE_LIMIT = "rate_limit"
+    QUOTA = "quota"
+    AUTH = "auth"
+    CONTEXT_LENGTH = "context_length"
+    CONTENT_FILTER = "content_filter"
+    BAD_REQUEST = "bad_request"
+    UNAVAILABLE = "unavailable"
+    TIMEOUT = "timeout"
+    INCOMPLETE = "incomplete"
+
+
+_TRANSIENT = {ErrorKind.RATE_LIMIT, ErrorKind.UNAVAILABLE, ErrorKind.TIMEOUT, ErrorKind.INCOMPLETE}
+
+
+class ModelError(SessionRuntimeError):
+    """A model call failed.
+
+    `retryable` says whether the same request may succeed later; by default it follows from
+    `kind`. `retry_after` is the server's hint in seconds, and `status` its HTTP status.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        kind: ErrorKind | str,
+        retryable: bool | None = None,
+        retry_after: float | None = None,
+        status: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.kind = ErrorKind(kind)
+        self.retryable = self.kind in _TRANSIENT if retryable is None else retryable
+        self.retry_after = retry_after
+        self.status = status
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default would call the class without `kind`.
+        return partial(type(self), kind=self.kind), self.args, self.__dict__

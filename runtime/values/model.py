@@ -1,0 +1,127 @@
+"""The contract between the runtime and a model.
+
+A model is immutable and holds no connection. It renders a prompt to text, and runs that text
+once. Waiting for a slot and retrying are the runtime's work, so that a wait holds no slot.
+"""
+
+import json
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+from runtime.values.limits import RateLimit
+from runtime.values.messages import PromptMessage, Usage
+
+
+@dataclass(frozen=True, slots=True)
+class LlmCall:
+    """A model call as a task: an opaque id, and the whole request already rendered."""
+
+    session_id: str
+    text: str
+
+    def to_json(self) -> str:
+        return json.dumps({"session_id": self.session_id, "text": self.text})
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        return cls(**json.loads(text))
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """What a provider's rate limit applies to. `credential` is a hash, never the key itself."""
+
+    base_url: str
+    model: str
+    credential: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    """A tool as a model sees it. `parameters` is a JSON Schema."""
+
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """What a model is asked.
+
+    Only the first message can be a system message, no two user or assistant messages are
+    neighbours, and every tool call is followed by its result.
+    """
+
+    messages: tuple[PromptMessage, ...]
+    tools: tuple[ToolSpec, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """A model's whole answer. Its text and reasoning are exactly what the sink was given."""
+
+    message: PromptMessage
+    finish_reason: str
+    usage: Usage
+
+
+class Sink(Protocol):
+    """Takes a reply as it arrives, in non-empty pieces of valid Unicode.
+
+    What a method raises must pass through the model unchanged.
+    """
+
+    @property
+    def max_bytes(self) -> int:
+        """The most that a reply may hold. A model bounds its own buffers by it."""
+
+    def text(self, piece: str) -> None: ...
+
+    def reasoning(self, piece: str) -> None: ...
+
+
+class Response(Protocol):
+    @property
+    def status(self) -> int: ...
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        """Looked up by lower-case name."""
+
+    async def read(self) -> bytes:
+        """Return the next bytes of the body, or none at its end."""
+
+
+class Connections(Protocol):
+    """HTTP connections that the runtime lends. A network fault raises `ModelError`."""
+
+    def post(
+        self, url: str, headers: Mapping[str, str], body: bytes, *, connect_timeout: float
+    ) -> AbstractAsyncContextManager[Response]:
+        """Send a request. Leaving before the body has ended closes the socket."""
+
+
+class Model(Protocol):
+    @property
+    def endpoint(self) -> Endpoint: ...
+
+    @property
+    def rate_limit(self) -> RateLimit | None:
+        """The caps of `endpoint`."""
+
+    @property
+    def max_retries(self) -> int:
+        """How often a retryable failure is tried again, as long as nothing was shown."""
+
+    @property
+    def max_tokens(self) -> int | None:
+        """The cap on a reply, which budgets set aside."""
+
+    def render(self, prompt: Prompt) -> str:
+        """Return the whole request. It must hold no credential."""
+
+    async def run(self, call: LlmCall, connections: Connections, sink: Sink) -> Completion:
+        """Make one attempt. A failure, or a reply with no text and no call, is a `ModelError`."""
