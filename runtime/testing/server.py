@@ -1,0 +1,159 @@
+"""An OpenAI-compatible server on loopback that plays a script."""
+
+import json
+from collections.abc import Mapping
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import anyio
+import h11
+from anyio.abc import SocketAttribute, SocketStream
+
+from runtime.testing import wire
+from runtime.testing.answer import Answer, Ended
+from runtime.testing.faults import PlainJson
+from runtime.testing.script import Player, Script
+from runtime.testing.strict import prompt_faults
+from runtime.values.errors import ClosedError, ModelError
+
+_HUNG_UP = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A request as it arrived. Header names are in lower case; `body` is None if not JSON."""
+
+    method: str
+    path: str
+    headers: Mapping[str, str] = field(repr=False)
+    body: Any
+
+
+class ScriptedServer(Player):
+    """Serves `script` inside an `async with`. docs/testing.md describes scripts and faults.
+
+    `requests` has every request, and `prompts` those that were not refused.
+    """
+
+    def __init__(
+        self,
+        script: Script | None = None,
+        *,
+        delay: float = 0,
+        chunk_delay: float = 0,
+        api_key: str | None = None,
+        port: int = 0,
+        strict: bool = False,
+        record: bool = True,
+    ) -> None:
+        super().__init__(script, delay, chunk_delay, record)
+        self._api_key = api_key
+        self._port = port
+        self._strict = strict
+        self._base_url: str | None = None
+        self.requests: list[Request] = []
+        self.open_connections = 0
+        self.open_streams = 0
+
+    @property
+    def base_url(self) -> str:
+        if self._base_url is None:
+            raise ClosedError("The server has not started. Enter it with `async with` first.")
+        return self._base_url
+
+    async def wait_for_no_connections(self) -> None:
+        await self._changes.wait_until(lambda: not self.open_connections)
+
+    async def wait_for_no_streams(self) -> None:
+        await self._changes.wait_until(lambda: not self.open_streams)
+
+    async def __aenter__(self) -> Self:
+        listener = await anyio.create_tcp_listener(
+            local_host="127.0.0.1", local_port=self._port, backlog=65535
+        )
+        self._base_url = f"http://127.0.0.1:{listener.extra(SocketAttribute.local_port)}/v1"
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(listener)
+            tasks = await stack.enter_async_context(anyio.create_task_group())
+            stack.callback(tasks.cancel_scope.cancel)
+            tasks.start_soon(listener.serve, self._converse)
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        # The task group never sees the body's exception, and so cannot wrap it in a group.
+        await self._stack.aclose()
+
+    async def _converse(self, stream: SocketStream) -> None:
+        self.open_connections += 1
+        try:
+            async with stream, anyio.create_task_group() as tasks:
+                # This task goes on reading during an answer, and so sees a hang-up at once.
+                with suppress(*_HUNG_UP, h11.RemoteProtocolError):
+                    while True:
+                        request = await _read_request(stream)
+                        tasks.start_soon(self._serve, request, stream, tasks.cancel_scope)
+                tasks.cancel_scope.cancel()
+        finally:
+            self.open_connections -= 1
+            self._changes.announce()
+
+    async def _serve(
+        self, request: Request, stream: SocketStream, connection: anyio.CancelScope
+    ) -> None:
+        if self._record:
+            self.requests.append(request)
+        self.open_streams += 1
+        try:
+            await self._answer(request, Answer(stream))
+        except _HUNG_UP:
+            connection.cancel()
+        finally:
+            self.open_streams -= 1
+            self._changes.announce()
+        if request.headers.get("connection", "").lower() == "close":
+            connection.cancel()
+
+    async def _answer(self, request: Request, answer: Answer) -> None:
+        if request.method != "POST" or not request.path.endswith("/chat/completions"):
+            return await answer.fail(wire.refusal(404, "Only POST /chat/completions is served."))
+        if self._api_key and request.headers.get("authorization") != f"Bearer {self._api_key}":
+            return await answer.fail(wire.refusal(401, "Wrong API key.", "invalid_api_key"))
+        try:
+            prompt = wire.read_prompt(request.body)
+        except ValueError as error:
+            return await answer.fail(wire.refusal(400, str(error)))
+        try:
+            if self._strict and (faults := prompt_faults(prompt)):
+                raise ModelError(" ".join(faults), kind="bad_request")
+            parts = await self._begin(prompt)
+            answer.plain = not request.body.get("stream") or PlainJson in map(type, parts)
+            await self._play(parts, answer.emit)
+        except Ended:
+            pass
+        except _HUNG_UP:
+            raise
+        except Exception as error:
+            await answer.fail(wire.as_http_error(error))
+        else:
+            await answer.finish(prompt)
+
+
+async def _read_request(stream: SocketStream) -> Request:
+    # h11 only parses. Answers are ready-made bytes, so each request takes a new parser.
+    parser = h11.Connection(h11.SERVER)
+    data = bytearray()
+    while not isinstance(event := parser.next_event(), h11.EndOfMessage):
+        if isinstance(event, h11.Request):
+            head = event
+        elif isinstance(event, h11.Data):
+            data += event.data
+        else:
+            parser.receive_data(await stream.receive())
+    try:
+        body = json.loads(data)
+    except (ValueError, RecursionError):
+        body = None
+    headers = {name.decode(): value.decode("latin-1") for name, value in head.headers}
+    return Request(head.method.decode(), head.target.decode().partition("?")[0], headers, body)
