@@ -1,0 +1,107 @@
+"""When a tenant or an endpoint may start its next model call."""
+
+from math import inf
+
+from runtime.values.limits import RateLimit
+
+# Calls reach the server less evenly than they leave, so the pace stays a little under its limit.
+_MINUTE = 60 * 1.04
+# Timers fire late. Making up this many seconds keeps a high rate from falling short.
+_CATCH_UP = 0.01
+
+_LONGEST_PAUSE = 120.0
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 1.0, 30.0
+# In calls a second. Pauses do the work below the lowest, and pacing ends at the highest.
+_LOWEST_RATE, _FIRST_RATE, _HIGHEST_RATE = 1.0, 4.0, 5000.0
+# For this long after a pause, the rate that caused it is taken to be still too high.
+_MEMORY = 30.0
+
+
+class Pace:
+    """Spaces calls evenly, to meet a `RateLimit`.
+
+    A call starts once those before it are paid for, and its own cost delays the next. Size so has
+    no bearing on whether a call may start: a big one is never overtaken, nor too big to run.
+    """
+
+    __slots__ = ("_credit", "_requests_paid", "_tokens_paid", "limit", "ready_at")
+
+    def __init__(self, limit: RateLimit) -> None:
+        self.limit = limit
+        self.ready_at = self._requests_paid = self._tokens_paid = -inf
+        self._credit = 0.0
+
+    def charge(self, tokens: int, now: float) -> None:
+        if rate := self.limit.requests_per_minute:
+            self._requests_paid = max(self._requests_paid, now - _CATCH_UP) + _MINUTE / rate
+        self._owe(self._seconds(tokens), now)
+
+    def correct(self, charged: int, used: int, now: float) -> None:
+        estimate = self._seconds(charged)
+        refund = estimate - self._seconds(used)
+        if refund <= 0:
+            self._owe(-refund, now)
+            return
+        # Time already waited becomes credit, or generous estimates would waste most of the
+        # budget. It is capped at one call, so it never adds up to a burst.
+        unpaid = min(refund, max(self._tokens_paid - now, 0.0))
+        self._tokens_paid -= unpaid
+        self._credit = max(self._credit, min(self._credit + refund - unpaid, estimate))
+        self.ready_at = max(self._requests_paid, self._tokens_paid)
+
+    def _owe(self, seconds: float, now: float) -> None:
+        covered = min(seconds, self._credit)
+        self._credit -= covered
+        if seconds > covered:
+            self._tokens_paid = max(self._tokens_paid, now - _CATCH_UP) + seconds - covered
+        self.ready_at = max(self._requests_paid, self._tokens_paid)
+
+    def _seconds(self, tokens: int) -> float:
+        budget = self.limit.tokens_per_minute
+        if not budget or not tokens:
+            return 0.0
+        # A server's window admits whole calls: three, not three and a third, of 30% each.
+        return _MINUTE / (budget // tokens or budget / tokens)
+
+
+class Backoff:
+    """Pauses an endpoint that answered 429, then feels for the rate that it accepts.
+
+    It steers calls a second, not calls in flight: servers count requests, and a window that grew
+    once a round trip would take minutes to reopen for long streams.
+    """
+
+    __slots__ = ("_backoff", "_careful_until", "_cut_at", "_rate", "expires_at", "ready_at")
+
+    def __init__(self) -> None:
+        self.ready_at = self.expires_at = self._cut_at = self._careful_until = -inf
+        self._rate = inf
+        self._backoff = _FIRST_BACKOFF
+
+    @property
+    def recovered(self) -> bool:
+        return self._rate >= _HIGHEST_RATE
+
+    def charge(self, now: float) -> None:
+        self.ready_at = max(self.ready_at, now - _CATCH_UP) + 1 / self._rate
+
+    def throttled(self, retry_after: float | None, started_at: float, now: float) -> None:
+        # Calls that were in flight together are refused together, which is one signal.
+        if started_at > self._cut_at:
+            if self.recovered:
+                self._rate = _FIRST_RATE
+            else:
+                self._rate = max(self._rate / 2, _LOWEST_RATE)
+                self._careful_until = inf
+                self._backoff = min(self._backoff * 2, _LONGEST_BACKOFF)
+            self._cut_at = now
+        pause = self._backoff if retry_after is None else min(retry_after, _LONGEST_PAUSE)
+        self.ready_at = max(self.ready_at, now + pause)
+        self.expires_at = self.ready_at + _MEMORY
+        if self._careful_until > now:
+            self._careful_until = self.expires_at
+
+    def succeeded(self, started_at: float, now: float) -> None:
+        if started_at > self._cut_at:
+            self._rate += 0.1 if now < self._careful_until else 1.0
+            self._backoff = _FIRST_BACKOFF / 2  # The next cut doubles it.
