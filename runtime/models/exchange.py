@@ -1,0 +1,160 @@
+"""One request to a model server and its answer, under time-outs, whatever the provider."""
+
+from codecs import BOM_UTF8
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import anyio
+
+from runtime.models.draft import too_long
+from runtime.models.faults import classify
+from runtime.models.route import Route
+from runtime.models.sse import SseDecoder
+from runtime.models.wire import parse
+from runtime.values.errors import ErrorKind, ModelError
+from runtime.values.model import Connections, Response
+
+_MAX_ERROR_BYTES = 64 * 1024
+_ENVELOPE_BYTES = 64 * 1024
+_ESCAPED_SIZE = 6  # JSON may write one byte as \u0000.
+_ERROR_BODY_WAIT = 5.0
+_USAGE_WAIT = 5.0  # After the finish reason.
+_BODY_END_WAIT = 0.5  # After the last event. Only a body read to its end frees the connection.
+
+
+@dataclass(frozen=True, slots=True)
+class Timeouts:
+    connect: float
+    first_token: float
+    progress: float
+
+
+class ReportedError(Exception):
+    """A reader met an error, or something that is no reply, inside a successful response."""
+
+    def __init__(self, body: Any) -> None:
+        super().__init__()  # The body may hold a key, so it stays out of `args`.
+        self.body = body
+
+
+class Reader(Protocol):
+    """Understands one provider's answers, with no I/O."""
+
+    is_whole: bool
+    """The model has finished, though usage or an error may follow."""
+    is_over: bool
+    """The last event has come."""
+
+    def event(self, name: str, data: str) -> bool:
+        """Take one event of a stream. Return whether the reply advanced."""
+
+    def document(self, body: Any) -> None:
+        """Take an answer that came in one piece: parsed JSON, or else its text."""
+
+
+class Exchange:
+    """Feeds one answer to a reader. When `run` returns, the reader may still lack its ending."""
+
+    def __init__(self, route: Route, timeouts: Timeouts, reader: Reader, max_bytes: int) -> None:
+        self._route = route
+        self._timeouts = timeouts
+        self._reader = reader
+        self._max_bytes = max_bytes
+        self._max_wire_bytes = max_bytes * _ESCAPED_SIZE + _ENVELOPE_BYTES
+        self._scope = anyio.CancelScope(deadline=anyio.current_time() + timeouts.first_token)
+        self._has_advanced = False
+
+    async def run(self, connections: Connections, body: bytes) -> None:
+        route = self._route
+        status, headers = 200, {}
+        error_body = bytearray()
+        reported = None
+        with self._scope:
+            async with connections.post(
+                route.url, route.headers, body, connect_timeout=self._timeouts.connect
+            ) as response:
+                status, headers = response.status, dict(response.headers)
+                try:
+                    if 200 <= status < 300:
+                        await self._read_answer(response)
+                    else:
+                        await self._read_error(response, error_body)
+                except ReportedError as error:
+                    reported = [error.body]
+        # Raised out here, so that no error's context holds the server's unredacted words.
+        if reported:
+            raise classify(route, status, headers, reported)
+        if not 200 <= status < 300:
+            raise classify(route, status, headers, parse(error_body.decode("utf-8-sig", "replace")))
+        if self._scope.cancelled_caught and not self._reader.is_whole:
+            raise self._timed_out()
+
+    async def _read_error(self, response: Response, body: bytearray) -> None:
+        self._scope.deadline = min(self._scope.deadline, anyio.current_time() + _ERROR_BODY_WAIT)
+        try:
+            while len(body) < _MAX_ERROR_BYTES and (chunk := await response.read()):
+                body += chunk
+        except ModelError:
+            pass  # The status says more than a broken connection does.
+
+    async def _read_answer(self, response: Response) -> None:
+        # Servers mislabel their answers, so the first bytes decide. Blank lines keep either alive.
+        head = b""
+        while BOM_UTF8.startswith(head):
+            if not (chunk := await response.read()):
+                return
+            head = (head + chunk).lstrip()
+        if head.removeprefix(BOM_UTF8).startswith((b"{", b"[", b"<")):
+            await self._read_document(response, bytearray(head))
+        else:
+            await self._read_events(response, head)
+
+    async def _read_document(self, response: Response, body: bytearray) -> None:
+        while len(body) <= self._max_wire_bytes and (chunk := await response.read()):
+            body += chunk
+        if len(body) > self._max_wire_bytes:
+            raise too_long(self._max_bytes)
+        self._reader.document(parse(body.decode("utf-8-sig", "replace")))
+
+    async def _read_events(self, response: Response, chunk: bytes) -> None:
+        reader, scope, patience = self._reader, self._scope, self._timeouts.progress
+        feed = SseDecoder(self._max_wire_bytes).feed
+        # Moving a deadline resets a timer. It is set a little late, and then left for that long.
+        slack = min(patience / 20, 1.0)
+        next_move = float("-inf")
+        while chunk:
+            if not reader.is_over:
+                advanced = False
+                for name, data, _ in feed(chunk):
+                    advanced |= reader.event(name, data)
+                    if reader.is_over:
+                        scope.deadline = anyio.current_time() + _BODY_END_WAIT
+                        advanced = False
+                        break
+                if advanced:
+                    now = anyio.current_time()
+                    if reader.is_whole:
+                        scope.deadline = now + min(patience, _USAGE_WAIT)
+                    elif now >= next_move:
+                        self._has_advanced = True
+                        next_move = now + slack
+                        scope.deadline = next_move + patience
+            try:
+                chunk = await response.read()
+            except ModelError:
+                if reader.is_whole:
+                    return
+                raise
+
+    def _timed_out(self) -> ModelError:
+        if self._has_advanced:
+            what, option = f"stalled for {self._timeouts.progress:g} s", "progress_timeout"
+        else:
+            what, option = (
+                f"gave no token in {self._timeouts.first_token:g} s",
+                "first_token_timeout",
+            )
+        return ModelError(
+            f"{self._route.base_url} {what}. If the model is that slow, raise {option}.",
+            kind=ErrorKind.TIMEOUT,
+        )

@@ -1,0 +1,201 @@
+"""Read a Chat Completions answer, streamed or whole, with no I/O."""
+
+from typing import Any
+
+from runtime.models.draft import Draft
+from runtime.models.exchange import ReportedError
+from runtime.models.openai.calls import Calls, MalformedError, keep
+from runtime.models.route import Route
+from runtime.models.wire import parse
+from runtime.values.errors import ErrorKind, ModelError
+from runtime.values.messages import NO_USAGE, PromptMessage, Role, Usage
+from runtime.values.model import Completion, Sink
+
+_FAILED_FINISHES = {
+    "content_filter": ErrorKind.CONTENT_FILTER,
+    "sensitive": ErrorKind.CONTENT_FILTER,
+    "model_context_window_exceeded": ErrorKind.CONTEXT_LENGTH,
+    "network_error": ErrorKind.UNAVAILABLE,
+    "insufficient_system_resource": ErrorKind.UNAVAILABLE,
+    "aborted": ErrorKind.UNAVAILABLE,
+    "abort": ErrorKind.UNAVAILABLE,
+    "error": ErrorKind.UNAVAILABLE,
+}
+_CAPPED_FINISHES = ("length", "model_length", "max_tokens")
+_MAX_TOKEN_COUNT = 2**31
+
+
+class ChatReader:
+    """`author` marks what only the same model may be sent again."""
+
+    def __init__(self, sink: Sink, route: Route, author: str) -> None:
+        self.is_whole = False
+        self.is_over = False
+        self._route = route
+        self._author = author
+        self._draft = Draft(sink)
+        self._calls = Calls(self._draft.allowance)
+        self._finish_reason = ""
+        self._usage = NO_USAGE
+        self._reasoning_field = ""
+        self._extra_content: Any = None
+
+    def event(self, name: str, data: str) -> bool:
+        chunk = parse(data)
+        if name == "error":
+            raise ReportedError(chunk)
+        if type(chunk) is dict:
+            return self._take(chunk, "delta")
+        if data.strip() == "[DONE]":
+            self.is_whole = self.is_over = True
+        elif name == "message" and chunk is not None and data.strip():
+            raise ReportedError(chunk if isinstance(chunk, list) else f"a malformed chunk: {data}")
+        return False
+
+    def document(self, body: Any) -> None:
+        if not isinstance(body, dict) or not body.get("choices"):
+            raise ReportedError(body)
+        self._take(body, "message")
+        self.is_whole = self.is_over = True
+
+    def completion(self) -> Completion:
+        if not self.is_whole:
+            raise self._failure("ended its answer before the reply was finished")
+        is_capped = self._finish_reason in _CAPPED_FINISHES
+        if is_capped:
+            self._calls.drop_unfinished(empty_too=True)
+        elif not self._finish_reason and self._calls.drop_unfinished(empty_too=False):
+            raise self._failure("ended its answer in the middle of a tool call")
+        try:
+            calls, extras = self._calls.finish()
+        except MalformedError:
+            raise self._failure("sent a tool call with no name") from None
+        reasoning, text = self._draft.reasoning.finish(), self._draft.text.finish()
+        if not calls and not text.strip():
+            if is_capped:
+                raise self._failure("hit the output cap before any reply. Raise max_tokens", False)
+            raise self._failure("sent an empty reply")
+
+        replay = {
+            "reasoning_field": calls and reasoning and self._reasoning_field,
+            "extra_content": self._extra_content,
+            "calls": extras,
+        }
+        replay = {name: value for name, value in replay.items() if value}
+        message = PromptMessage(
+            Role.ASSISTANT,
+            text,
+            tool_calls=calls,
+            reasoning=reasoning,
+            opaque={"author": self._author, **replay} if replay else None,
+        )
+        finish_reason = self._finish_reason or ("tool_calls" if calls else "stop")
+        return Completion(message, finish_reason, self._usage)
+
+    def _take(self, chunk: dict[str, Any], part: str) -> bool:
+        choices = chunk.get("choices")
+        if chunk.get("error") or (choices is None and _is_flat_error(chunk)):
+            raise ReportedError(chunk)
+        if usage := chunk.get("usage"):
+            self._take_usage(usage)
+        if not choices:
+            return False
+        allowance = self._draft.allowance
+        before = allowance.used
+        has_finished = False
+        try:
+            if type(choices) is not list:
+                raise MalformedError
+            for choice in choices:
+                if type(choice) is not dict:
+                    raise MalformedError
+                if choice.get("index") and (choice is not choices[0] or part == "delta"):
+                    continue  # Another sample, asked for with `n`.
+                if choice.get("error"):
+                    raise ReportedError(choice)
+                if delta := choice.get(part):
+                    self._take_delta(delta, is_whole=part == "message")
+                elif not before and (message := choice.get("message")):
+                    self._take_delta(message, is_whole=True)
+                if reason := choice.get("finish_reason"):
+                    has_finished = not self.is_whole
+                    self._take_finish(reason)
+        except MalformedError:
+            raise self._failure("sent a chunk that is not Chat Completions") from None
+        return has_finished or allowance.used > before
+
+    def _take_delta(self, delta: Any, *, is_whole: bool) -> None:
+        if type(delta) is not dict:
+            raise MalformedError
+        content = delta.get("content")
+        if type(content) is str and len(delta) == 1:  # Nearly every token.
+            if content:
+                self._draft.text.add(content)
+            return
+        for name in ("reasoning_content", "reasoning"):
+            # Some servers send the same words under both names.
+            if (reasoning := delta.get(name)) and isinstance(reasoning, str):
+                self._reasoning_field = name
+                self._draft.reasoning.add(reasoning)
+                break
+        for piece, is_thought in _pieces(content or delta.get("refusal")):
+            (self._draft.reasoning if is_thought else self._draft.text).add(piece)
+        if fragments := delta.get("tool_calls"):
+            if not isinstance(fragments, list):
+                raise MalformedError
+            for position, fragment in enumerate(fragments):
+                self._calls.add(fragment, position if is_whole else None)
+        if (extra := delta.get("extra_content")) and extra != self._extra_content:
+            self._extra_content = keep(extra, self._draft.allowance)
+
+    def _take_finish(self, reason: Any) -> None:
+        if not isinstance(reason, str) or not reason.isprintable():
+            raise MalformedError
+        if kind := _FAILED_FINISHES.get(reason):
+            message = f"{self._route.base_url} stopped the reply with finish reason {reason}."
+            raise ModelError(message, kind=kind)
+        self._finish_reason = reason[:64]
+        self.is_whole = True
+
+    def _take_usage(self, usage: Any) -> None:
+        cached = isinstance(usage, dict) and usage.get("prompt_tokens_details")
+        self._usage = Usage(
+            _count(usage, "prompt_tokens") or self._usage.input_tokens,
+            _count(usage, "completion_tokens") or self._usage.output_tokens,
+            _count(cached, "cached_tokens")
+            or _count(usage, "prompt_cache_hit_tokens")
+            or self._usage.cached_tokens,
+        )
+
+    def _failure(self, what: str, retryable: bool = True) -> ModelError:
+        message = f"{self._route.base_url} {what}."
+        return ModelError(message, kind=ErrorKind.INCOMPLETE, retryable=retryable)
+
+
+def _pieces(content: Any, *, is_thought: bool = False) -> list[tuple[str, bool]]:
+    """Content is a string, or a list of parts, of which Mistral's may be thoughts."""
+    if not content:
+        return []
+    if isinstance(content, str):
+        return [(content, is_thought)]
+    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        raise MalformedError
+    pieces = []
+    for part in content:
+        if part.get("type") == "thinking" and not is_thought:
+            pieces += _pieces(part.get("thinking"), is_thought=True)
+        elif (text := part.get("text")) and isinstance(text, str):
+            pieces.append((text, is_thought))
+    return pieces
+
+
+def _is_flat_error(chunk: dict[str, Any]) -> bool:
+    return "error" in (chunk.get("object"), chunk.get("type")) or bool(
+        chunk.get("code") and (chunk.get("message") or chunk.get("msg"))
+    )
+
+
+def _count(counts: Any, name: str) -> int:
+    """A wrong count is not worth a good reply."""
+    count = counts.get(name) if isinstance(counts, dict) else None
+    return int(count) if isinstance(count, int | float) and 0 <= count < _MAX_TOKEN_COUNT else 0
