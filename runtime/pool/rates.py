@@ -12,7 +12,9 @@ _CATCH_UP = 0.01
 _LONGEST_PAUSE = 120.0
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 1.0, 30.0
 # In calls a second. Pauses do the work below the lowest, and pacing ends at the highest.
-_LOWEST_RATE, _FIRST_RATE, _HIGHEST_RATE = 1.0, 4.0, 5000.0
+_LOWEST_RATE, _FIRST_RATE, _HIGHEST_RATE = 0.1, 4.0, 5000.0
+# A server that refuses everything has no rate to find. Slowing further would only delay the errors.
+_LOWEST_BLIND_RATE = 1.0
 # For this long after a pause, the rate that caused it is taken to be still too high.
 _MEMORY = 30.0
 
@@ -71,12 +73,21 @@ class Backoff:
     once a round trip would take minutes to reopen for long streams.
     """
 
-    __slots__ = ("_backoff", "_careful_until", "_cut_at", "_rate", "expires_at", "ready_at")
+    __slots__ = (
+        "_accepted",
+        "_backoff",
+        "_careful_until",
+        "_cut_at",
+        "_rate",
+        "expires_at",
+        "ready_at",
+    )
 
     def __init__(self) -> None:
         self.ready_at = self.expires_at = self._cut_at = self._careful_until = -inf
         self._rate = inf
         self._backoff = _FIRST_BACKOFF
+        self._accepted = False  # Whether a call has succeeded since the last cut.
 
     @property
     def recovered(self) -> bool:
@@ -91,10 +102,12 @@ class Backoff:
             if self.recovered:
                 self._rate = _FIRST_RATE
             else:
-                self._rate = max(self._rate / 2, _LOWEST_RATE)
+                lowest = _LOWEST_RATE if self._accepted else min(self._rate, _LOWEST_BLIND_RATE)
+                self._rate = max(self._rate / 2, lowest)
                 self._careful_until = inf
-                self._backoff = min(self._backoff * 2, _LONGEST_BACKOFF)
-            self._cut_at = now
+                doubled = min(self._backoff * 2, _LONGEST_BACKOFF)
+                self._backoff = _FIRST_BACKOFF if self._accepted else doubled
+            self._cut_at, self._accepted = now, False
         pause = self._backoff if retry_after is None else min(retry_after, _LONGEST_PAUSE)
         self.ready_at = max(self.ready_at, now + pause)
         self.expires_at = self.ready_at + _MEMORY
@@ -102,6 +115,7 @@ class Backoff:
             self._careful_until = self.expires_at
 
     def succeeded(self, started_at: float, now: float) -> None:
+        self._accepted = True
         if started_at > self._cut_at:
-            self._rate += 0.1 if now < self._careful_until else 1.0
-            self._backoff = _FIRST_BACKOFF / 2  # The next cut doubles it.
+            step = 0.1 if now < self._careful_until else 1.0
+            self._rate += step * min(self._rate / 2, 1.0)

@@ -26,6 +26,7 @@ class Scheduler:
         self._timers: Heap[Meter] = Heap()
         self._running = self._waiting = self._started = self._throttled = 0
         self._waited = 0.0
+        self._settled = True  # Nothing has changed since `grant` last found nothing to start.
 
     def wake_at(self) -> float:
         """When time alone next changes something; infinity if it never does."""
@@ -49,7 +50,9 @@ class Scheduler:
         if owner is None:
             terms = self._terms.get(tenant, self._default_terms)
             owner = self._tenants[tenant] = Meter(tenant, *terms)
-        free = self._running < self._slots
+        free = self._running < self._slots and (
+            not self._waiting or (self._settled and self.wake_at() > now)
+        )
         target = None
         if endpoint is not None:
             target = self._endpoints.get(endpoint)
@@ -72,9 +75,10 @@ class Scheduler:
         """Start the next waiting request, if there is a slot and its limits allow."""
         while self._timers.lowest_key() <= now:
             self._review(self._timers.pop(), now)
-        if not self._waiting or self._running >= self._slots:
-            return None
-        request = self._line.take(now) or self._idle_line.take(now)
+        request = None
+        if self._waiting and self._running < self._slots:
+            request = self._line.take(now) or self._idle_line.take(now)
+        self._settled = request is None
         if request is not None:
             self._count_waiting(request, -1)
             self._start(request, now)
@@ -172,6 +176,7 @@ class Scheduler:
 
     def _review(self, meter: Meter, now: float) -> None:
         """Act on a meter's change: let its work through, time its next change, or forget it."""
+        self._settled = False
         self._timers.discard(meter)
         if meter.waiting:
             if (at := meter.opens_at()) <= now:
