@@ -1,6 +1,6 @@
 """Models that talk to real servers, and the connections that they borrow."""
 
 from runtime.models.connections import HttpConnections
-from runtime.models.openai.chat import OpenAIChat
+from runtime.models.openai_chat import OpenAIChat
 
 __all__ = ["HttpConnections", "OpenAIChat"]

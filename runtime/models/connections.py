@@ -16,6 +16,7 @@ import httpcore
 
 from runtime.models.proxies import PROXY_PORTS, Proxies
 from runtime.models.sockets import Socket
+from runtime.models.tracing import untraced
 from runtime.values.errors import ClosedError, ErrorKind, ModelError
 from runtime.values.model import Response
 
@@ -33,6 +34,24 @@ class _Origin(NamedTuple):
     scheme: str
     host: str
     port: int
+
+
+class _Body:
+    """A request's body. httpcore's own is a generator, which a cancelled write abandons."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._is_sent = False
+
+    def __aiter__(self) -> Self:
+        self._is_sent = False
+        return self
+
+    async def __anext__(self) -> bytes:
+        if self._is_sent:
+            raise StopAsyncIteration
+        self._is_sent = True
+        return self._data
 
 
 class _Connection:
@@ -70,7 +89,8 @@ class _Connection:
     async def send(self, request: httpcore.Request) -> None:
         self.is_reusable = False
         try:
-            self._response = response = await self.http.handle_async_request(request)
+            with untraced():
+                self._response = response = await self.http.handle_async_request(request)
         except _FAULTS as error:
             raise self._translate(error) from None
         self.status = response.status
@@ -130,6 +150,8 @@ class _Connection:
         else:
             kind = kind if self._chunks is None else ErrorKind.INCOMPLETE
             text = f"The connection to {self._peer} broke: {reason}."
+        # It stays the context of the new error, where a crash reporter could read it.
+        error.args, error.__cause__, error.__context__ = (), None, None
         return ModelError(text, kind=kind, retryable=retryable)
 
 
@@ -249,7 +271,7 @@ def _build_request(
             **{name.lower(): value for name, value in headers.items()},
             "content-length": str(len(body)),
         },
-        content=body,
+        content=_Body(body),
         extensions={"timeout": {"connect": connect_timeout}},
     )
 

@@ -60,6 +60,9 @@ def classify(route: Route, status: int, headers: Mapping[str, str], body: Any) -
     mend, retryable = _MENDS.get(kind, "Try again later."), None
     if 300 <= status < 400:
         mend, retryable = "Redirects are not followed: set base_url to the final address.", False
+    elif status == 407:
+        # A proxy's page may quote its password, which the route does not know.
+        message, mend = "the proxy refused", "Check the password in the proxy variables."
     retryable = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable)
     answer = "reported an error" if status < 300 else f"answered {status}"
     words = route.quote(message).rstrip(".") or "no reason given"

@@ -104,7 +104,7 @@ class RawServer:
     async def until(self, condition):
         def wait():
             with self._changed:
-                return self._changed.wait_for(condition, 10)
+                return self._changed.wait_for(condition, 5)
 
         assert await anyio.to_thread.run_sync(wait)
 
