@@ -164,7 +164,7 @@ async def test_cancelling_at_any_step_closes_the_socket(
     anyio_backend_name, request, how, is_secure, answer
 ):
     if how == "native" and anyio_backend_name == "trio":
-        return
+        pytest.skip("trio has only cancel scopes")
 
     async def pause(steps):
         for _ in range(steps):
