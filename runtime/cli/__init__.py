@@ -1,0 +1,32 @@
+"""The command line. Each command is a module with `run(args)`, imported only when chosen."""
+
+import io
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from runtime.cli.arguments import parser
+from runtime.values.errors import SessionRuntimeError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    args = parser().parse_args(argv)
+    from runtime.cli.terminal import complain
+
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    status: int
+    try:
+        status = import_module(f"runtime.cli.{args.command}").run(args)
+    except* KeyboardInterrupt:
+        status = 130
+    except* (SessionRuntimeError, OSError) as group:
+        # Tasks that fail together have one cause, so the first speaks for all.
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        complain(error)
+        status = 1
+    return status

@@ -1,0 +1,95 @@
+import signal
+import sys
+from contextlib import asynccontextmanager
+
+import anyio
+import pytest
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+from runtime.testing import HttpError, ScriptedServer, Stall
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"  # The chat has a process, and so a loop, of its own.
+
+
+@pytest.fixture(autouse=True)
+def _scratch_directory(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+
+def command(server, *extra):
+    chat = [sys.executable, "-m", "runtime", "chat"]
+    return [*chat, "--base-url", server.base_url, "--model", "m", *extra]
+
+
+@asynccontextmanager
+async def chatting(server):
+    # A shell's background job ignores SIGINT and passes that on, but a handler is not inherited.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        process = await anyio.open_process(command(server))
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    async with process:
+        output = BufferedByteReceiveStream(process.stdout)
+        with anyio.fail_after(60):
+            yield process, lambda text: output.receive_until(text, 10_000)
+
+
+def said(prompt):
+    return [message.text for message in prompt.messages]
+
+
+async def test_ctrl_c_cancels_the_reply_and_keeps_the_chat():
+    async with (
+        ScriptedServer([["Once upon", Stall()], "The end."]) as server,
+        chatting(server) as (process, expect),
+    ):
+        await process.stdin.send(b"a story\n")
+        await expect(b"Once upon")
+        process.send_signal(signal.SIGINT)
+        await expect(b"[cancelled]")
+        await server.wait_for_no_streams()
+
+        await expect(b"> ")
+        process.send_signal(signal.SIGINT)
+        await expect(b"/exit leaves")
+
+        await process.stdin.send(b"go on\n/exit\n")
+        await expect(b"The end.")
+        assert await process.wait() == 0
+    assert said(server.prompts[1]) == ["a story", "Once upon", "go on"]
+
+
+async def test_piped_lines_are_stored_and_shown_inert_the_next_time():
+    async with ScriptedServer() as server:
+        first = await anyio.run_process(command(server), input=b"[/b] \x1b[2J :cat:\n\n")
+        second = await anyio.run_process(command(server, "--system", "Be brief."), input=b"\xffb")
+    for run in (first, second):
+        assert "You said: [/b] \ufffd[2J :cat:" in run.stdout.decode()
+        assert b"\x1b" not in run.stdout
+        assert run.stderr == b""
+    text = "[/b] \x1b[2J :cat:"
+    assert said(server.prompts[1]) == ["Be brief.", text, f"You said: {text}", "\ufffdb"]
+
+
+async def test_a_failed_turn_is_one_line_and_the_chat_goes_on():
+    async with ScriptedServer([HttpError(401), "Fine."]) as server:
+        run = await anyio.run_process(command(server), input=b"a\nb\n", check=False)
+    [line] = run.stderr.splitlines()
+    assert line.startswith(b"error: ")
+    assert b"Fine." in run.stdout
+    assert run.returncode == 1
+
+
+async def test_a_file_that_is_no_database_is_one_line():
+    await anyio.Path("chats.db").write_text("These are my notes. " * 50)
+    async with ScriptedServer() as server:
+        run = await anyio.run_process(command(server), input=b"a\n", check=False)
+    [line] = run.stderr.splitlines()
+    assert line.startswith(b"error: ")
+    assert run.returncode == 1
