@@ -25,3 +25,13 @@ def _no_ambient_settings(monkeypatch):
     for provider in ("OPENAI", "ANTHROPIC"):
         monkeypatch.delenv(f"{provider}_API_KEY", raising=False)
         monkeypatch.delenv(f"{provider}_BASE_URL", raising=False)
+
+
+@pytest.fixture
+def sqlite(tmp_path):
+    return f"sqlite:///{tmp_path}/chats.db"
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+def storage(request):
+    return "memory://" if request.param == "memory" else request.getfixturevalue(request.param)

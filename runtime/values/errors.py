@@ -53,6 +53,11 @@ class TurnCancelledError(SessionRuntimeError):
 class ClosedError(SessionRuntimeError):
     """The runtime is closed, or the one that ran the turn stopped before it ended."""
 
+    def __init__(
+        self, message: str = "The runtime is closed. Use it inside `async with open_runtime()`."
+    ) -> None:
+        super().__init__(message)
+
 
 class WrongThreadError(SessionRuntimeError, RuntimeError):
     """The runtime was used from a thread other than the one that opened it."""

@@ -1,0 +1,1 @@
+"""An agent, and the loop of one turn. Nothing here can reach a store."""

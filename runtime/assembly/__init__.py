@@ -1,0 +1,1 @@
+"""Builds the parts of a runtime, starts them and stops them."""

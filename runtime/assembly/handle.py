@@ -1,0 +1,34 @@
+"""The handle of an open runtime."""
+
+from dataclasses import dataclass
+
+from runtime.pool.pool import TaskPool
+from runtime.pool.statistics import PoolStatistics
+from runtime.sessions.registry import RegistryStatistics, SessionRegistry
+from runtime.sessions.scope import Scope
+from runtime.storage.group_commit import StorageStatistics
+
+
+@dataclass(frozen=True, slots=True)
+class Statistics:
+    pool: PoolStatistics
+    registry: RegistryStatistics
+    storage: StorageStatistics
+
+
+class Runtime:
+    """What `open_runtime` gives."""
+
+    def __init__(self, registry: SessionRegistry, pool: TaskPool) -> None:
+        self._registry = registry
+        self._pool = pool
+
+    def scope(self, tenant: str, user: str, source: str = "default") -> Scope:
+        """Act as a user. `tenant` and `user` must come from your own authentication."""
+        return Scope(self._registry, tenant, user, source)
+
+    def statistics(self) -> Statistics:
+        registry = self._registry
+        return Statistics(
+            self._pool.statistics(), registry.statistics(), registry.commits.statistics()
+        )

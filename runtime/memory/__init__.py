@@ -1,0 +1,1 @@
+"""The gates between storage and the prompt, as pure functions."""

@@ -1,0 +1,109 @@
+"""Gate 3: what of a past turn a later prompt may hold."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from runtime.values.messages import PromptMessage, Role, TurnStatus
+from runtime.values.records import PastTurn
+
+UNKNOWN_OUTCOME = "The outcome of this call is unknown: it may or may not have taken effect."
+_WITHHELD = PromptMessage(Role.USER, "[This message was withheld.]")
+
+
+class CleanTurn(NamedTuple):
+    number: int
+    messages: Sequence[PromptMessage]
+    withheld: bool = False
+
+
+def is_blank(text: str) -> bool:
+    return not text or text.isspace()
+
+
+def clean_backwards(turns: Sequence[PastTurn], refused: bool = False) -> Iterator[CleanTurn]:
+    """Clean each turn, the newest first. `refused` is that of the turn which follows them."""
+    for turn in reversed(turns):
+        # A refusal may be the fault of any content that no model has answered yet.
+        withheld = turn.withheld or (refused and not _is_answered(turn))
+        refused = turn.refused or withheld
+        if withheld:
+            yield CleanTurn(turn.number, _tool_names(turn.messages), withheld=True)
+        elif turn.status is TurnStatus.COMPLETED or turn.status is TurnStatus.CANCELLED:
+            yield CleanTurn(turn.number, well_formed(turn.messages))
+        else:
+            yield CleanTurn(turn.number, well_formed(_side_effects(turn.messages)))
+
+
+def well_formed(messages: Sequence[PromptMessage]) -> Sequence[PromptMessage]:
+    """Drop blank and system messages, and follow each tool call with exactly one result."""
+    for message in messages:
+        if message.tool_calls or message.role not in _SPEAKERS or is_blank(message.text):
+            break
+    else:
+        return messages
+
+    kept = []
+    for index, message in enumerate(messages):
+        if message.tool_calls:
+            results = _results(messages, index)
+            kept.append(message)
+            kept += [results.get(call.id) or _unknown(call.id) for call in message.tool_calls]
+        elif message.role in _SPEAKERS and not is_blank(message.text):
+            kept.append(message)
+    return kept
+
+
+_SPEAKERS = (Role.USER, Role.ASSISTANT)
+
+
+def _results(messages: Sequence[PromptMessage], index: int) -> dict[str | None, PromptMessage]:
+    found: dict[str | None, PromptMessage] = {}
+    for message in messages[index + 1 :]:
+        if message.tool_calls:
+            break
+        if message.role is Role.TOOL:
+            found.setdefault(message.tool_call_id, message)
+    return found
+
+
+def _unknown(call_id: str) -> PromptMessage:
+    return PromptMessage(Role.TOOL, UNKNOWN_OUTCOME, tool_call_id=call_id, is_error=True)
+
+
+def _is_answered(turn: PastTurn) -> bool:
+    return turn.status is TurnStatus.COMPLETED and any(
+        message.role is Role.ASSISTANT and not is_blank(message.text) for message in turn.messages
+    )
+
+
+def _side_effects(messages: Sequence[PromptMessage]) -> Sequence[PromptMessage]:
+    """The question and the tool rounds, if a tool had started."""
+    if not any(message.tool_calls for message in messages):
+        return ()
+    return [each for each in messages if each.role is not Role.ASSISTANT or each.tool_calls]
+
+
+def _tool_names(messages: Sequence[PromptMessage]) -> Sequence[PromptMessage]:
+    # As plain text, since the calls themselves may be what the provider refused.
+    names = ", ".join(call.name for message in messages for call in message.tool_calls)
+    if not names:
+        return ()
+    return _WITHHELD, PromptMessage(Role.ASSISTANT, f"[Withheld. Tools that were called: {names}]")
+
+
+def shorten(turns: Sequence[PastTurn], reach: int) -> tuple[list[PastTurn], bool]:
+    """Keep the newest turns that give `reach` clean messages. Say whether there were enough."""
+    kept: list[PastTurn] = []
+    for turn, clean in zip(reversed(turns), clean_backwards(turns), strict=True):
+        # A turn with nothing to show matters only if it withholds the ones before it.
+        if clean.messages or (turn.refused and not (kept and _withholds_only(kept[-1]))):
+            kept.append(turn)
+            reach -= len(clean.messages)
+            if reach <= 0:
+                break
+    kept.reverse()
+    return kept, reach <= 0
+
+
+def _withholds_only(turn: PastTurn) -> bool:
+    return turn.withheld and not _tool_names(turn.messages)

@@ -1,0 +1,1 @@
+"""The registry of sessions, their turns, and the handles that callers hold."""

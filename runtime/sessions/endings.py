@@ -1,0 +1,40 @@
+"""How the end of a turn is stored, and how it reads to a caller."""
+
+from runtime.values.errors import ClosedError, ModelError, SessionRuntimeError, TurnCancelledError
+from runtime.values.messages import Reply, TurnStatus
+from runtime.values.records import Failure, TurnRecord
+from runtime.values.text import mend_surrogates
+
+
+def to_failure(error: Exception) -> Failure:
+    if isinstance(error, ModelError):
+        return Failure(mend_surrogates(str(error)), error.kind, error.retryable)
+    if isinstance(error, SessionRuntimeError):
+        return Failure(mend_surrogates(str(error)))
+    # The host's own error may hold a secret, and a transcript is shown to users.
+    return Failure(f"The turn failed with {type(error).__name__}.")
+
+
+def deleted() -> TurnCancelledError:
+    return TurnCancelledError("The turn was cancelled, because its session was deleted.")
+
+
+def interrupted() -> ClosedError:
+    return ClosedError(
+        "The turn was interrupted: the runtime that ran it closed, died or lost its storage. "
+        "Its question is stored. Send it again."
+    )
+
+
+def to_outcome(turn: TurnRecord, text: str) -> Reply | Exception:
+    """What a caller gets from a turn that has ended. `text` is its last reply."""
+    if turn.status is TurnStatus.COMPLETED:
+        return Reply(text, turn.finish_reason or "stop", turn.usage, turn.number)
+    if turn.status is TurnStatus.CANCELLED:
+        return TurnCancelledError("The turn was cancelled. Its text so far is in the history.")
+    if turn.failure is None:
+        return interrupted()
+    message, kind, retryable = turn.failure
+    if kind is None:
+        return SessionRuntimeError(message)
+    return ModelError(message, kind=kind, retryable=retryable)

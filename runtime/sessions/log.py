@@ -1,0 +1,107 @@
+"""A turn's events, kept once. Readers follow with cursors, so a slow one holds nothing up."""
+
+from typing import NamedTuple
+
+import anyio
+
+from runtime.values.errors import ErrorKind, ModelError
+from runtime.values.events import END, EndEvent, Position
+from runtime.values.messages import PromptMessage, Reply, Role, ToolCall, TurnStatus
+from runtime.values.text import utf8_size
+
+
+class Begin(NamedTuple):
+    """The items that follow belong to this message."""
+
+    attempt: int
+    message: int
+
+
+class Thought(NamedTuple):
+    text: str
+
+
+# A `str` is a piece of text, and a `PromptMessage` a tool's result. Events are made on reading,
+# so that the path of a token creates no object.
+Item = str | Begin | Thought | ToolCall | PromptMessage
+
+
+class TurnLog:
+    """Also the `Draft` that a model writes its reply to."""
+
+    __slots__ = ("_changed", "_draft", "_ended", "_size", "end", "items", "max_bytes")
+
+    def __init__(self, max_bytes: int) -> None:
+        self.items: list[Item] = []
+        self.end: EndEvent | None = None
+        self.max_bytes = max_bytes
+        self._size = 0
+        self._draft = 0
+        self._changed: anyio.Event | None = None
+        self._ended = anyio.Event()
+
+    def begin(self, attempt: int, message: int) -> None:
+        self.items.append(Begin(attempt, message))
+        self._draft = len(self.items)
+
+    def text(self, piece: str) -> None:
+        self._add(piece, utf8_size(piece))
+
+    def reasoning(self, piece: str) -> None:
+        self._add(Thought(piece), utf8_size(piece))
+
+    @property
+    def shown(self) -> bool:
+        return len(self.items) > self._draft
+
+    def draft(self) -> PromptMessage | None:
+        """The reply so far, if there is any."""
+        items = self.items[self._draft :]
+        if not items:
+            return None
+        text = "".join(item for item in items if isinstance(item, str))
+        reasoning = "".join(item.text for item in items if isinstance(item, Thought))
+        return PromptMessage(Role.ASSISTANT, text, reasoning=reasoning)
+
+    def replay(self, attempt: int, seq: int, message: PromptMessage) -> None:
+        """Add a message that is already stored."""
+        if message.role is Role.TOOL:
+            self.items += [Begin(attempt, seq), message]
+        elif message.role is Role.ASSISTANT:
+            self.items.append(Begin(attempt, seq))
+            self.items += [Thought(message.reasoning)] if message.reasoning else []
+            self.items += [message.text] if message.text else []
+            self.items += message.tool_calls
+        self._draft = len(self.items)
+        self._wake()
+
+    def finish(self, attempt: int, status: TurnStatus, outcome: Reply | Exception) -> None:
+        reply, error = (outcome, None) if isinstance(outcome, Reply) else (None, outcome)
+        self.end = EndEvent(Position(attempt, END), status, reply, error)
+        self._ended.set()
+        self._wake()
+
+    async def wait_for_more(self) -> None:
+        if self._changed is None:
+            self._changed = anyio.Event()
+        await self._changed.wait()
+
+    async def wait_for_end(self) -> None:
+        await self._ended.wait()
+
+    def _add(self, item: Item, size: int) -> None:
+        self._size += size
+        if self._size > self.max_bytes:
+            raise ModelError(
+                f"The reply is longer than {self.max_bytes} bytes. "
+                "Set the model's max_tokens, or raise Limits.max_reply_bytes.",
+                kind=ErrorKind.INCOMPLETE,
+                retryable=False,
+            )
+        self.items.append(item)
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._changed is not None:
+            self._changed.set()
+            self._changed = None

@@ -1,0 +1,104 @@
+"""Cursors over a turn's log. They are plain iterators, so dropping one needs no clean-up."""
+
+from typing import Protocol, Self
+
+from runtime.sessions.log import Begin, Item, Thought, TurnLog
+from runtime.values.events import (
+    Event,
+    Position,
+    ReasoningEvent,
+    TextEvent,
+    ToolCallEvent,
+    ToolResultEvent,
+)
+from runtime.values.messages import ToolCall
+
+
+class Feed(Protocol):
+    """Whatever fills a log."""
+
+    @property
+    def log(self) -> TurnLog: ...
+
+    async def wait_for_more(self) -> None: ...
+
+
+class TextReader:
+    """Gives the pieces of text, and then raises the turn's error if it has one."""
+
+    __slots__ = ("_feed", "_index")
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._index = 0
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> str:
+        log = self._feed.log
+        while True:
+            while self._index < len(log.items):
+                item = log.items[self._index]
+                self._index += 1
+                if isinstance(item, str):
+                    return item
+            if log.end is not None:
+                raise log.end.error or StopAsyncIteration
+            await self._feed.wait_for_more()
+
+
+class EventReader:
+    """Gives the events past `after`."""
+
+    __slots__ = ("_after", "_at", "_feed", "_index")
+
+    def __init__(self, feed: Feed, after: Position) -> None:
+        self._feed = feed
+        self._index = 0
+        self._at = Position()
+        self._after = after
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        log = self._feed.log
+        while True:
+            while self._index < len(log.items):
+                self._index += 1
+                if event := self._read(log.items[self._index - 1]):
+                    self._after = event.position
+                    return event
+            if log.end is None:
+                await self._feed.wait_for_more()
+            elif self._after < log.end.position:
+                self._after = log.end.position
+                return log.end
+            else:
+                raise StopAsyncIteration
+
+    def _read(self, item: Item) -> Event | None:
+        """Step over `item`. Return its event, less any part that the reader already has."""
+        if isinstance(item, Begin):
+            self._at = Position(*item)
+            return None
+        attempt, message, offset, reasoning = self._at
+        if self._at[:2] < self._after[:2]:
+            return None
+        seen = self._after if self._at[:2] == self._after[:2] else Position()
+        if isinstance(item, Thought):
+            self._at = Position(attempt, message, offset, reasoning + len(item.text))
+            text = item.text[max(seen.reasoning - reasoning, 0) :]
+            return ReasoningEvent(self._at._replace(offset=seen.offset), text) if text else None
+
+        end = offset + (len(item) if isinstance(item, str) else 1)
+        self._at = Position(attempt, message, end, reasoning)
+        if end <= seen.offset:
+            return None
+        position = Position(attempt, message, end, seen.reasoning)
+        if isinstance(item, str):
+            return TextEvent(position, item[max(seen.offset - offset, 0) :])
+        if isinstance(item, ToolCall):
+            return ToolCallEvent(position, item)
+        return ToolResultEvent(position, item.tool_call_id or "", item.text, item.is_error)

@@ -1,0 +1,171 @@
+"""The only writer of conversations. It lives on the thread that opened the runtime."""
+
+import contextvars
+import secrets
+import threading
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+from runtime.agent.agent import Agent, AgentFactory, resolve_agent
+from runtime.agent.caller import Caller
+from runtime.pool.pool import TaskPool
+from runtime.sessions.admission import Admission
+from runtime.sessions.entries import Entries
+from runtime.sessions.heartbeat import Heartbeat
+from runtime.sessions.request import TurnRequest
+from runtime.sessions.run import TurnRun
+from runtime.sessions.store import Tail, check_thread, extend_tail
+from runtime.storage.base import Outcome, Storage, Write
+from runtime.storage.group_commit import GroupCommit, Receipt
+from runtime.storage.writes import Accept, End, session_busy
+from runtime.values.errors import ClosedError
+from runtime.values.keys import SessionKey
+from runtime.values.limits import Limits
+from runtime.values.messages import TurnStatus
+from runtime.values.model import Connections
+from runtime.values.records import Claim, PastTurn, SessionRecord, now
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class RegistryStatistics:
+    sessions: int
+    peak_sessions: int
+    open_turns: int
+    loads: int
+    evictions: int
+
+
+class SessionRegistry:
+    def __init__(
+        self,
+        agent: Agent | AgentFactory,
+        storage: Storage,
+        limits: Limits,
+        pool: TaskPool,
+        connections: Connections,
+        tasks: TaskGroup,
+    ) -> None:
+        self.limits = limits
+        self.process = secrets.randbits(63)
+        self.entries = Entries(limits.max_sessions)
+        self.runs: dict[Claim, TurnRun] = {}
+        self.heartbeat = Heartbeat(self, storage)
+        self.commits = GroupCommit(storage, self.process, self._on_commit, self.heartbeat.doubt)
+        self._agent = agent
+        self._storage = storage
+        self._pool = pool
+        self._connections = connections
+        self._tasks = tasks
+        self._context = contextvars.copy_context()
+        self._thread = threading.get_ident()
+        self._admission = Admission(limits)
+        self._run_ids = count(1)
+        self._loads = 0
+        self._drained: anyio.Event | None = None
+        self._closed = False
+
+    def check_thread(self) -> None:
+        check_thread(self._thread)
+
+    @property
+    def storage(self) -> Storage:
+        """For reading. Writes go through `submit`."""
+        self.check_thread()
+        if self._closed:
+            raise ClosedError
+        return self._storage
+
+    def submit(self, write: Write[T]) -> Receipt[T]:
+        self.check_thread()
+        return self.commits.submit(write)
+
+    def begin(self, key: SessionKey, request: TurnRequest) -> TurnRun:
+        """Open a turn, or refuse. Nothing is awaited, so turns are numbered in order of call."""
+        self.check_thread()
+        if self._drained is not None:
+            raise ClosedError
+        max_open = self.limits.max_pending_per_session
+        if (busy := self.entries.busy.get(key)) and len(busy.runs) >= max_open:
+            raise session_busy(max_open)
+        self._admission.check(key.tenant)
+        entry = self.entries.acquire(key)
+        self._admission.enter(key.tenant)
+
+        claim = Claim(self.process, next(self._run_ids))
+        accept = Accept(key, claim, request.question, request.metadata, max_open, now())
+        run = self.runs[claim] = TurnRun(self, entry, claim, request, self.commits.submit(accept))
+        entry.runs.append(run)
+        # A turn outlives its caller, so it must not hold on to that request's context.
+        self._context.run(self._tasks.start_soon, run.run)
+        self.heartbeat.watch()
+        return run
+
+    def release(self, run: TurnRun) -> None:
+        entry = run.entry
+        del self.runs[run.claim]
+        entry.runs.remove(run)
+        self._admission.leave(entry.key.tenant)
+        if not entry.runs:
+            self.entries.release(entry)
+        if self._drained is not None and not self.runs:
+            self._drained.set()
+
+    async def agent_for(self, key: SessionKey) -> Agent:
+        return await resolve_agent(self._agent, key)
+
+    def caller_for(self, session: SessionRecord) -> Caller:
+        key = session.key
+        return Caller(self._pool, self._connections, key.tenant, key.user, f"{session.id:016x}")
+
+    async def load(self, run: TurnRun, reach: int) -> Tail:
+        """Bring the store up to the turn before `run`. Only a session's running turn loads."""
+        store = run.entry.store
+        known = store.snapshot().valid_for(run.session)
+        tail, read = await extend_tail(self._storage, known, run.record.number - 1, reach)
+        # The session may have been deleted during the read, which would have stopped the run.
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        self._loads += read
+        store.replace(tail)
+        return tail
+
+    def _on_commit(self, write: Write[Any], outcome: Outcome) -> None:
+        entry = self.entries.busy.get(write.key)
+        session = outcome.session
+        if entry is None:
+            if session is None:
+                self.entries.discard(write.key)
+            return
+        if session is None:
+            entry.store.clear()
+        elif isinstance(write, End) and outcome.result and (run := self.runs.get(write.claim)):
+            messages = (*run.messages, write.message) if write.message else tuple(run.messages)
+            entry.store.add(session, PastTurn.of(outcome.result, messages))
+        for run in entry.runs:
+            run.observe(session, outcome.open_turns)
+
+    async def wait_for_turns(self) -> None:
+        """Refuse new turns, and wait until the open ones have ended."""
+        self._drained = anyio.Event()
+        if self.runs:
+            await self._drained.wait()
+
+    def interrupt_turns(self) -> None:
+        for run in self.runs.values():
+            run.stop(TurnStatus.INTERRUPTED)
+
+    def close(self) -> None:
+        self._closed = True
+        self.commits.close()
+        self.entries.clear()
+
+    def statistics(self) -> RegistryStatistics:
+        entries = self.entries
+        return RegistryStatistics(
+            len(entries), entries.peak, len(self.runs), self._loads, entries.evictions
+        )

@@ -1,0 +1,45 @@
+"""What a caller asks of a turn, checked before anything is stored."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self, TypedDict
+
+from runtime.agent.agent import Agent
+from runtime.memory.cleaning import is_blank
+from runtime.values.errors import InvalidInputError
+from runtime.values.limits import Limits
+from runtime.values.messages import PromptMessage, Role
+from runtime.values.text import check_text, encode_metadata
+
+
+class TurnOptions(TypedDict, total=False):
+    """The options of `send`, `stream` and `start`."""
+
+    agent: Agent | None
+    instructions: str | None
+    metadata: Mapping[str, Any] | None
+
+
+@dataclass(frozen=True, slots=True)
+class TurnRequest:
+    question: PromptMessage
+    agent: Agent | None
+    instructions: str | None
+    metadata: str | None
+
+    @classmethod
+    def parse(cls, text: str, options: TurnOptions, limits: Limits) -> Self:
+        if unknown := options.keys() - TurnOptions.__optional_keys__:
+            known = ", ".join(sorted(TurnOptions.__optional_keys__))
+            raise TypeError(f"A turn has no option {min(unknown)!r}. Its options are: {known}.")
+        text = check_text("The message", text, limits.max_message_bytes)
+        if is_blank(text):
+            raise InvalidInputError("The message is empty. Give it some text.")
+        agent = options.get("agent")
+        if agent is not None and not isinstance(agent, Agent):
+            raise InvalidInputError(f"agent must be an Agent, not {type(agent).__name__}.")
+        instructions = options.get("instructions")
+        if instructions is not None:
+            instructions = check_text("instructions", instructions, limits.max_message_bytes)
+        metadata = encode_metadata(options.get("metadata"), limits.max_message_bytes)
+        return cls(PromptMessage(Role.USER, text), agent, instructions, metadata)

@@ -1,0 +1,108 @@
+"""The handle of a session."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Unpack
+
+import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
+
+from runtime.sessions.registry import SessionRegistry
+from runtime.sessions.replay import Replay
+from runtime.sessions.request import TurnOptions, TurnRequest
+from runtime.sessions.run import TurnRun
+from runtime.sessions.transcript import to_messages
+from runtime.sessions.turn import Turn
+from runtime.storage.writes import Delete, Rename
+from runtime.values.errors import InvalidInputError, NotFoundError
+from runtime.values.keys import SessionKey
+from runtime.values.messages import Message, Reply
+from runtime.values.numbers import check_count
+from runtime.values.text import check_text
+
+MAX_TITLE_LENGTH = 1000
+# How long a caller that leaves waits for the cancellation to be stored.
+_CANCEL_TIMEOUT = 10.0
+
+
+class Session:
+    """Names a conversation. It holds nothing, so make one whenever you need it."""
+
+    __slots__ = ("_key", "_registry")
+
+    def __init__(self, registry: SessionRegistry, key: SessionKey) -> None:
+        self._registry = registry
+        self._key = key
+
+    def __repr__(self) -> str:
+        return f"<Session {self._key!r}>"
+
+    @property
+    def key(self) -> SessionKey:
+        return self._key
+
+    async def send(self, text: str, **options: Unpack[TurnOptions]) -> Reply:
+        """Take a turn and return its reply. Cancelling this call cancels the turn."""
+        async with self.stream(text, **options) as turn:
+            return await turn.result()
+
+    @asynccontextmanager
+    async def stream(self, text: str, **options: Unpack[TurnOptions]) -> AsyncIterator[Turn]:
+        """Take a turn and watch it. Leaving before it has ended cancels it."""
+        run = await self._begin(text, options)
+        try:
+            yield await self._accepted(run)
+        finally:
+            if run.log.end is None:
+                with anyio.move_on_after(_CANCEL_TIMEOUT, shield=True):
+                    await run.cancel()
+
+    async def start(self, text: str, **options: Unpack[TurnOptions]) -> Turn:
+        """Start a turn that outlives its caller. Its question is stored when this returns."""
+        return await self._accepted(await self._begin(text, options))
+
+    async def _begin(self, text: str, options: TurnOptions) -> TurnRun:
+        request = TurnRequest.parse(text, options, self._registry.limits)
+        await checkpoint_if_cancelled()
+        return self._registry.begin(self._key, request)
+
+    async def _accepted(self, run: TurnRun) -> Turn:
+        await run.acceptance.wait()
+        return Turn(self._registry, run)
+
+    async def turn(self, number: int) -> Turn:
+        """Attach to a turn, open or ended, whichever process runs it."""
+        if type(number) is not int:
+            raise InvalidInputError(f"A turn's number is an int, not {type(number).__name__}.")
+        registry = self._registry
+        session = await registry.storage.session(self._key)
+        if session is not None and 0 < number <= session.last_turn:
+            for stored in await registry.storage.turns(session.id, number, number):
+                run = registry.runs.get(stored.record.claim) if stored.record.claim else None
+                if run is not None and run.accepted:
+                    return Turn(registry, run)
+                return Turn(registry, Replay(registry, session, stored))
+        raise NotFoundError(f"The session has no turn {number}.")
+
+    async def history(self, limit: int | None = None, before: int | None = None) -> list[Message]:
+        """Return the messages, oldest first, of the last `limit` turns before turn `before`."""
+        check_count("limit", limit)
+        check_count("before", before)
+        session = await self._registry.storage.session(self._key)
+        if session is None:
+            return []
+        self._registry.entries.touch(self._key)
+        last = session.last_turn if before is None else max(min(before - 1, session.last_turn), 0)
+        first = 1 if limit is None else max(last - limit + 1, 1)
+        return to_messages(session.id, await self._registry.storage.turns(session.id, first, last))
+
+    async def rename(self, title: str) -> None:
+        """Set the title that `Scope.sessions` shows."""
+        if isinstance(title, str) and len(title) > MAX_TITLE_LENGTH:
+            raise InvalidInputError(f"Shorten the title to {MAX_TITLE_LENGTH} characters or fewer.")
+        title = check_text("The title", title, 4 * MAX_TITLE_LENGTH)
+        await self._registry.submit(Rename(self._key, title)).wait()
+
+    async def delete(self) -> bool:
+        """Delete the session and cancel its open turns. Return whether it existed."""
+        return await self._registry.submit(Delete(self._key)).wait()

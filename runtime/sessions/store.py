@@ -1,0 +1,96 @@
+"""The part of a conversation that is kept in memory."""
+
+import threading
+from typing import NamedTuple, Self
+
+from runtime.memory.cleaning import shorten
+from runtime.storage.base import Storage
+from runtime.values.errors import WrongThreadError
+from runtime.values.records import PastTurn, SessionRecord
+
+_MAX_PAGE = 1000
+
+
+class Tail(NamedTuple):
+    """What later prompts need of turns `first` to `last`, all of which have ended.
+
+    A turn that has a successor never changes, whichever process writes. So a tail can only be
+    short, or wrong in its last turn, and the session's `revision` reveals the second.
+    """
+
+    session_id: int = -1
+    revision: int = 0
+    first: int = 1
+    last: int = 0
+    turns: tuple[PastTurn, ...] = ()
+
+    def valid_for(self, session: SessionRecord) -> "Tail":
+        """The part of this tail that is still true of `session`."""
+        if session.id != self.session_id:
+            return Tail(session.id, session.revision)
+        if session.revision == self.revision:
+            return self
+        last = max(self.last - 1, 0)
+        turns = tuple(turn for turn in self.turns if turn.number <= last)
+        return Tail(session.id, session.revision, min(self.first, last + 1), last, turns)
+
+    def then(self, turn: PastTurn) -> Self:
+        return self._replace(last=turn.number, turns=(*self.turns, turn))
+
+
+async def extend_tail(storage: Storage, known: Tail, last: int, reach: int) -> tuple[Tail, bool]:
+    """Return a tail that ends at `last` and gives `reach` messages, and whether it took a read.
+
+    Storage is read backwards, so the cost does not depend on the session's length.
+    """
+    turns: list[PastTurn] = []
+    first, page, read = last + 1, reach // 2 + 1, False
+    while first > 1:
+        if first - 1 == known.last >= known.first:
+            older, first = list(known.turns), known.first
+        else:
+            start = max(first - page, known.last + 1 if first - 1 > known.last else 1)
+            stored = await storage.turns(known.session_id, start, first - 1)
+            older, first = [turn.to_past() for turn in stored], start
+            page, read = min(page * 2, _MAX_PAGE), True
+        turns, enough = shorten(older + turns, reach)
+        if enough:
+            first = turns[0].number
+            break
+    return Tail(known.session_id, known.revision, first, last, tuple(turns)), read
+
+
+def check_thread(owner: int) -> None:
+    if threading.get_ident() != owner:
+        raise WrongThreadError(
+            "The runtime belongs to the thread that opened it. "
+            "From another thread, call it through `rt.portal`."
+        )
+
+
+class ConversationStore:
+    """One session's tail. Only the registry changes it, and only after storage has committed."""
+
+    __slots__ = ("_tail", "_thread")
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._tail = _NOTHING
+
+    def snapshot(self) -> Tail:
+        return self._tail
+
+    def replace(self, tail: Tail) -> None:
+        check_thread(self._thread)
+        self._tail = tail
+
+    def add(self, session: SessionRecord, turn: PastTurn) -> None:
+        """Add a turn that just ended. After a gap it is left for the next load to read."""
+        tail = self._tail.valid_for(session)
+        self.replace(tail.then(turn) if turn.number == tail.last + 1 else tail)
+
+    def clear(self) -> None:
+        self.replace(_NOTHING)
+
+
+_NOTHING = Tail()

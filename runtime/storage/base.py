@@ -1,0 +1,98 @@
+"""The contract that each kind of storage fulfils."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from runtime.storage.ledger import Ledger
+from runtime.values.errors import SessionRuntimeError, StorageError
+from runtime.values.keys import SessionKey
+from runtime.values.records import Claim, SessionRecord, StoredTurn, TurnRecord
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Write(ABC, Generic[T]):
+    """One atomic change to one session."""
+
+    key: SessionKey
+
+    @property
+    def wanted(self) -> str | None:
+        """The `request_id` of a turn that the ledger must hold, if it is stored."""
+        return None
+
+    @abstractmethod
+    def apply(self, ledger: Ledger) -> T:
+        """Change the ledger, or refuse by raising before changing anything."""
+
+
+class Outcome(NamedTuple):
+    """What a write returned or raised, and its session just after it."""
+
+    result: Any
+    error: SessionRuntimeError | None
+    session: SessionRecord | None
+    open_turns: Sequence[TurnRecord]
+
+
+def apply_all(ledgers: Mapping[SessionKey, Ledger], writes: Sequence[Write[Any]]) -> list[Outcome]:
+    outcomes = []
+    for write in writes:
+        ledger = ledgers[write.key]
+        try:
+            result, error = write.apply(ledger), None
+        except SessionRuntimeError as refusal:
+            result, error = None, refusal
+        outcomes.append(Outcome(result, error, ledger.session, ledger.open_turns()))
+    return outcomes
+
+
+class RolledBackError(StorageError):
+    """A transaction left nothing behind, and its content may be what made it fail."""
+
+
+class Storage(ABC):
+    """Any method may raise `StorageError`. After one from `commit`, the outcome is unknown."""
+
+    @abstractmethod
+    async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[Outcome]:
+        """Apply `writes` in order, in one durable transaction, and notify other processes."""
+
+    @abstractmethod
+    async def session(self, key: SessionKey) -> SessionRecord | None: ...
+
+    @abstractmethod
+    async def turns(self, session_id: int, first: int, last: int) -> list[StoredTurn]:
+        """Read turns `first` to `last`, both included, as of one moment."""
+
+    @abstractmethod
+    async def recent_sessions(
+        self, scope: tuple[str, str, str], limit: int | None, offset: int
+    ) -> list[SessionRecord]:
+        """List the sessions of a tenant, user and source, the most recently active first."""
+
+    @abstractmethod
+    async def beat(self, process: int) -> float:
+        """Record that `process` lives. Return the database's clock, in seconds."""
+
+    @abstractmethod
+    async def claims_of(self, process: int) -> list[tuple[SessionKey, Claim]]:
+        """List the open turns that `process` owns."""
+
+    @abstractmethod
+    async def claims_of_silent(self, since: float) -> list[tuple[SessionKey, Claim]]:
+        """List the open turns whose process has not beaten since then, and forget it."""
+
+    @abstractmethod
+    async def take_notices(self, process: int) -> set[SessionKey]:
+        """Return the sessions with turns of `process` that others changed since the last call."""
+
+    @abstractmethod
+    async def retire(self, process: int) -> None:
+        """Forget `process`, which is closing."""
+
+    @abstractmethod
+    async def aclose(self) -> None: ...

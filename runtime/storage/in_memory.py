@@ -1,0 +1,134 @@
+"""`memory://`: storage for tests. It keeps nothing once the runtime closes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from runtime.storage.base import Outcome, Storage, Write, apply_all
+from runtime.storage.ledger import Ledger
+from runtime.values.keys import SessionKey
+from runtime.values.records import Claim, SessionRecord, StoredTurn
+
+
+@dataclass(slots=True)
+class _Session:
+    record: SessionRecord
+    turns: list[StoredTurn] = field(default_factory=list)
+    requests: dict[str, int] = field(default_factory=dict)
+
+    def tail(self) -> list[StoredTurn]:
+        return self.turns[max(self.record.head - 1, 0) :]
+
+
+class MemoryStorage(Storage):
+    """Its clock is the event loop's, so heartbeats follow a virtual clock too."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[SessionKey, _Session] = {}
+        self._by_id: dict[int, _Session] = {}
+        self._claims: dict[SessionKey, list[Claim]] = {}
+        self._beats: dict[int, float] = {}
+        self._notices: dict[int, set[SessionKey]] = {}
+
+    def __repr__(self) -> str:
+        return "<memory:// storage, which keeps nothing>"
+
+    async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[Outcome]:
+        await checkpoint()
+        ledgers = {write.key: self._load(write.key) for write in writes}
+        for write in writes:
+            stored = self._by_key.get(write.key)
+            if stored and write.wanted in stored.requests:
+                number = stored.requests[write.wanted]
+                ledgers[write.key].turns[number] = stored.turns[number - 1].record
+        outcomes = apply_all(ledgers, writes)
+        for ledger in ledgers.values():
+            self._save(ledger)
+            for other in ledger.to_notify(process):
+                self._notices.setdefault(other, set()).add(ledger.key)
+        return outcomes
+
+    def _load(self, key: SessionKey) -> Ledger:
+        stored = self._by_key.get(key)
+        if stored is None:
+            return Ledger(key, None, ())
+        return Ledger(key, stored.record, (turn.record for turn in stored.tail()))
+
+    def _save(self, ledger: Ledger) -> None:
+        self._claims.pop(ledger.key, None)
+        if ledger.dropped:
+            del self._by_key[ledger.key], self._by_id[ledger.dropped.id]
+        if ledger.session is None:
+            return
+        if ledger.is_new:
+            self._by_key[ledger.key] = self._by_id[ledger.session.id] = _Session(ledger.session)
+        stored = self._by_key[ledger.key]
+        stored.record = ledger.session
+        for number in sorted(ledger.changed):
+            record = ledger.turns[number]
+            if ledger.is_new_turn(number):
+                stored.turns.append(StoredTurn(record, ()))
+            else:
+                stored.turns[number - 1] = StoredTurn(record, stored.turns[number - 1].rows)
+            if record.request_id is not None:
+                stored.requests[record.request_id] = number
+        for row in ledger.messages:
+            record, rows = stored.turns[row.turn - 1]
+            stored.turns[row.turn - 1] = StoredTurn(record, (*rows, row))
+        if claims := [turn.claim for turn in ledger.turns.values() if turn.claim]:
+            self._claims[ledger.key] = claims
+
+    async def session(self, key: SessionKey) -> SessionRecord | None:
+        await checkpoint()
+        stored = self._by_key.get(key)
+        return stored.record if stored else None
+
+    async def turns(self, session_id: int, first: int, last: int) -> list[StoredTurn]:
+        await checkpoint()
+        stored = self._by_id.get(session_id)
+        return stored.turns[max(first - 1, 0) : last] if stored else []
+
+    async def recent_sessions(
+        self, scope: tuple[str, str, str], limit: int | None, offset: int
+    ) -> list[SessionRecord]:
+        await checkpoint()
+        found = [
+            stored.record
+            for key, stored in self._by_key.items()
+            if (key.tenant, key.user, key.source) == scope
+        ]
+        found.sort(key=lambda record: (-record.updated_at, record.key))
+        return found[offset:][:limit]
+
+    async def beat(self, process: int) -> float:
+        await checkpoint()
+        self._beats[process] = anyio.current_time()
+        return self._beats[process]
+
+    def _all_claims(self) -> list[tuple[SessionKey, Claim]]:
+        return [(key, claim) for key, claims in self._claims.items() for claim in claims]
+
+    async def claims_of(self, process: int) -> list[tuple[SessionKey, Claim]]:
+        await checkpoint()
+        return [(key, claim) for key, claim in self._all_claims() if claim.process == process]
+
+    async def claims_of_silent(self, since: float) -> list[tuple[SessionKey, Claim]]:
+        await checkpoint()
+        self._beats = {process: at for process, at in self._beats.items() if at >= since}
+        self._notices = {each: keys for each, keys in self._notices.items() if each in self._beats}
+        return [(key, each) for key, each in self._all_claims() if each.process not in self._beats]
+
+    async def take_notices(self, process: int) -> set[SessionKey]:
+        await checkpoint()
+        return self._notices.pop(process, set())
+
+    async def retire(self, process: int) -> None:
+        await checkpoint()
+        self._beats.pop(process, None)
+        self._notices.pop(process, None)
+
+    async def aclose(self) -> None:
+        await checkpoint()

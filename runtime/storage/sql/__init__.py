@@ -1,0 +1,1 @@
+"""Storage in SQL databases: SQLAlchemy Core and sync drivers, on threads."""

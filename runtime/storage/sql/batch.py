@@ -1,0 +1,123 @@
+"""Load and save the ledgers of a batch, in a number of statements that does not grow with it."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Executable, Table, bindparam, select
+
+from runtime.storage.base import Write
+from runtime.storage.encoding import (
+    Row,
+    decode_session,
+    decode_turn,
+    encode_message,
+    encode_session,
+    encode_turn,
+    to_path,
+)
+from runtime.storage.ledger import Ledger
+from runtime.storage.sql.schema import messages, notices, sessions, turns
+from runtime.values.keys import SessionKey
+from runtime.values.records import TurnRecord
+
+_IDS = bindparam("ids", expanding=True, type_=sessions.c.id.type)
+_LOCK = (
+    select(sessions)
+    .where(sessions.c.path.in_(bindparam("paths", expanding=True)))
+    .order_by(sessions.c.id)
+    .with_for_update()
+)
+_TAILS = (
+    select(turns)
+    .join(sessions, (turns.c.session_id == sessions.c.id) & (turns.c.number >= sessions.c.head))
+    .where(sessions.c.id.in_(_IDS))
+)
+_REQUESTED = select(turns).where(
+    turns.c.session_id.in_(_IDS), turns.c.request_id.in_(bindparam("requests", expanding=True))
+)
+_DROP = (
+    messages.delete().where(messages.c.session_id.in_(_IDS)),
+    turns.delete().where(turns.c.session_id.in_(_IDS)),
+    sessions.delete().where(sessions.c.id.in_(_IDS)),
+)
+
+
+class _Statement:
+    """A statement that is run for many rows, each with its values in the table's order."""
+
+    def __init__(self, statement: Executable, names: Sequence[str]) -> None:
+        self._statement = statement
+        self._names = names
+
+    @classmethod
+    def insert(cls, table: Table) -> "_Statement":
+        given = [each.name for each in table.c if each is not table.autoincrement_column]
+        return cls(table.insert(), given)
+
+    @classmethod
+    def update(cls, table: Table) -> "_Statement":
+        match = (each == bindparam(f"_{each.name}") for each in table.primary_key)
+        names = [f"_{each.name}" if each.primary_key else each.name for each in table.c]
+        return cls(table.update().where(*match), names)
+
+    def run(self, connection: Connection, rows: Iterable[Row]) -> None:
+        if values := [dict(zip(self._names, row, strict=True)) for row in rows]:
+            connection.execute(self._statement, values)
+
+
+_INSERT_SESSION, _UPDATE_SESSION = _Statement.insert(sessions), _Statement.update(sessions)
+_INSERT_TURN, _UPDATE_TURN = _Statement.insert(turns), _Statement.update(turns)
+_INSERT_MESSAGE, _INSERT_NOTICE = _Statement.insert(messages), _Statement.insert(notices)
+
+
+def load(connection: Connection, writes: Sequence[Write[Any]]) -> dict[SessionKey, Ledger]:
+    keys = {to_path(write.key): write.key for write in writes}
+    found = {
+        row[1]: decode_session(row, keys[row[1]])
+        for row in connection.execute(_LOCK, {"paths": list(keys)}).all()
+    }
+    tails: dict[int, list[TurnRecord]] = {session.id: [] for session in found.values()}
+    if tails:
+        rows = list(connection.execute(_TAILS, {"ids": list(tails)}).all())
+        if requests := list({write.wanted for write in writes if write.wanted is not None}):
+            rows += connection.execute(_REQUESTED, {"ids": list(tails), "requests": requests})
+        for row in rows:
+            tails[row[0]].append(decode_turn(row[1:]))
+    return {
+        key: Ledger(key, session := found.get(path), tails[session.id] if session else ())
+        for path, key in keys.items()
+    }
+
+
+def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> None:
+    if dropped := [ledger.dropped.id for ledger in ledgers if ledger.dropped]:
+        for statement in _DROP:
+            connection.execute(statement, {"ids": dropped})
+
+    rows: dict[_Statement, list[Row]] = {
+        statement: []
+        for statement in (
+            _INSERT_SESSION,
+            _UPDATE_SESSION,
+            _INSERT_TURN,
+            _UPDATE_TURN,
+            _INSERT_MESSAGE,
+            _INSERT_NOTICE,
+        )
+    }
+    for ledger in ledgers:
+        rows[_INSERT_NOTICE] += [(each, to_path(ledger.key)) for each in ledger.to_notify(process)]
+        session = ledger.session
+        if session is None:
+            continue
+        if session is not ledger.loaded:
+            rows[_INSERT_SESSION if ledger.is_new else _UPDATE_SESSION].append(
+                encode_session(session)
+            )
+        for number in sorted(ledger.changed):
+            rows[_INSERT_TURN if ledger.is_new_turn(number) else _UPDATE_TURN].append(
+                (session.id, *encode_turn(ledger.turns[number]))
+            )
+        rows[_INSERT_MESSAGE] += [(session.id, *encode_message(row)) for row in ledger.messages]
+    for each, values in rows.items():
+        each.run(connection, values)

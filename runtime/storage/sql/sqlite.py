@@ -1,0 +1,80 @@
+"""SQLite: one file, in WAL mode, synced at each commit."""
+
+import sqlite3
+import time
+from pathlib import Path
+
+from sqlalchemy import Connection, Double, QueuePool, create_engine, literal_column
+from sqlalchemy.exc import OperationalError
+
+from runtime.storage.base import RolledBackError
+from runtime.storage.sql.database import Database
+from runtime.values.errors import InvalidInputError, StorageError
+
+LOCK_TIMEOUT = 5.0
+
+_CAUSES = {
+    sqlite3.SQLITE_BUSY: "is locked by another connection. End that one's transaction",
+    sqlite3.SQLITE_NOTADB: "is not a database. Name an SQLite file, or one that does not exist yet",
+    sqlite3.SQLITE_CORRUPT: "is damaged. Restore it from a backup",
+    sqlite3.SQLITE_READONLY: "is read-only. Make the file and its folder writable",
+    sqlite3.SQLITE_CANTOPEN: "cannot be opened. Check that its folder exists and is writable",
+    sqlite3.SQLITE_FULL: "cannot grow, as the disk is full. Free some space",
+    sqlite3.SQLITE_IOERR: "met an I/O error. The disk may be full, over its quota, or failing",
+}
+# A smaller transaction may succeed where one with these codes failed.
+_OF_CONTENT = {sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_TOOBIG, sqlite3.SQLITE_FULL}
+
+
+def _code(error: BaseException | None) -> int:
+    return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
+
+
+class Sqlite(Database):
+    clock = literal_column("(julianday('now') - 2440587.5) * 86400.0", Double)
+
+    def __init__(self, location: str) -> None:
+        """`location` is what follows `sqlite://`."""
+        if not location.startswith("/") or location in ("/", "/:memory:"):
+            raise InvalidInputError(
+                "An SQLite URL is 'sqlite:///relative.db' or 'sqlite:////absolute.db'. "
+                "For storage that keeps nothing, use 'memory://'."
+            )
+        self._path = Path(location[1:]).expanduser().absolute()
+        self.name = f"The SQLite file {self._path}"
+        self.engine = create_engine(
+            "sqlite://", creator=self._connect, poolclass=QueuePool, hide_parameters=True
+        )
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            self._path, timeout=LOCK_TIMEOUT, isolation_level=None, check_same_thread=False
+        )
+        try:
+            connection.executescript(
+                "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;"
+            )
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def prepare(self, connection: Connection) -> None:
+        # A change of journal mode does not always wait for a lock, as other statements do.
+        deadline = time.monotonic() + LOCK_TIMEOUT
+        while True:
+            try:
+                connection.exec_driver_sql("PRAGMA journal_mode = WAL").close()
+                return
+            except OperationalError as error:
+                if _code(error.orig) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+
+    def begin(self, connection: Connection) -> None:
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    def explain(self, error: BaseException) -> StorageError:
+        code = _code(error)
+        kind = RolledBackError if code in _OF_CONTENT or not code else StorageError
+        return kind(f"{self.name} {_CAUSES.get(code, f'reported an error: {error}')}.")

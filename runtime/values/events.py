@@ -1,0 +1,76 @@
+"""What a reader of a turn sees."""
+
+import re
+import sys
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from runtime.values.errors import InvalidInputError
+from runtime.values.messages import Reply, ToolCall, TurnStatus
+
+END = sys.maxsize
+_POSITION = re.compile(r"([0-9]{1,9})\.(?:end|([0-9]{1,9})\.([0-9]{1,12})\.([0-9]{1,12}))")
+
+
+class Position(NamedTuple):
+    """How far a reader has come. It follows from stored rows, so no chunk needs storing.
+
+    `offset` counts a message's characters and then its tool calls. Reasoning has a count of its
+    own, since storage does not keep how it was interleaved with the text.
+    """
+
+    attempt: int = 0
+    message: int = 0
+    offset: int = 0
+    reasoning: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.attempt}.end" if self.message == END else ".".join(map(str, self))
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        found = _POSITION.fullmatch(text) if isinstance(text, str) else None
+        if found is None:
+            raise InvalidInputError("`after` must be the `position` of an event of this turn.")
+        if found[2] is None:
+            return cls(int(found[1]), END)
+        return cls(*map(int, found.groups()))
+
+
+@dataclass(frozen=True, slots=True)
+class TextEvent:
+    position: Position
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningEvent:
+    position: Position
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallEvent:
+    position: Position
+    call: ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResultEvent:
+    position: Position
+    call_id: str
+    text: str
+    is_error: bool
+
+
+@dataclass(frozen=True, slots=True)
+class EndEvent:
+    """The last event. A completed turn has a `reply`, and any other an `error`."""
+
+    position: Position
+    status: TurnStatus
+    reply: Reply | None
+    error: Exception | None
+
+
+Event = TextEvent | ReasoningEvent | ToolCallEvent | ToolResultEvent | EndEvent

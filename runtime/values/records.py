@@ -1,0 +1,129 @@
+"""Conversations as they are stored. Times are microseconds since the Unix epoch."""
+
+import time
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from runtime.values.errors import ErrorKind
+from runtime.values.keys import SessionKey
+from runtime.values.messages import NO_USAGE, PromptMessage, Role, TurnStatus, Usage
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+def now() -> int:
+    return time.time_ns() // 1000
+
+
+def to_datetime(stamp: int) -> datetime:
+    return _EPOCH + stamp * _MICROSECOND
+
+
+def to_stamp(moment: datetime) -> int:
+    return (moment - _EPOCH) // _MICROSECOND
+
+
+class SessionRecord(NamedTuple):
+    id: int
+    key: SessionKey
+    created_at: int
+    updated_at: int
+    title: str | None = None
+    last_turn: int = 0
+    # The first open turn, else the last turn. A write reads nothing before it.
+    head: int = 0
+    # Counts changes to a turn that had ended. Only the last turn can have one.
+    revision: int = 0
+    # Turns up to `cut` are no longer sent verbatim.
+    cut: int = 0
+    # Summaries are named by the last turn that they cover; 0 is none.
+    summary_in_use: int = 0
+    latest_summary: int = 0
+    usage: Usage = NO_USAGE
+
+
+class Claim(NamedTuple):
+    """The right to write to an open turn: a process, and one of its runs. Never reused."""
+
+    process: int
+    run: int
+
+
+class Failure(NamedTuple):
+    """Why a turn did not complete. Only a model's failure has a `kind`."""
+
+    message: str
+    kind: ErrorKind | None = None
+    retryable: bool = False
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the prompt's content may have caused it."""
+        return self.kind in (ErrorKind.CONTENT_FILTER, ErrorKind.BAD_REQUEST)
+
+
+class TurnRecord(NamedTuple):
+    number: int
+    status: TurnStatus
+    # 0 for a turn that was appended and never run.
+    attempt: int = 0
+    size: int = 0
+    claim: Claim | None = None
+    cancel_requested: bool = False
+    request_id: str | None = None
+    # A hash of the question, kept where a later request must be compared with it.
+    fingerprint: bytes | None = None
+    # Some attempt was refused for its content. A new attempt does not clear this.
+    refused: bool = False
+    finish_reason: str | None = None
+    failure: Failure | None = None
+    usage: Usage = NO_USAGE
+    # JSON that a turn brought to a question which was already stored.
+    metadata: str | None = None
+
+
+class MessageRecord(NamedTuple):
+    turn: int
+    seq: int
+    attempt: int
+    created_at: int
+    content: PromptMessage
+    metadata: str | None = None
+
+
+class StoredTurn(NamedTuple):
+    record: TurnRecord
+    rows: tuple[MessageRecord, ...]
+
+    @property
+    def messages(self) -> list[MessageRecord]:
+        """The rows, less the broken-off replies that a later attempt replaced."""
+        attempt = self.record.attempt
+        return [
+            row
+            for row in self.rows
+            if row.attempt == attempt
+            or row.content.role is not Role.ASSISTANT
+            or row.content.tool_calls
+        ]
+
+    def to_past(self) -> "PastTurn":
+        return PastTurn.of(self.record, tuple(row.content for row in self.messages))
+
+
+class PastTurn(NamedTuple):
+    """All that a later prompt needs of a turn."""
+
+    number: int
+    status: TurnStatus
+    messages: tuple[PromptMessage, ...]
+    # Its last attempt was refused, so its own content is withheld.
+    withheld: bool = False
+    # Some attempt was refused, so the unfinished turns just before it are withheld.
+    refused: bool = False
+
+    @classmethod
+    def of(cls, record: TurnRecord, messages: tuple[PromptMessage, ...]) -> "PastTurn":
+        withheld = record.failure is not None and record.failure.is_refusal
+        return cls(record.number, record.status, messages, withheld, record.refused)

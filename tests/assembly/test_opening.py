@@ -1,0 +1,75 @@
+import anyio
+import pytest
+
+from runtime import Agent, ClosedError, InvalidInputError, Limits, open_runtime
+from runtime.testing import ScriptedModel
+from tests.kit import first_piece, session, statuses, texts
+
+pytestmark = pytest.mark.anyio
+
+
+async def stored(url):
+    async with open_runtime(Agent(ScriptedModel()), storage=url) as rt:
+        return texts(await session(rt).history()), await statuses(session(rt))
+
+
+async def test_an_exception_from_the_body_comes_out_as_itself(storage):
+    with pytest.raises(KeyError):
+        async with open_runtime(Agent(ScriptedModel()), storage=storage):
+            raise KeyError("mine")
+
+
+async def test_leaving_refuses_new_turns_and_lets_open_ones_finish(sqlite):
+    left = anyio.Event()
+
+    async def script(prompt):
+        await left.wait()
+        await anyio.wait_all_tasks_blocked()
+        with pytest.raises(ClosedError):
+            await session(rt).send("late")
+        return "a"
+
+    async with open_runtime(Agent(ScriptedModel(script)), storage=sqlite) as rt:
+        turn = await session(rt).start("q")
+        left.set()
+    assert (await turn.result()).text == "a"
+    assert await stored(sqlite) == (["q", "a"], ["completed"])
+    for call in (session(rt).history, session(rt).delete, rt.scope("a", "b").sessions):
+        with pytest.raises(ClosedError):
+            await call()
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+async def test_turns_left_after_the_grace_or_a_cancellation_are_interrupted(sqlite, cancelled):
+    agent = Agent(ScriptedModel([["half", anyio.Event()]]))
+    limits = Limits(shutdown_grace=3600 if cancelled else 0)
+    with anyio.CancelScope() as scope:
+        async with open_runtime(agent, storage=sqlite, limits=limits) as rt:
+            turn = await session(rt).start("q1")
+            await session(rt).start("q2")
+            await first_piece(turn)
+            if cancelled:
+                scope.cancel()
+    with pytest.raises(ClosedError, match="interrupted"):
+        await turn.result()
+    assert await stored(sqlite) == (["q1", "q2"], ["interrupted"] * 2)
+
+
+async def test_two_runtimes_share_nothing():
+    agent = Agent(ScriptedModel())
+    async with (
+        open_runtime(agent, storage="memory://") as one,
+        open_runtime(agent, storage="memory://") as two,
+    ):
+        await session(one).send("q")
+        assert await session(two).history() == []
+
+
+@pytest.mark.parametrize(
+    "url", ["chats.db", "sqlite://", "sqlite:///:memory:", "oracle://u:hunter2@db", None]
+)
+async def test_a_wrong_storage_url_is_explained_and_not_quoted(url):
+    with pytest.raises(InvalidInputError, match="sqlite:///") as refusal:
+        async with open_runtime(Agent(ScriptedModel()), storage=url):
+            pass
+    assert "hunter2" not in str(refusal.value)

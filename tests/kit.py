@@ -1,0 +1,62 @@
+"""What many tests need to say."""
+
+import anyio
+
+from runtime import StorageError
+from runtime.storage.in_memory import MemoryStorage
+
+
+def session(rt, name="chat", tenant="acme", user="u1"):
+    return rt.scope(tenant, user).session(name)
+
+
+def texts(messages):
+    return [message.text for message in getattr(messages, "messages", messages)]
+
+
+async def statuses(chat):
+    return list({message.turn: message.status for message in await chat.history()}.values())
+
+
+async def first_piece(turn):
+    return await anext(turn.text())
+
+
+class FlakyStorage(MemoryStorage):
+    """Commits can be held back, can fail, or can succeed and then report failure."""
+
+    def __init__(self):
+        super().__init__()
+        self.hold = None
+        self.holding = anyio.Event()
+        self.fail = self.lose_answer = lambda writes: False
+        self.down = False
+
+    async def commit(self, process, writes):
+        if self.hold is not None:
+            self.holding.set()
+            await self.hold.wait()
+        if self.down or self.fail(writes):
+            raise StorageError("The commit failed.")
+        outcomes = await super().commit(process, writes)
+        if self.lose_answer(writes):
+            raise StorageError("The connection was lost.")
+        return outcomes
+
+    async def beat(self, process):
+        if self.down:
+            raise StorageError("The database is down.")
+        return await super().beat(process)
+
+
+def once(kind):
+    """Match the first batch that has a write of this class."""
+    seen = []
+
+    def matches(writes):
+        if seen or not any(isinstance(write, kind) for write in writes):
+            return False
+        seen.append(True)
+        return True
+
+    return matches

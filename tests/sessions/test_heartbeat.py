@@ -1,0 +1,154 @@
+"""Several runtimes on one storage, on a virtual clock."""
+
+import anyio
+import pytest
+import trio
+
+from runtime import (
+    Agent,
+    ClosedError,
+    Limits,
+    SessionBusyError,
+    StorageError,
+    TurnCancelledError,
+    open_runtime,
+)
+from runtime.storage.writes import Accept, End
+from runtime.testing import ScriptedModel
+from tests.kit import FlakyStorage, first_piece, once, session, statuses, texts
+
+pytestmark = pytest.mark.trio
+
+
+def runtime(storage, script=None, **limits):
+    model = script if isinstance(script, ScriptedModel) else ScriptedModel(script)
+    return open_runtime(Agent(model), storage=storage, limits=Limits(**limits))
+
+
+def silence(storage, rt):
+    """Stop the beats and the notices of `rt`, as a pause of its process would."""
+    resumed = anyio.Event()
+
+    def held(method):
+        async def call(process):
+            if process == rt._registry.process:
+                await resumed.wait()
+            return await method(process)
+
+        return call
+
+    storage.beat, storage.take_notices = held(storage.beat), held(storage.take_notices)
+    return resumed
+
+
+async def test_a_silent_process_is_given_up_after_ten_seconds_and_its_late_reply_is_fenced(
+    autojump_clock,
+):
+    storage, go = FlakyStorage(), anyio.Event()
+    async with runtime(storage, [[go, "late"]]) as paused, runtime(storage) as live:
+        silence(storage, paused)
+        stuck = await session(paused).start("q1")
+        began = anyio.current_time()
+        await session(live).send("q2")
+        assert 10 <= anyio.current_time() - began <= 13
+        go.set()
+        with pytest.raises(ClosedError, match="interrupted"):
+            await stuck.result()
+        assert texts(await session(live).history()) == ["q1", "q2", "You said: q2"]
+
+
+async def test_a_process_that_was_given_up_learns_it_when_it_resumes(autojump_clock):
+    storage = FlakyStorage()
+    async with runtime(storage, [[anyio.Event()]]) as paused, runtime(storage):
+        resumed = silence(storage, paused)
+        turn = await session(paused).start("q")
+        await anyio.sleep(30)
+        resumed.set()
+        with anyio.fail_after(1), pytest.raises(ClosedError):
+            await turn.result()
+
+
+async def test_an_outage_does_not_make_live_processes_interrupt_each_other(autojump_clock):
+    storage = FlakyStorage()
+    async with runtime(storage) as one:
+        await anyio.sleep(1)
+        async with runtime(storage, [[90, "a"]]) as other:
+            turn = await session(other).start("q")
+            await anyio.sleep(20.5)
+            storage.down = True
+            await anyio.sleep(30)
+            storage.down = False
+            assert (await turn.result()).text == "a"
+        assert await statuses(session(one)) == ["completed"]
+
+
+@pytest.mark.parametrize(("fault", "kind"), [("fail", End), ("lose_answer", Accept)])
+async def test_a_failed_or_uncertain_commit_does_not_leave_the_session_stuck(
+    fault, kind, autojump_clock
+):
+    storage = FlakyStorage()
+    setattr(storage, fault, once(kind))
+    async with runtime(storage) as rt:
+        with pytest.raises(StorageError):
+            await session(rt).send("q1")
+        with anyio.fail_after(1):
+            await session(rt).send("q2")
+        assert await statuses(session(rt)) == ["interrupted", "completed"]
+
+
+async def test_a_turn_queued_behind_an_uncertain_commit_runs_and_sees_it(autojump_clock):
+    storage, model = FlakyStorage(), ScriptedModel([[1, "a1"], "a2"])
+    storage.lose_answer = once(End)
+    async with runtime(storage, model) as rt:
+        await session(rt).start("q1")
+        await session(rt).send("q2")
+    assert texts(model.prompts[1]) == ["q1", "a1", "q2"]
+
+
+async def test_two_processes_take_turns_in_one_session_and_neither_is_stale(autojump_clock):
+    storage, model = FlakyStorage(), ScriptedModel("a", delay=1)
+    async with runtime(storage, model) as one, runtime(storage, model) as two:
+        turns = [await session(rt).start(f"q{n}") for n, rt in enumerate([one, two, two, one])]
+        await turns[-1].result()
+        await session(two).delete()
+        await session(two).send("new")
+        await session(one).send("last")
+    assert texts(model.prompts[3]) == ["q0", "a", "q1", "a", "q2", "a", "q3"]
+    assert texts(model.prompts[-1]) == ["new", "a", "last"]
+    assert model.peak == 1
+
+
+async def test_another_process_can_follow_cancel_and_delete(autojump_clock):
+    storage = FlakyStorage()
+    async with (
+        runtime(storage, lambda prompt: ["so far", anyio.Event()]) as one,
+        runtime(storage, max_pending_per_session=1) as two,
+    ):
+        await first_piece(await session(one).start("q1"))
+        with pytest.raises(SessionBusyError):
+            await session(two).send("no room")
+        remote = await session(two).turn(1)
+        await remote.cancel()
+        assert (remote.status, await first_piece(remote)) == ("cancelled", "so far")
+
+        turns = await session(one).start("q2"), await session(two).turn(2)
+        await session(two).delete()
+        for turn in turns:
+            with anyio.fail_after(1), pytest.raises(TurnCancelledError, match="deleted"):
+                await turn.result()
+
+
+async def test_an_idle_runtime_wakes_only_to_beat(autojump_clock):
+    class Steps(trio.abc.Instrument):
+        count = 0
+
+        def before_task_step(self, task):
+            self.count += 1
+
+    async with runtime("memory://") as rt:
+        await session(rt).send("q")
+        await anyio.sleep(1)
+        trio.lowlevel.add_instrument(steps := Steps())
+        await anyio.sleep(60)
+        trio.lowlevel.remove_instrument(steps)
+    assert 30 <= steps.count <= 30 * 4

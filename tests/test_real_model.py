@@ -1,0 +1,48 @@
+"""Against a real model, SmolLM2-135M on llama.cpp. It is tiny, so these prove the path only."""
+
+import os
+
+import anyio
+import pytest
+
+from runtime import Agent, OpenAIChat, open_runtime
+from tests.kit import session
+
+URL = os.environ.get("REAL_MODEL_URL")
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.timeout(900),
+    pytest.mark.skipif(not URL, reason="REAL_MODEL_URL names no model server"),
+]
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+def model(**options):
+    options = {"temperature": 0, "max_tokens": 16, "first_token_timeout": 600, **options}
+    return OpenAIChat("smollm2", base_url=URL, **options)
+
+
+async def test_sessions_recall_their_own_names_at_once_and_after_a_restart(sqlite):
+    names = ["Alice", "Bob", "Carol", "David"]
+
+    async def tell(rt, name):
+        await session(rt, user=name).send(f"My name is {name}.")
+        await ask(rt, name)
+
+    async def ask(rt, name):
+        reply = await session(rt, user=name).send("What is my name?")
+        print(f"{name}: {reply.text!r}")
+        assert [each for each in names if each in reply.text] == [name]
+        assert reply.usage.input_tokens > 0
+
+    for step in (tell, ask):
+        async with (
+            open_runtime(Agent(model()), storage=sqlite) as rt,
+            anyio.create_task_group() as tasks,
+        ):
+            for name in names:
+                tasks.start_soon(step, rt, name)
