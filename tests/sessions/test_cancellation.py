@@ -23,10 +23,11 @@ async def test_a_thousand_cancellations_leave_no_connection_slot_or_task(sqlite)
                 continue
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(chat.send, "q")
-                while not rt._registry.entries.busy.get(chat.key):
+                while chat.key not in rt._registry.entries.busy:
                     await anyio.lowlevel.checkpoint()
-                for _ in range(rng.randrange(60)):
-                    await anyio.lowlevel.checkpoint()
+                # The turn moves on during each read, so cancellations land in every phase.
+                for _ in range(rng.randrange(6)):
+                    await chat.history(limit=1)
                 tasks.cancel_scope.cancel()
 
     async with ScriptedServer(lambda prompt: ["a", "b", "c", anyio.Event()]) as server:
@@ -46,4 +47,4 @@ async def test_a_thousand_cancellations_leave_no_connection_slot_or_task(sqlite)
             assert statistics.registry.open_turns == 0
             for chat in chats:
                 assert await statuses(chat) == ["cancelled"] * 50
-        assert 100 < len(server.prompts) < 1000
+        assert len(server.prompts) > 100

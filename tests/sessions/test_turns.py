@@ -100,7 +100,6 @@ async def test_a_send_cancelled_while_its_question_is_committed_leaves_no_open_t
             tasks.start_soon(session(rt).send, "q")
             await storage.holding.wait()
             tasks.cancel_scope.cancel()
-            await anyio.wait_all_tasks_blocked()
             storage.hold.set()
         assert await statuses(session(rt)) == ["cancelled"]
     assert not model.prompts
