@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+import anyio
 import pytest
 from anyio.from_thread import start_blocking_portal
 
@@ -51,8 +52,10 @@ async def run_page(page, monkeypatch):
         source = "\n" * text.count("\n", 0, block.start(2))
         source += re.sub(f"(?m)^{block[1]}", "", block[2])
         code = compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-        if inspect.iscoroutine(result := eval(code, vars(module))):
-            await result
+        if code.co_flags & inspect.CO_COROUTINE:
+            await eval(code, vars(module))
+        else:  # On a thread, since it may start an event loop of its own.
+            await anyio.to_thread.run_sync(exec, code, vars(module))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

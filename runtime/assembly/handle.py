@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from anyio.from_thread import BlockingPortal
+
 from runtime.pool.pool import TaskPool
 from runtime.pool.statistics import PoolStatistics
 from runtime.sessions.registry import RegistryStatistics, SessionRegistry
@@ -19,9 +21,20 @@ class Statistics:
 class Runtime:
     """What `open_runtime` gives."""
 
-    def __init__(self, registry: SessionRegistry, pool: TaskPool) -> None:
+    def __init__(self, registry: SessionRegistry, pool: TaskPool, portal: BlockingPortal) -> None:
         self._registry = registry
         self._pool = pool
+        self._portal = portal
+
+    @property
+    def pool(self) -> TaskPool:
+        """The pool that runs the turns' model calls. Your own tasks share its slots."""
+        return self._pool
+
+    @property
+    def portal(self) -> BlockingPortal:
+        """The way in for other threads: `rt.portal.call(chat.send, "Hello")`."""
+        return self._portal
 
     def scope(self, tenant: str, user: str, source: str = "default") -> Scope:
         """Act as a user. `tenant` and `user` must come from your own authentication."""

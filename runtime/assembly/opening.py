@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager, aclosing
 from functools import partial
 
 import anyio
+from anyio.from_thread import BlockingPortal
 
 from runtime.agent.agent import Agent, AgentFactory
 from runtime.assembly.handle import Runtime
@@ -51,16 +52,17 @@ async def _serve(
             first_beat = await storage.beat(registry.process)
             tasks.start_soon(registry.commits.run)
             try:
-                async with anyio.create_task_group() as timers:
+                async with anyio.create_task_group() as timers, BlockingPortal() as portal:
                     timers.start_soon(pool.run)
                     timers.start_soon(registry.heartbeat.run, first_beat)
 
-                    await host.serve(Runtime(registry, pool))
+                    await host.serve(Runtime(registry, pool, portal))
 
                     with host.grace(limits.shutdown_grace):
                         await registry.wait_for_turns()
                     registry.interrupt_turns()
                     await registry.wait_for_turns()
+                    await portal.stop(cancel_remaining=True)
                     timers.cancel_scope.cancel()
             finally:
                 registry.close()
