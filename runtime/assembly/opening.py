@@ -10,6 +10,7 @@ from anyio.from_thread import BlockingPortal
 from runtime.agent.agent import Agent, AgentFactory
 from runtime.assembly.handle import Runtime
 from runtime.models.connections import HttpConnections
+from runtime.pool.dispatcher import open_dispatcher
 from runtime.pool.pool import TaskPool
 from runtime.sessions.registry import SessionRegistry
 from runtime.storage.base import Storage
@@ -46,20 +47,20 @@ async def _serve(
         aclosing(storage),
         HttpConnections(max_idle=limits.max_concurrency) as connections,
     ):
-        async with anyio.create_task_group() as tasks:
-            pool = TaskPool(limits)
+        async with open_dispatcher(limits) as dispatcher, anyio.create_task_group() as tasks:
+            pool = TaskPool(dispatcher)
             registry = SessionRegistry(agent, storage, limits, pool, connections, tasks)
             first_beat = await storage.beat(registry.process)
             tasks.start_soon(registry.commits.run)
             try:
                 async with anyio.create_task_group() as timers, BlockingPortal() as portal:
-                    timers.start_soon(pool.run)
                     timers.start_soon(registry.heartbeat.run, first_beat)
 
                     await host.serve(Runtime(registry, pool, portal))
 
                     with host.grace(limits.shutdown_grace):
                         await registry.wait_for_turns()
+                        await dispatcher.drain()  # After the turns, whose tools may run tasks.
                     registry.interrupt_turns()
                     await registry.wait_for_turns()
                     await portal.stop(cancel_remaining=True)

@@ -2,12 +2,11 @@
 
 import random
 from collections import Counter, deque
-from contextlib import asynccontextmanager
 
 import pytest
 import trio
 
-from runtime.pool.pool import TaskPool
+from runtime.pool.dispatcher import open_dispatcher
 from runtime.values.errors import ModelError
 from runtime.values.limits import Limits, Priority, RateLimit
 from runtime.values.messages import Usage
@@ -73,13 +72,8 @@ def fixed(allowed, period):
     return wait
 
 
-@asynccontextmanager
-async def running(slots):
-    pool = TaskPool(Limits(max_concurrency=slots))
-    async with trio.open_nursery() as timer:
-        timer.start_soon(pool.run)
-        yield pool
-        timer.cancel_scope.cancel()
+def running(slots):
+    return open_dispatcher(Limits(max_concurrency=slots))
 
 
 async def call(pool, model, tenant="t", tokens=0):
@@ -101,7 +95,7 @@ async def complete(model, calls, tokens=0):
     async with running(256) as pool, trio.open_nursery() as nursery:
         for n in range(calls):
             nursery.start_soon(retry, n)
-    assert pool.statistics().throttled == sum(refusals)
+    assert pool.slots.statistics().throttled == sum(refusals)
     return refusals
 
 
@@ -172,7 +166,7 @@ async def test_a_429_pauses_the_endpoint_and_calls_resume_gradually(autojump_clo
             for _ in range(20):
                 nursery.start_soon(call, pool, model)
             await trio.sleep(0.5)
-            assert (pool.statistics().running, pool.statistics().waiting) == (0, 20)
+            assert (pool.slots.statistics().running, pool.slots.statistics().waiting) == (0, 20)
     assert model.starts[0] == pytest.approx(refused + pause)
     assert model.starts[-1] > model.starts[0] + 4
 
@@ -191,9 +185,9 @@ async def test_statistics_count_waiting_and_an_idle_pool_sets_no_timer(autojump_
         for _ in range(3):
             nursery.start_soon(call, pool, model)
         await trio.sleep(3)
-        seen = pool.statistics()
+        seen = pool.slots.statistics()
         for part in seen, seen.tenants["t"], seen.endpoints[A]:
             assert (part.running, part.waiting, part.started, part.waited) == (1, 1, 2, 2)
         await trio.sleep(10)
         assert trio.lowlevel.current_statistics().seconds_to_next_deadline == float("inf")
-        assert not pool.statistics().tenants
+        assert not pool.slots.statistics().tenants
