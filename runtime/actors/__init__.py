@@ -1,0 +1,1 @@
+"""Long-lived, stateful workers: mailboxes, timers and a supervisor."""

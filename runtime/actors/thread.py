@@ -1,0 +1,56 @@
+"""The thread of a `ThreadActor`."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+import anyio
+
+from runtime.actors.home import Home
+
+
+class ActorThread:
+    """Runs calls in order.
+
+    It is a daemon, unlike an executor's thread, so a call that never returns cannot keep the
+    process from exiting.
+    """
+
+    def __init__(self, home: Home, name: str) -> None:
+        self._home = home
+        # At most two: a call that was abandoned, and `on_stop` behind it.
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        threading.Thread(target=self._work, name=name, daemon=True).start()
+
+    async def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """If cancelled, this returns at once and leaves the call to finish."""
+        outcome: Future[Any] = Future()
+        done = anyio.Event()
+
+        def run() -> None:
+            try:
+                outcome.set_result(function(*args))
+            except BaseException as error:
+                outcome.set_exception(error)
+            with suppress(RuntimeError):  # The loop has ended, so nobody waits.
+                self._home.on_loop(done.set)
+
+        self._calls.put(partial(copy_context().run, run))
+        await done.wait()
+        error = outcome.exception()
+        if error is not None and not isinstance(error, Exception):
+            raise RuntimeError(f"The actor's thread raised {error!r}.") from error
+        return outcome.result()
+
+    def close(self) -> None:
+        self._calls.put(None)
+
+    def _work(self) -> None:
+        while call := self._calls.get():
+            call()
+            del call  # An idle actor keeps no message alive.
