@@ -7,7 +7,7 @@ from runtime.memory.window import SlidingWindow
 from runtime.models.openai_chat import OpenAIChat
 from runtime.sessions.scope import Scope
 from runtime.sessions.session import Session
-from runtime.sessions.turn import Turn
+from runtime.sessions.turn import ReplyStream, Turn
 from runtime.values.errors import (
     ClosedError,
     ConflictError,
@@ -44,6 +44,7 @@ __all__ = [
     "Prompt",
     "ReasoningEvent",
     "Reply",
+    "ReplyStream",
     "Role",
     "Runtime",
     "Scope",

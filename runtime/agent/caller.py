@@ -2,17 +2,17 @@
 
 import random
 from dataclasses import dataclass
-from itertools import count
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 import anyio
 
-from runtime.agent.retry import retry_delay
+from runtime.agent.retry import MAX_EXCUSED, retry_delay
 from runtime.memory.cleaning import is_blank
 from runtime.pool.pool import TaskPool
 from runtime.values.errors import ErrorKind, ModelError
 from runtime.values.limits import Priority
-from runtime.values.model import Completion, Connections, LlmCall, Model, Prompt, Sink
+from runtime.values.model import Completion, Connections, Endpoint, LlmCall, Model, Prompt, Sink
 from runtime.values.text import utf8_size
 
 
@@ -22,34 +22,60 @@ class Draft(Sink, Protocol):
         """Whether a reader may have seen some of this reply."""
 
 
+class _Traffic:
+    """Lives as long as some call to its endpoint does."""
+
+    successes = 0
+
+
+class Switchboard:
+    """What all the model calls of a runtime share."""
+
+    def __init__(self, pool: TaskPool, connections: Connections) -> None:
+        self.pool = pool
+        self.connections = connections
+        self.traffic: WeakValueDictionary[Endpoint, _Traffic] = WeakValueDictionary()
+
+
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """The pool and the connections, as lent to one user's work."""
+    """The switchboard, as lent to one user's work."""
 
-    pool: TaskPool
-    connections: Connections
+    board: Switchboard
     tenant: str
     user: str
     session_id: str
-    priority: Priority = Priority.MEDIUM
+    priority: Priority
 
     async def ask(self, model: Model, prompt: Prompt, draft: Draft) -> Completion:
         call = LlmCall(self.session_id, model.render(prompt))
-        for retries in count():
+        traffic = self.board.traffic.setdefault(model.endpoint, _Traffic())
+        successes = traffic.successes
+        retries = excused = 0
+        while True:
             try:
-                return await self._attempt(model, call, draft)
+                completion = await self._attempt(model, call, draft)
             except ModelError as error:
                 delay = retry_delay(error, retries, model.max_retries, random.random())
                 if delay is None or draft.shown:
                     raise
-            await anyio.sleep(delay)
-        raise AssertionError
+                # While others get through, a 429 means a queue and not a fault.
+                throttled = error.kind is ErrorKind.RATE_LIMIT
+                if throttled and traffic.successes > successes and excused < MAX_EXCUSED:
+                    excused += 1
+                else:
+                    retries += 1
+            else:
+                traffic.successes += 1
+                return completion
+            # After a 429 the pool has paused the endpoint, and the call waits in line there.
+            await anyio.sleep(0 if throttled else delay)
 
     async def _attempt(self, model: Model, call: LlmCall, draft: Draft) -> Completion:
-        completion = await self.pool.call_model(
+        completion = await self.board.pool.call_model(
             model,
             call,
-            self.connections,
+            self.board.connections,
             draft,
             tenant=self.tenant,
             user=self.user,

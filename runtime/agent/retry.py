@@ -5,6 +5,8 @@ from runtime.values.errors import ModelError
 FIRST_DELAY = 0.5
 MAX_DELAY = 8.0
 MAX_HINT = 120.0
+# The 429s that do not count as retries, because other calls to the endpoint were succeeding.
+MAX_EXCUSED = 20
 
 
 def retry_delay(error: ModelError, retries: int, max_retries: int, jitter: float) -> float | None:

@@ -22,6 +22,8 @@ class Feed(Protocol):
 
     async def wait_for_more(self) -> None: ...
 
+    async def wait_for_end(self) -> None: ...
+
 
 class TextReader:
     """Gives the pieces of text, and then raises the turn's error if it has one."""

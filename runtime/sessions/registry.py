@@ -11,23 +11,24 @@ import anyio
 from anyio.abc import TaskGroup
 
 from runtime.agent.agent import Agent, AgentFactory, resolve_agent
-from runtime.agent.caller import Caller
+from runtime.agent.caller import Caller, Switchboard
 from runtime.pool.pool import TaskPool
 from runtime.sessions.admission import Admission
 from runtime.sessions.entries import Entries
 from runtime.sessions.heartbeat import Heartbeat
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.run import TurnRun
+from runtime.sessions.stateless import StatelessRun
 from runtime.sessions.store import Tail, check_thread, extend_tail
 from runtime.storage.base import Outcome, Storage, Write
 from runtime.storage.group_commit import GroupCommit, Receipt
 from runtime.storage.writes import Accept, End, session_busy
 from runtime.values.errors import ClosedError
 from runtime.values.keys import SessionKey
-from runtime.values.limits import Limits
+from runtime.values.limits import Limits, Priority
 from runtime.values.messages import TurnStatus
 from runtime.values.model import Connections
-from runtime.values.records import Claim, PastTurn, SessionRecord, now
+from runtime.values.records import Claim, PastTurn, now
 
 T = TypeVar("T")
 
@@ -59,8 +60,8 @@ class SessionRegistry:
         self.commits = GroupCommit(storage, self.process, self._on_commit, self.heartbeat.doubt)
         self._agent = agent
         self._storage = storage
-        self._pool = pool
-        self._connections = connections
+        self._board = Switchboard(pool, connections)
+        self._stateless: set[StatelessRun] = set()
         self._tasks = tasks
         self._context = contextvars.copy_context()
         self._thread = threading.get_ident()
@@ -85,11 +86,14 @@ class SessionRegistry:
         self.check_thread()
         return self.commits.submit(write)
 
-    def begin(self, key: SessionKey, request: TurnRequest) -> TurnRun:
-        """Open a turn, or refuse. Nothing is awaited, so turns are numbered in order of call."""
+    def check_open(self) -> None:
         self.check_thread()
         if self._drained is not None:
             raise ClosedError
+
+    def begin(self, key: SessionKey, request: TurnRequest) -> TurnRun:
+        """Open a turn, or refuse. Nothing is awaited, so turns are numbered in order of call."""
+        self.check_open()
         max_open = self.limits.max_pending_per_session
         if (busy := self.entries.busy.get(key)) and len(busy.runs) >= max_open:
             raise session_busy(max_open)
@@ -110,18 +114,30 @@ class SessionRegistry:
         entry = run.entry
         del self.runs[run.claim]
         entry.runs.remove(run)
-        self._admission.leave(entry.key.tenant)
         if not entry.runs:
             self.entries.release(entry)
-        if self._drained is not None and not self.runs:
+        self._leave(entry.key.tenant)
+
+    def begin_stateless(self, run: StatelessRun) -> None:
+        self._admission.check(run.key.tenant)
+        self._admission.enter(run.key.tenant)
+        self._stateless.add(run)
+        self._context.run(self._tasks.start_soon, run.run)
+
+    def release_stateless(self, run: StatelessRun) -> None:
+        self._stateless.remove(run)
+        self._leave(run.key.tenant)
+
+    def _leave(self, tenant: str) -> None:
+        self._admission.leave(tenant)
+        if self._drained is not None and not self._admission.total:
             self._drained.set()
 
     async def agent_for(self, key: SessionKey) -> Agent:
         return await resolve_agent(self._agent, key)
 
-    def caller_for(self, session: SessionRecord) -> Caller:
-        key = session.key
-        return Caller(self._pool, self._connections, key.tenant, key.user, f"{session.id:016x}")
+    def caller_for(self, key: SessionKey, session_id: int, priority: Priority) -> Caller:
+        return Caller(self._board, key.tenant, key.user, f"{session_id:016x}", priority)
 
     async def load(self, run: TurnRun, reach: int) -> Tail:
         """Bring the store up to the turn before `run`. Only a session's running turn loads."""
@@ -152,12 +168,14 @@ class SessionRegistry:
     async def wait_for_turns(self) -> None:
         """Refuse new turns, and wait until the open ones have ended."""
         self._drained = anyio.Event()
-        if self.runs:
+        if self._admission.total:
             await self._drained.wait()
 
     def interrupt_turns(self) -> None:
         for run in self.runs.values():
             run.stop(TurnStatus.INTERRUPTED)
+        for call in self._stateless:
+            call.stop(TurnStatus.INTERRUPTED)
 
     def close(self) -> None:
         self._closed = True

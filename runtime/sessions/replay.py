@@ -50,9 +50,8 @@ class Replay:
         while self.log.end is None:
             await self.wait_for_more()
 
-    async def cancel(self) -> None:
+    async def request_cancel(self) -> None:
         if self.log.end is None:
             session = self._session
             write = RequestCancel(session.key, session.id, self.record.number)
             await self._registry.submit(write).wait()
-            await self.wait_for_end()

@@ -6,8 +6,9 @@ from typing import Any, Self, TypedDict
 
 from runtime.agent.agent import Agent
 from runtime.memory.cleaning import is_blank
+from runtime.values.choices import check_choice
 from runtime.values.errors import InvalidInputError
-from runtime.values.limits import Limits
+from runtime.values.limits import Limits, Priority
 from runtime.values.messages import PromptMessage, Role
 from runtime.values.text import check_text, encode_metadata
 
@@ -15,6 +16,7 @@ from runtime.values.text import check_text, encode_metadata
 class TurnOptions(TypedDict, total=False):
     """The options of `send`, `stream` and `start`."""
 
+    priority: Priority | str
     agent: Agent | None
     instructions: str | None
     metadata: Mapping[str, Any] | None
@@ -26,6 +28,7 @@ class TurnRequest:
     agent: Agent | None
     instructions: str | None
     metadata: str | None
+    priority: Priority
 
     @classmethod
     def parse(cls, text: str, options: TurnOptions, limits: Limits) -> Self:
@@ -35,11 +38,16 @@ class TurnRequest:
         text = check_text("The message", text, limits.max_message_bytes)
         if is_blank(text):
             raise InvalidInputError("The message is empty. Give it some text.")
-        agent = options.get("agent")
-        if agent is not None and not isinstance(agent, Agent):
-            raise InvalidInputError(f"agent must be an Agent, not {type(agent).__name__}.")
+        agent = check_agent(options.get("agent"))
         instructions = options.get("instructions")
         if instructions is not None:
             instructions = check_text("instructions", instructions, limits.max_message_bytes)
         metadata = encode_metadata(options.get("metadata"), limits.max_message_bytes)
-        return cls(PromptMessage(Role.USER, text), agent, instructions, metadata)
+        priority = check_choice("priority", options.get("priority", Priority.MEDIUM), Priority)
+        return cls(PromptMessage(Role.USER, text), agent, instructions, metadata, priority)
+
+
+def check_agent(agent: Agent | None) -> Agent | None:
+    if agent is not None and not isinstance(agent, Agent):
+        raise InvalidInputError(f"agent must be an Agent, not {type(agent).__name__}.")
+    return agent

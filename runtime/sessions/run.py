@@ -107,7 +107,7 @@ class TurnRun:
         agent = self.entry.agent = request.agent or await registry.agent_for(self.entry.key)
         tail = await registry.load(self, agent.memory.reach)
         self.log.begin(self.record.attempt, self.record.size)
-        caller = registry.caller_for(self.session)
+        caller = registry.caller_for(self.entry.key, self.session.id, request.priority)
         return await answer(
             agent, request.instructions, tail.turns, request.question, caller, self.log
         )
@@ -151,8 +151,4 @@ class TurnRun:
         await self.log.wait_for_more()
 
     async def wait_for_end(self) -> None:
-        await self.log.wait_for_end()
-
-    async def cancel(self) -> None:
-        self.stop(TurnStatus.CANCELLED)
         await self.log.wait_for_end()

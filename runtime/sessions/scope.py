@@ -1,9 +1,22 @@
 """The handle of one user's sessions. Every read and write goes through one."""
 
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from runtime.agent.agent import Agent
+from runtime.memory.cleaning import well_formed
 from runtime.sessions.registry import SessionRegistry
+from runtime.sessions.request import check_agent
 from runtime.sessions.session import Session
+from runtime.sessions.stateless import STATELESS, StatelessRun
+from runtime.sessions.turn import ReplyStream, abandon
+from runtime.values.choices import check_choice
+from runtime.values.errors import InvalidInputError
 from runtime.values.keys import SessionKey, check_part
-from runtime.values.messages import SessionInfo
+from runtime.values.limits import Priority
+from runtime.values.message_lists import parse_messages
+from runtime.values.messages import Reply, Role, SessionInfo
 from runtime.values.numbers import check_count
 from runtime.values.records import to_datetime
 
@@ -30,6 +43,47 @@ class Scope:
     def session(self, conversation: str) -> Session:
         """Return a handle. The session itself is made by its first message."""
         return Session(self._registry, SessionKey(*self._parts, conversation))
+
+    async def complete(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        agent: Agent | None = None,
+        priority: Priority | str = Priority.MEDIUM,
+    ) -> Reply:
+        """Ask the model once, on the same pool and limits as turns. Nothing is stored."""
+        async with self.complete_stream(messages, agent=agent, priority=priority) as stream:
+            return await stream.result()
+
+    @asynccontextmanager
+    async def complete_stream(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        agent: Agent | None = None,
+        priority: Priority | str = Priority.MEDIUM,
+    ) -> AsyncIterator[ReplyStream]:
+        """`complete`, with the reply as it arrives. Leaving early cancels the call."""
+        registry = self._registry
+        registry.check_open()
+        given = [
+            each.content for each in parse_messages(messages, registry.limits.max_message_bytes)
+        ]
+        if not (spoken := well_formed(given)):
+            raise InvalidInputError("messages needs a user's or an assistant's message with text.")
+        run = StatelessRun(
+            registry,
+            SessionKey(*self._parts, STATELESS),
+            [message.text for message in given if message.role is Role.SYSTEM],
+            spoken,
+            check_agent(agent),
+            check_choice("priority", priority, Priority),
+        )
+        registry.begin_stateless(run)
+        try:
+            yield ReplyStream(registry, run)
+        finally:
+            await abandon(run)
 
     async def sessions(self, limit: int | None = None, offset: int = 0) -> list[SessionInfo]:
         """List the sessions, the most recently active first."""

@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Unpack
 
-import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from runtime.sessions.registry import SessionRegistry
@@ -12,7 +11,7 @@ from runtime.sessions.replay import Replay
 from runtime.sessions.request import TurnOptions, TurnRequest
 from runtime.sessions.run import TurnRun
 from runtime.sessions.transcript import to_messages
-from runtime.sessions.turn import Turn
+from runtime.sessions.turn import Turn, abandon
 from runtime.storage.writes import Delete, Rename
 from runtime.values.errors import InvalidInputError, NotFoundError
 from runtime.values.keys import SessionKey
@@ -21,8 +20,6 @@ from runtime.values.numbers import check_count
 from runtime.values.text import check_text
 
 MAX_TITLE_LENGTH = 1000
-# How long a caller that leaves waits for the cancellation to be stored.
-_CANCEL_TIMEOUT = 10.0
 
 
 class Session:
@@ -53,9 +50,7 @@ class Session:
         try:
             yield await self._accepted(run)
         finally:
-            if run.log.end is None:
-                with anyio.move_on_after(_CANCEL_TIMEOUT, shield=True):
-                    await run.cancel()
+            await abandon(run)
 
     async def start(self, text: str, **options: Unpack[TurnOptions]) -> Turn:
         """Start a turn that outlives its caller. Its question is stored when this returns."""

@@ -1,36 +1,37 @@
-"""The handle of a turn."""
+"""The handles of a reply that is on its way."""
 
 from collections.abc import AsyncIterator
 
-from runtime.sessions.readers import EventReader, TextReader
+import anyio
+
+from runtime.sessions.readers import EventReader, Feed, TextReader
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.replay import Replay
 from runtime.sessions.run import TurnRun
+from runtime.sessions.stateless import StatelessRun
 from runtime.values.events import Event, Position
 from runtime.values.messages import Reply, TurnStatus
 
+# How long a caller that leaves waits for the cancellation to be stored.
+_CANCEL_TIMEOUT = 10.0
 
-class Turn:
-    """Watches a turn. Any number of readers can follow it, each from the start."""
+
+async def abandon(run: TurnRun | StatelessRun) -> None:
+    """Cancel `run` if it is open, for a caller that may itself be cancelled."""
+    if run.log.end is None:
+        run.stop(TurnStatus.CANCELLED)
+        with anyio.move_on_after(_CANCEL_TIMEOUT, shield=True):
+            await run.wait_for_end()
+
+
+class ReplyStream:
+    """Any number of readers can follow it, each from the start."""
 
     __slots__ = ("_feed", "_registry")
 
-    def __init__(self, registry: SessionRegistry, feed: TurnRun | Replay) -> None:
+    def __init__(self, registry: SessionRegistry, feed: Feed) -> None:
         self._registry = registry
         self._feed = feed
-
-    def __repr__(self) -> str:
-        return f"<Turn {self.number}, {self.status}>"
-
-    @property
-    def number(self) -> int:
-        """Its place in the session, from 1."""
-        return self._feed.record.number
-
-    @property
-    def status(self) -> TurnStatus:
-        """The status when this handle last heard of it."""
-        return self._feed.record.status
 
     def text(self) -> AsyncIterator[str]:
         """Give the reply's text in pieces. At the end, raise whatever `result` would."""
@@ -48,7 +49,7 @@ class Turn:
         return self.events()
 
     async def result(self) -> Reply:
-        """Wait for the reply, which is stored by then. Cancelling the wait leaves the turn be."""
+        """Wait for the whole reply. Cancelling this wait cancels nothing else."""
         self._registry.check_thread()
         await self._feed.wait_for_end()
         end = self._feed.log.end
@@ -57,7 +58,31 @@ class Turn:
             raise end.error or AssertionError
         return end.reply
 
+
+class Turn(ReplyStream):
+    """Watches a turn. Its reply is stored before anyone hears that it is whole."""
+
+    __slots__ = ()
+    _feed: TurnRun | Replay
+
+    def __repr__(self) -> str:
+        return f"<Turn {self.number}, {self.status}>"
+
+    @property
+    def number(self) -> int:
+        """Its place in the session, from 1."""
+        return self._feed.record.number
+
+    @property
+    def status(self) -> TurnStatus:
+        """The status when this handle last heard of it."""
+        return self._feed.record.status
+
     async def cancel(self) -> None:
         """Cancel the turn if it is open, and wait until it has ended."""
         self._registry.check_thread()
-        await self._feed.cancel()
+        if isinstance(self._feed, Replay):
+            await self._feed.request_cancel()
+        else:
+            self._feed.stop(TurnStatus.CANCELLED)
+        await self._feed.wait_for_end()

@@ -38,3 +38,14 @@ async def test_a_call_is_never_retried_once_text_was_shown(autojump_clock):
         with pytest.raises(ModelError):
             await session(rt).send("q")
     assert len(model.prompts) == 1
+
+
+@pytest.mark.trio
+async def test_429s_use_up_the_retries_when_no_call_gets_through(autojump_clock):
+    busy = ModelError("busy", kind="rate_limit", retry_after=5)
+    model = ScriptedModel(lambda prompt: busy, max_retries=2)
+    async with open_runtime(Agent(model), storage="memory://") as rt:
+        with pytest.raises(ModelError, match="busy"):
+            await session(rt).send("q")
+        assert anyio.current_time() >= 10
+    assert len(model.prompts) == 3

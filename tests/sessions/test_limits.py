@@ -90,3 +90,17 @@ async def test_a_reply_past_its_limit_fails_the_turn():
 def test_a_wrong_limit_is_named(limits):
     with pytest.raises(InvalidInputError, match=next(iter(limits))):
         Limits(**limits)
+
+
+async def test_priority_orders_a_tenants_waiting_turns():
+    go = anyio.Event()
+    model = ScriptedModel(lambda prompt: [go, "a"])
+    limits = Limits(max_concurrency=1)
+    async with open_runtime(Agent(model), storage="memory://", limits=limits) as rt:
+        for priority in ("medium", "idle", "low", "high"):
+            await session(rt, priority).start(priority, priority=priority)
+            await anyio.wait_all_tasks_blocked()
+        with pytest.raises(InvalidInputError, match="high, medium"):
+            await session(rt).start("q", priority="urgent")
+        go.set()
+    assert [each.messages[0].text for each in model.prompts] == ["medium", "high", "low", "idle"]

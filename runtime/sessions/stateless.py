@@ -1,0 +1,75 @@
+"""A model call for `Scope.complete`. It is admitted like a turn, and stores nothing."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import anyio
+
+from runtime.agent.agent import Agent
+from runtime.memory.prompt import arrange
+from runtime.sessions.log import TurnLog
+from runtime.values.cancellation import contain_cancellation
+from runtime.values.errors import ClosedError, TurnCancelledError
+from runtime.values.keys import SessionKey
+from runtime.values.limits import Priority
+from runtime.values.messages import PromptMessage, Reply, TurnStatus
+from runtime.values.model import Prompt
+
+if TYPE_CHECKING:
+    from runtime.sessions.registry import SessionRegistry
+
+# The conversation in the key that an agent factory is given for such a call.
+STATELESS = "(stateless)"
+
+
+class StatelessRun:
+    def __init__(
+        self,
+        registry: "SessionRegistry",
+        key: SessionKey,
+        system: Sequence[str],
+        messages: Sequence[PromptMessage],
+        agent: Agent | None,
+        priority: Priority,
+    ) -> None:
+        self.key = key
+        self.log = TurnLog(registry.limits.max_reply_bytes)
+        self._registry = registry
+        self._system = system
+        self._messages = messages
+        self._agent = agent
+        self._priority = priority
+        self._scope = anyio.CancelScope()
+        self._status = TurnStatus.INTERRUPTED
+
+    def stop(self, status: TurnStatus) -> None:
+        self._status = status
+        self._scope.cancel()
+
+    async def run(self) -> None:
+        outcome: Reply | Exception = ClosedError("The runtime closed before the reply was whole.")
+        try:
+            with self._scope, contain_cancellation():
+                outcome = await self._answer()
+                self._status = TurnStatus.COMPLETED
+            if self._status is TurnStatus.CANCELLED:
+                outcome = TurnCancelledError("The call was cancelled.")
+        except Exception as error:
+            self._status, outcome = TurnStatus.FAILED, error
+        finally:
+            self._registry.release_stateless(self)
+            self.log.finish(1, self._status, outcome)
+
+    async def _answer(self) -> Reply:
+        agent = self._agent or await self._registry.agent_for(self.key)
+        prompt = Prompt(arrange((agent.system, *self._system), self._messages))
+        caller = self._registry.caller_for(self.key, 0, self._priority)
+        self.log.begin(1, 1)
+        completion = await caller.ask(agent.model, prompt, self.log)
+        return Reply(completion.message.text, completion.finish_reason, completion.usage)
+
+    async def wait_for_more(self) -> None:
+        await self.log.wait_for_more()
+
+    async def wait_for_end(self) -> None:
+        await self.log.wait_for_end()

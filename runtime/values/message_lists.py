@@ -1,0 +1,98 @@
+"""Read OpenAI-style messages, the form in which callers hand over a conversation."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from runtime.values.choices import check_choice
+from runtime.values.errors import InvalidInputError
+from runtime.values.messages import PromptMessage, Role, ToolCall
+from runtime.values.records import to_stamp
+from runtime.values.text import check_text, encode_metadata
+
+MAX_MESSAGES = 100_000
+
+
+class NewMessage(NamedTuple):
+    content: PromptMessage
+    created_at: int | None = None
+    metadata: str | None = None
+
+
+def parse_messages(messages: Sequence[Mapping[str, Any]], max_bytes: int) -> list[NewMessage]:
+    if not isinstance(messages, list | tuple):
+        raise InvalidInputError("messages must be a list of {'role': ..., 'content': ...}.")
+    if len(messages) > MAX_MESSAGES:
+        raise InvalidInputError(f"One call takes at most {MAX_MESSAGES} messages. Split the list.")
+    parsed = []
+    for index, message in enumerate(messages):
+        try:
+            parsed.append(parse_message(message, max_bytes))
+        except InvalidInputError as error:
+            raise InvalidInputError(f"messages[{index}]: {error}") from None
+    return parsed
+
+
+def parse_message(message: Mapping[str, Any], max_bytes: int) -> NewMessage:
+    """Fields that we do not know, such as those in an SDK's dump, are passed over."""
+    if not isinstance(message, Mapping):
+        raise InvalidInputError(f"A message must be a mapping, not {type(message).__name__}.")
+    name = message.get("role")
+    name = name.lower() if isinstance(name, str) else name
+    role = Role.SYSTEM if name == "developer" else check_choice("role", name, Role)
+    calls = message.get("tool_calls") or ()
+    if "content" not in message and not calls:
+        raise InvalidInputError("It has no content.")
+    if calls and (role is not Role.ASSISTANT or not isinstance(calls, list | tuple)):
+        raise InvalidInputError("tool_calls must be a list, on an assistant's message.")
+    call_id = message.get("tool_call_id") if role is Role.TOOL else None
+    content = PromptMessage(
+        role,
+        check_text("content", _text(message.get("content")), max_bytes),
+        tuple(_tool_call(call, max_bytes) for call in calls),
+        None if call_id is None else check_text("tool_call_id", call_id, max_bytes),
+    )
+    if calls and len({call.id for call in content.tool_calls}) < len(calls):
+        raise InvalidInputError("Two of its tool calls have the same id.")
+    metadata = encode_metadata(message.get("metadata"), max_bytes)
+    return NewMessage(content, _stamp(message.get("created_at")), metadata)
+
+
+def _text(content: Any) -> Any:
+    if not isinstance(content, list | tuple):
+        return "" if content is None else content
+    for part in content:
+        if not (isinstance(part, Mapping) and isinstance(part.get("text"), str)):
+            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+            raise InvalidInputError(f"content has a part of type {kind!r:.40}. Only text is taken.")
+    return "\n".join(part["text"] for part in content)
+
+
+def _tool_call(call: Any, max_bytes: int) -> ToolCall:
+    try:
+        function = call["function"]
+        arguments = function.get("arguments") or "{}"
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        fields = call["id"], function["name"], arguments
+    except (KeyError, TypeError, AttributeError, ValueError):
+        raise InvalidInputError(
+            "A tool call must be {'id': ..., 'function': {'name': ..., 'arguments': ...}}."
+        ) from None
+    return ToolCall(*(check_text("A field of a tool call", each, max_bytes) for each in fields))
+
+
+def _stamp(moment: Any) -> int | None:
+    if moment is None:
+        return None
+    try:
+        if isinstance(moment, str):
+            moment = datetime.fromisoformat(moment)
+        elif type(moment) in (int, float):
+            moment = datetime.fromtimestamp(moment, UTC)
+        return to_stamp(moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC))
+    except (AttributeError, ValueError, OverflowError, OSError):
+        raise InvalidInputError(
+            "created_at must be a datetime, an ISO 8601 text, or seconds since 1970."
+        ) from None
