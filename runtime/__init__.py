@@ -1,10 +1,16 @@
 """Thousands of isolated, durable, streaming LLM conversations inside your async server."""
 
 from runtime.agent.agent import Agent
+from runtime.agent.remote import llm_task
 from runtime.assembly.handle import Runtime, Statistics
 from runtime.assembly.opening import open_runtime
 from runtime.memory.window import SlidingWindow
 from runtime.models.openai_chat import OpenAIChat
+from runtime.pool.errors import TaskCancelledError, TaskError
+from runtime.pool.execution import current_task
+from runtime.pool.handle import TaskHandle
+from runtime.pool.pool import TaskPool, TaskRunner, open_pool
+from runtime.pool.task import TaskCall, task
 from runtime.sessions.scope import Scope
 from runtime.sessions.session import Session
 from runtime.sessions.turn import ReplyStream, Turn
@@ -23,8 +29,16 @@ from runtime.values.errors import (
 )
 from runtime.values.events import EndEvent, Event, ReasoningEvent, TextEvent
 from runtime.values.keys import SessionKey
-from runtime.values.limits import Limits
-from runtime.values.messages import Message, Reply, Role, SessionInfo, TurnStatus, Usage
+from runtime.values.limits import Limits, Priority, RateLimit, TenantLimit
+from runtime.values.messages import (
+    Message,
+    PromptMessage,
+    Reply,
+    Role,
+    SessionInfo,
+    TurnStatus,
+    Usage,
+)
 from runtime.values.model import LlmCall, Prompt
 
 __all__ = [
@@ -41,7 +55,10 @@ __all__ = [
     "NotFoundError",
     "OpenAIChat",
     "OverloadedError",
+    "Priority",
     "Prompt",
+    "PromptMessage",
+    "RateLimit",
     "ReasoningEvent",
     "Reply",
     "ReplyStream",
@@ -56,11 +73,22 @@ __all__ = [
     "SlidingWindow",
     "Statistics",
     "StorageError",
+    "TaskCall",
+    "TaskCancelledError",
+    "TaskError",
+    "TaskHandle",
+    "TaskPool",
+    "TaskRunner",
+    "TenantLimit",
     "TextEvent",
     "Turn",
     "TurnCancelledError",
     "TurnStatus",
     "Usage",
     "WrongThreadError",
+    "current_task",
+    "llm_task",
+    "open_pool",
     "open_runtime",
+    "task",
 ]

@@ -53,7 +53,7 @@ class Slots:
         estimated size. Entering does not yield to the event loop when there is no need to wait.
         """
         if not isinstance(priority, Priority):
-            priority = _priority(priority)
+            priority = to_priority(priority)
         _check_tokens(tokens)
         return Slot(self, (tenant, user, priority, endpoint, rate_limit, tokens))
 
@@ -159,7 +159,7 @@ class Slot:
         return self._request
 
 
-def _priority(name: str) -> Priority:
+def to_priority(name: str) -> Priority:
     try:
         return Priority(name)
     except ValueError:

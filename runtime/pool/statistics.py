@@ -1,7 +1,8 @@
 """Snapshots of the pool."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import MappingProxyType
 
 from runtime.values.model import Endpoint
 
@@ -26,3 +27,19 @@ class PoolStatistics(WorkStatistics):
 
     tenants: Mapping[str, WorkStatistics]
     endpoints: Mapping[Endpoint, WorkStatistics]
+
+
+def with_queue(pool: PoolStatistics, queue: PoolStatistics) -> PoolStatistics:
+    """Add the waiting done in `queue`, which work passes on its way to the pool."""
+    tenants = dict(pool.tenants)
+    for name, ahead in queue.tenants.items():
+        own = tenants.get(name, WorkStatistics(0, 0, 0, 0.0, 0))
+        tenants[name] = replace(
+            own, waiting=own.waiting + ahead.waiting, waited=own.waited + ahead.waited
+        )
+    return replace(
+        pool,
+        waiting=pool.waiting + queue.waiting,
+        waited=pool.waited + queue.waited,
+        tenants=MappingProxyType(tenants),
+    )

@@ -1,0 +1,132 @@
+"""The task's side of a run, the same on the loop, in a thread and in another process."""
+
+import inspect
+import os
+import pickle
+import secrets
+import tempfile
+import traceback
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from runtime.pool.errors import TaskError
+from runtime.pool.signature import pack
+from runtime.pool.task import TaskCall
+from runtime.values.errors import InvalidInputError
+
+_current: ContextVar["RunningTask"] = ContextVar("runtime.task")
+
+
+class RunningTask:
+    """A running task's link to its handle."""
+
+    def __init__(self, send: Callable[[bytes], None] | None, flag: str | None = None) -> None:
+        self._send = send
+        self._cancelled = False
+        self._flag = flag  # A file, which is all that an executor's process can be shown.
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the result is no longer wanted. Long work in a thread should look, and return."""
+        return self._cancelled or (self._flag is not None and os.path.exists(self._flag))
+
+    def report(self, progress: object) -> None:
+        """Send a copy of `progress` to the handle. It does not wait for a reader."""
+        data = pack(progress, "The progress")
+        if self._send is not None:
+            self._send(data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._flag is None:
+            self._flag = os.path.join(tempfile.gettempdir(), f"cancel-{secrets.token_hex(16)}")
+            if self._cancelled:  # An executor may serialize its work late, on another thread.
+                self._cancel()
+        return RunningTask, (None, self._flag)
+
+    def _cancel(self) -> None:
+        self._cancelled = True
+        if self._flag is not None:
+            with suppress(OSError), open(self._flag, "x"):
+                pass
+
+    def _close(self) -> None:
+        if self._cancelled and self._flag is not None:
+            with suppress(OSError):
+                os.unlink(self._flag)
+
+
+def current_task() -> RunningTask:
+    """Return the running task's link to its handle, for progress and cancellation."""
+    try:
+        return _current.get()
+    except LookupError:
+        raise InvalidInputError("No task is running here. Call this inside a @task.") from None
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """A task's exception, in a form that always crosses to another process."""
+
+    error: Exception
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        if isinstance(error, Exception):
+            return cls(error)
+        # Raised as it is, it would stop or cancel whoever awaits the result.
+        wrapper = TaskError(f"The task raised {error!r}. Return, or raise an Exception.")
+        wrapper.__cause__ = error
+        return cls(wrapper)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        data = b""
+        with suppress(Exception):
+            data = pickle.dumps(self.error)
+        summary = traceback.format_exception_only(self.error)[0].strip()
+        return _restore, (data, summary, "".join(traceback.format_exception(self.error)))
+
+
+def _restore(data: bytes, summary: str, trace: str) -> Failure:
+    try:
+        error = pickle.loads(data)
+    except Exception:
+        error = TaskError(f"The task raised an exception that cannot be serialized: {summary}")
+    with suppress(Exception):  # A frozen exception takes no note.
+        error.add_note(f"In the worker:\n{trace.rstrip()}")
+    return Failure(error)
+
+
+async def run_on_loop(call: TaskCall[Any], link: RunningTask) -> bytes:
+    _current.set(link)
+    try:
+        value = call._invoke()
+        return call._task._signature.pack_result(
+            await value if inspect.iscoroutine(value) else value
+        )
+    finally:
+        # If the task cancelled its own asyncio task, that lands here and not in the pool.
+        await anyio.lowlevel.checkpoint()
+
+
+def run_blocking(call: TaskCall[Any] | bytes, link: RunningTask) -> bytes | Failure:
+    """Run a call on this thread. One that comes as bytes fails alone if it cannot be loaded."""
+    token = _current.set(link)
+    try:
+        loaded: TaskCall[Any] = pickle.loads(call) if isinstance(call, bytes) else call
+        value = loaded._invoke()
+        if inspect.iscoroutine(value):
+            value = anyio.run(_wait_for, value)
+        return loaded._task._signature.pack_result(value)
+    except BaseException as error:
+        return Failure.of(error)
+    finally:
+        _current.reset(token)
+
+
+async def _wait_for(value: Awaitable[Any]) -> Any:
+    return await value

@@ -1,0 +1,55 @@
+"""For whom a task runs, how urgently, for how long and where."""
+
+import math
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Literal, TypedDict
+
+from runtime.pool.slots import to_priority
+from runtime.values.errors import InvalidInputError
+from runtime.values.keys import check_part
+from runtime.values.limits import Priority
+
+
+class TaskOptions(TypedDict, total=False):
+    tenant: str
+    user: str
+    priority: Priority | Literal["high", "medium", "low", "idle"]
+    timeout: float | None
+    executor: Executor | None
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    tenant: str
+    user: str
+    priority: Priority
+    timeout: float | None
+    executor: Executor | None
+
+
+def read_options(given: TaskOptions) -> Options:
+    if unknown := given.keys() - TaskOptions.__optional_keys__:
+        known = ", ".join(TaskOptions.__annotations__)
+        raise InvalidInputError(f"{min(unknown)!r} is no option of a task. Use: {known}.")
+    timeout, executor = given.get("timeout"), given.get("executor")
+    if timeout is not None:
+        check_seconds("timeout", timeout)
+    if executor is not None and not isinstance(executor, Executor):
+        raise InvalidInputError(
+            f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}."
+        )
+    return Options(
+        check_part("tenant", given.get("tenant", "default")),
+        check_part("user", given.get("user", "default")),
+        to_priority(given.get("priority", Priority.MEDIUM)),
+        timeout,
+        executor,
+    )
+
+
+def check_seconds(name: str, value: float, *, zero: bool = False) -> None:
+    number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not (number and math.isfinite(value) and (value > 0 or (zero and value == 0))):
+        least = "0 or more" if zero else "more than 0"
+        raise InvalidInputError(f"{name} must be a number of seconds, {least}, not {value!r}.")

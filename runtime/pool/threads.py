@@ -1,0 +1,71 @@
+"""Run calls on the pool's threads or on an executor, and hear back on the loop."""
+
+import pickle
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import Context, copy_context
+from typing import Any
+
+import anyio
+
+from runtime.pool.errors import TaskCancelledError
+from runtime.pool.execution import Failure, RunningTask, run_blocking
+from runtime.pool.task import TaskCall
+
+Wake = Callable[[Callable[[], object]], None]
+
+
+def waker() -> Wake:
+    """Return a function by which any thread has this loop call another.
+
+    Unlike `anyio.from_thread` it does not wait, so a loop that joins the thread cannot deadlock.
+    """
+    loop: Any = anyio.lowlevel.current_token().native_token
+    call_soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
+
+    def wake(function: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # The loop has ended.
+            call_soon(function)
+
+    return wake
+
+
+class Errand:
+    """A call that an executor holds. It can be asked to stop, but not made to."""
+
+    def __init__(
+        self, executor: Executor, call: TaskCall[Any], link: RunningTask, wake: Wake
+    ) -> None:
+        self._link = link
+        self._returned = returned = anyio.Event()
+        self._future: Future[bytes | Failure]
+        if isinstance(executor, ThreadPoolExecutor):
+            self._future = executor.submit(_thread_context().run, run_blocking, call, link)
+        else:
+            self._future = executor.submit(run_blocking, pickle.dumps(call), link)
+        self._future.add_done_callback(lambda _: wake(returned.set))
+
+    async def outcome(self) -> bytes | Failure:
+        await self._returned.wait()
+        if self._future.cancelled():
+            raise TaskCancelledError("The executor cancelled the task. Keep it open for longer.")
+        return self._future.result()
+
+    async def aclose(self) -> None:
+        """Signal the call if it has not returned, and wait until it has."""
+        if not self._returned.is_set():
+            self._link._cancel()
+            self._future.cancel()
+            with anyio.CancelScope(shield=True):
+                await self._returned.wait()
+        self._link._close()
+
+
+def _thread_context() -> Context:
+    context = Context()
+    for variable, value in copy_context().items():
+        # With sniffio's mark of a running loop, the thread could not start one of its own.
+        if variable.name != "current_async_library_cvar":
+            context.run(variable.set, value)
+    return context

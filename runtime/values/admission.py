@@ -1,0 +1,43 @@
+"""Whether there is room for more open work, and for more of one tenant's."""
+
+from collections import Counter
+
+from runtime.values.errors import OverloadedError
+from runtime.values.limits import Limits
+
+
+class Admission:
+    """Counts open work of one kind. `noun` names it in errors."""
+
+    def __init__(self, limits: Limits, noun: str = "turns") -> None:
+        self._limits = limits
+        self._noun = noun
+        self._by_tenant: Counter[str] = Counter()
+        self.total = 0
+
+    def check(self, tenant: str, count: int = 1) -> None:
+        limits = self._limits
+        more = "" if count == 1 else f", and no room for {count} more"
+        if self.total + count > limits.max_pending:
+            raise OverloadedError(
+                f"The runtime already has {self.total} open {self._noun}{more}. "
+                "Try again shortly, or raise Limits.max_pending."
+            )
+        own = self._by_tenant[tenant]
+        left_by_others = limits.max_pending - (self.total - own)
+        # Any tenant may have one. The tolerance keeps 0.29 * 100 from rounding down to 28.
+        if own + count > max(1, limits.tenant_share * left_by_others + 1e-9):
+            raise OverloadedError(
+                f"This tenant already has its share of the open {self._noun}, {own}{more}. "
+                "Try again shortly, or raise Limits.tenant_share or Limits.max_pending."
+            )
+
+    def enter(self, tenant: str) -> None:
+        self.total += 1
+        self._by_tenant[tenant] += 1
+
+    def leave(self, tenant: str) -> None:
+        self.total -= 1
+        self._by_tenant[tenant] -= 1
+        if not self._by_tenant[tenant]:
+            del self._by_tenant[tenant]
