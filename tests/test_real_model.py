@@ -27,7 +27,7 @@ def model(**options):
 
 
 async def test_sessions_recall_their_own_names_at_once_and_after_a_restart(sqlite):
-    names = ["Alice", "Bob", "Carol", "David"]
+    names = ["Alice", "Bob", "Carol", "John"]
 
     async def tell(rt, name):
         await session(rt, user=name).send(f"My name is {name}.")

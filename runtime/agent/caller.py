@@ -9,7 +9,7 @@ import anyio
 
 from runtime.agent.retry import MAX_EXCUSED, retry_delay
 from runtime.memory.cleaning import is_blank
-from runtime.pool.pool import TaskPool
+from runtime.pool.dispatcher import Dispatcher
 from runtime.values.errors import ErrorKind, ModelError
 from runtime.values.limits import Priority
 from runtime.values.model import Completion, Connections, Endpoint, LlmCall, Model, Prompt, Sink
@@ -31,7 +31,7 @@ class _Traffic:
 class Switchboard:
     """What all the model calls of a runtime share."""
 
-    def __init__(self, pool: TaskPool, connections: Connections) -> None:
+    def __init__(self, pool: Dispatcher, connections: Connections) -> None:
         self.pool = pool
         self.connections = connections
         self.traffic: WeakValueDictionary[Endpoint, _Traffic] = WeakValueDictionary()

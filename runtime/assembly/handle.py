@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from anyio.from_thread import BlockingPortal
 
+from runtime.actors.supervisor import ActorStatistics, Supervisor
 from runtime.pool.pool import TaskPool
 from runtime.pool.statistics import PoolStatistics
 from runtime.sessions.registry import RegistryStatistics, SessionRegistry
@@ -15,21 +16,30 @@ from runtime.storage.group_commit import StorageStatistics
 class Statistics:
     pool: PoolStatistics
     registry: RegistryStatistics
+    actors: ActorStatistics
     storage: StorageStatistics
 
 
 class Runtime:
     """What `open_runtime` gives."""
 
-    def __init__(self, registry: SessionRegistry, pool: TaskPool, portal: BlockingPortal) -> None:
+    def __init__(
+        self, registry: SessionRegistry, pool: TaskPool, actors: Supervisor, portal: BlockingPortal
+    ) -> None:
         self._registry = registry
         self._pool = pool
+        self._actors = actors
         self._portal = portal
 
     @property
     def pool(self) -> TaskPool:
         """The pool that runs the turns' model calls. Your own tasks share its slots."""
         return self._pool
+
+    @property
+    def actors(self) -> Supervisor:
+        """Spawns actors, which stop before the pool and storage do."""
+        return self._actors
 
     @property
     def portal(self) -> BlockingPortal:
@@ -43,5 +53,8 @@ class Runtime:
     def statistics(self) -> Statistics:
         registry = self._registry
         return Statistics(
-            self._pool.statistics(), registry.statistics(), registry.commits.statistics()
+            self._pool.statistics(),
+            registry.statistics(),
+            self._actors.statistics(),
+            registry.commits.statistics(),
         )

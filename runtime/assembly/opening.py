@@ -1,13 +1,15 @@
 """`open_runtime`: the order in which the parts start and stop."""
 
-import logging
-from contextlib import AbstractAsyncContextManager, aclosing
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 
 import anyio
 from anyio.from_thread import BlockingPortal
 
+from runtime.actors.supervisor import open_supervisor
 from runtime.agent.agent import Agent, AgentFactory
+from runtime.agent.caller import Switchboard
 from runtime.assembly.handle import Runtime
 from runtime.models.connections import HttpConnections
 from runtime.pool.dispatcher import open_dispatcher
@@ -15,11 +17,11 @@ from runtime.pool.pool import TaskPool
 from runtime.sessions.registry import SessionRegistry
 from runtime.storage.base import Storage
 from runtime.storage.urls import open_storage
-from runtime.values.errors import InvalidInputError, StorageError
+from runtime.values.errors import InvalidInputError
 from runtime.values.hosting import Host, hosted
 from runtime.values.limits import Limits
 
-logger = logging.getLogger("runtime")
+_RETIRE_TIMEOUT = 10.0
 
 
 def open_runtime(
@@ -44,30 +46,54 @@ async def _serve(
     # The project's own tests pass a storage object, to share it or to make it fail.
     storage = url if isinstance(url, Storage) else await open_storage(url)
     async with (
-        aclosing(storage),
+        _closing(storage),
         HttpConnections(max_idle=limits.max_concurrency) as connections,
+        open_dispatcher(limits) as dispatcher,
+        _open_registry(agent, storage, limits, Switchboard(dispatcher, connections)) as registry,
+        BlockingPortal() as portal,
+        open_supervisor() as actors,
     ):
-        async with open_dispatcher(limits) as dispatcher, anyio.create_task_group() as tasks:
-            pool = TaskPool(dispatcher)
-            registry = SessionRegistry(agent, storage, limits, pool, connections, tasks)
+        await host.serve(Runtime(registry, TaskPool(dispatcher), actors, portal))
+
+        # Each part may need those after it: a tool can ask an actor, and an actor can run a task.
+        with host.grace(limits.shutdown_grace):
+            await registry.wait_for_turns()
+            await actors.close()
+            await dispatcher.drain()
+        registry.interrupt_turns()
+        await registry.wait_for_turns()
+        await actors.close()
+        await portal.stop(cancel_remaining=True)
+
+
+@asynccontextmanager
+async def _closing(storage: Storage) -> AsyncIterator[None]:
+    try:
+        yield
+    finally:
+        with anyio.CancelScope(shield=True):
+            await storage.aclose()
+
+
+@asynccontextmanager
+async def _open_registry(
+    agent: Agent | AgentFactory, storage: Storage, limits: Limits, board: Switchboard
+) -> AsyncIterator[SessionRegistry]:
+    registry = None
+    try:
+        async with anyio.create_task_group() as tasks:
+            registry = SessionRegistry(agent, storage, limits, board, tasks)
             first_beat = await storage.beat(registry.process)
             tasks.start_soon(registry.commits.run)
             try:
-                async with anyio.create_task_group() as timers, BlockingPortal() as portal:
+                async with anyio.create_task_group() as timers:
                     timers.start_soon(registry.heartbeat.run, first_beat)
-
-                    await host.serve(Runtime(registry, pool, portal))
-
-                    with host.grace(limits.shutdown_grace):
-                        await registry.wait_for_turns()
-                        await dispatcher.drain()  # After the turns, whose tools may run tasks.
-                    registry.interrupt_turns()
-                    await registry.wait_for_turns()
-                    await portal.stop(cancel_remaining=True)
+                    yield registry
                     timers.cancel_scope.cancel()
             finally:
                 registry.close()
-        try:
-            await storage.retire(registry.process)
-        except StorageError as error:
-            logger.warning("Other processes will have to notice that this one closed: %s", error)
+    finally:
+        # Also when Ctrl-C has torn the tasks down, so that the next start need not wait.
+        if registry is not None:
+            with anyio.move_on_after(_RETIRE_TIMEOUT, shield=True):
+                await registry.heartbeat.retire()

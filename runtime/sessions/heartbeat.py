@@ -22,7 +22,7 @@ BEAT_INTERVAL = 2.0
 # A longer gap between our own beats means that we were paused, or that storage was down.
 MAX_GAP = 5.0
 SILENCE = 10.0
-POLL_INTERVAL = 0.1
+POLL_INTERVAL = 0.08
 # A commit whose outcome we never heard can land late, so one look afterwards is not enough.
 _BEATS_OF_DOUBT = 15
 
@@ -68,6 +68,17 @@ class Heartbeat:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._poll)
             await self._beat(Streak(first_beat))
+
+    async def retire(self) -> None:
+        """Leave no turn open for others to wait on. By now the registry takes no writes."""
+        process = self._registry.process
+        try:
+            if claims := await self._storage.claims_of(process):
+                ends = [End(key, claim, TurnStatus.INTERRUPTED, now()) for key, claim in claims]
+                await self._storage.commit(process, ends)
+            await self._storage.retire(process)
+        except StorageError as error:
+            logger.warning("Other processes will have to notice that this one closed: %s", error)
 
     async def _beat(self, streak: Streak) -> None:
         while True:

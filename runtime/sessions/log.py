@@ -29,9 +29,10 @@ Item = str | Begin | Thought | ToolCall | PromptMessage
 class TurnLog:
     """Also the `Draft` that a model writes its reply to."""
 
-    __slots__ = ("_changed", "_draft", "_ended", "_size", "end", "items", "max_bytes")
+    __slots__ = ("_changed", "_draft", "_ended", "_size", "end", "items", "max_bytes", "turn")
 
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, max_bytes: int, turn: int = 0) -> None:
+        self.turn = turn
         self.items: list[Item] = []
         self.end: EndEvent | None = None
         self.max_bytes = max_bytes
@@ -77,7 +78,7 @@ class TurnLog:
 
     def finish(self, attempt: int, status: TurnStatus, outcome: Reply | Exception) -> None:
         reply, error = (outcome, None) if isinstance(outcome, Reply) else (None, outcome)
-        self.end = EndEvent(Position(attempt, END), status, reply, error)
+        self.end = EndEvent(Position(self.turn, attempt, END), status, reply, error)
         self._ended.set()
         self._wake()
 

@@ -83,22 +83,22 @@ class EventReader:
     def _read(self, item: Item) -> Event | None:
         """Step over `item`. Return its event, less any part that the reader already has."""
         if isinstance(item, Begin):
-            self._at = Position(*item)
+            self._at = Position(self._feed.log.turn, *item)
             return None
-        attempt, message, offset, reasoning = self._at
-        if self._at[:2] < self._after[:2]:
+        where, offset, reasoning = self._at[:3], self._at.offset, self._at.reasoning
+        if where < self._after[:3]:
             return None
-        seen = self._after if self._at[:2] == self._after[:2] else Position()
+        seen = self._after if where == self._after[:3] else Position()
         if isinstance(item, Thought):
-            self._at = Position(attempt, message, offset, reasoning + len(item.text))
+            self._at = Position(*where, offset, reasoning + len(item.text))
             text = item.text[max(seen.reasoning - reasoning, 0) :]
             return ReasoningEvent(self._at._replace(offset=seen.offset), text) if text else None
 
         end = offset + (len(item) if isinstance(item, str) else 1)
-        self._at = Position(attempt, message, end, reasoning)
+        self._at = Position(*where, end, reasoning)
         if end <= seen.offset:
             return None
-        position = Position(attempt, message, end, seen.reasoning)
+        position = Position(*where, end, seen.reasoning)
         if isinstance(item, str):
             return TextEvent(position, item[max(seen.offset - offset, 0) :])
         if isinstance(item, ToolCall):

@@ -12,7 +12,6 @@ from anyio.abc import TaskGroup
 
 from runtime.agent.agent import Agent, AgentFactory, resolve_agent
 from runtime.agent.caller import Caller, Switchboard
-from runtime.pool.pool import TaskPool
 from runtime.sessions.admission import Admission
 from runtime.sessions.entries import Entries
 from runtime.sessions.heartbeat import Heartbeat
@@ -27,7 +26,6 @@ from runtime.values.errors import ClosedError
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Limits, Priority
 from runtime.values.messages import TurnStatus
-from runtime.values.model import Connections
 from runtime.values.records import Claim, PastTurn, now
 
 T = TypeVar("T")
@@ -48,8 +46,7 @@ class SessionRegistry:
         agent: Agent | AgentFactory,
         storage: Storage,
         limits: Limits,
-        pool: TaskPool,
-        connections: Connections,
+        board: Switchboard,
         tasks: TaskGroup,
     ) -> None:
         self.limits = limits
@@ -60,7 +57,7 @@ class SessionRegistry:
         self.commits = GroupCommit(storage, self.process, self._on_commit, self.heartbeat.doubt)
         self._agent = agent
         self._storage = storage
-        self._board = Switchboard(pool, connections)
+        self._board = board
         self._stateless: set[StatelessRun] = set()
         self._tasks = tasks
         self._context = contextvars.copy_context()
@@ -148,6 +145,7 @@ class SessionRegistry:
         await anyio.lowlevel.checkpoint_if_cancelled()
         self._loads += read
         store.replace(tail)
+        run.loaded = True
         return tail
 
     def _on_commit(self, write: Write[Any], outcome: Outcome) -> None:
@@ -160,8 +158,10 @@ class SessionRegistry:
         if session is None:
             entry.store.clear()
         elif isinstance(write, End) and outcome.result and (run := self.runs.get(write.claim)):
-            messages = (*run.messages, write.message) if write.message else tuple(run.messages)
-            entry.store.add(session, PastTurn.of(outcome.result, messages))
+            # Only a load shortens the store, so a turn that never got that far must not add to it.
+            if run.loaded:
+                messages = (*run.messages, write.message) if write.message else (*run.messages,)
+                entry.store.add(session, PastTurn.of(outcome.result, messages))
         for run in entry.runs:
             run.observe(session, outcome.open_turns)
 

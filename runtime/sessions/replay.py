@@ -15,7 +15,7 @@ class Replay:
     """Fills a log from stored rows. It has no task: whoever waits on it reads storage."""
 
     def __init__(self, registry: SessionRegistry, session: SessionRecord, turn: StoredTurn) -> None:
-        self.log = TurnLog(registry.limits.max_reply_bytes)
+        self.log = TurnLog(registry.limits.max_reply_bytes, turn.record.number)
         self.record = turn.record._replace(size=0)
         self._registry = registry
         self._session = session

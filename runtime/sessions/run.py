@@ -46,6 +46,7 @@ class TurnRun:
         self.log = TurnLog(registry.limits.max_reply_bytes)
         self.messages: list[PromptMessage] = [request.question]
         self.accepted = False
+        self.loaded = False
         self._registry = registry
         self._request = request
         self._may_run = anyio.Event()
@@ -58,6 +59,7 @@ class TurnRun:
         record = next((turn for turn in open_turns if turn.claim == self.claim), None)
         if session is not None and record is not None:
             self.session, self.record, self.accepted = session, record, True
+            self.log.turn = record.number
             if record.cancel_requested:
                 self.stop(TurnStatus.CANCELLED)
             elif record.status is TurnStatus.RUNNING:

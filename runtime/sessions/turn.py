@@ -9,6 +9,7 @@ from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.replay import Replay
 from runtime.sessions.run import TurnRun
 from runtime.sessions.stateless import StatelessRun
+from runtime.values.errors import InvalidInputError
 from runtime.values.events import Event, Position
 from runtime.values.messages import Reply, TurnStatus
 
@@ -41,8 +42,12 @@ class ReplyStream:
     def events(self, after: Position | str | None = None) -> AsyncIterator[Event]:
         """Give the events past the position `after`. The last is an `EndEvent`, even on failure."""
         self._registry.check_thread()
+        if after is None:
+            return EventReader(self._feed, Position())
         if not isinstance(after, Position):
-            after = Position() if after is None else Position.parse(after)
+            after = Position.parse(after)
+        if after.turn != self._feed.log.turn:
+            raise InvalidInputError(f"`after` is a position in turn {after.turn}, not in this one.")
         return EventReader(self._feed, after)
 
     def __aiter__(self) -> AsyncIterator[Event]:

@@ -34,6 +34,11 @@ class Receipt(Generic[T]):
         self.write = write
         self._done = anyio.Event()
 
+    def settle(self, outcome: Outcome) -> None:
+        if not self._done.is_set():
+            self.outcome = outcome
+            self._done.set()
+
     async def wait(self) -> T:
         await self._done.wait()
         if self.outcome.error is not None:
@@ -81,12 +86,21 @@ class GroupCommit:
 
     async def run(self) -> None:
         queue = self._queue
-        while queue or not self._closed:
-            if queue:
-                await self._commit([queue.popleft() for _ in range(min(len(queue), MAX_BATCH))])
-            else:
-                self._wake = anyio.Event()
-                await self._wake.wait()
+        batch: list[Receipt[Any]] = []
+        try:
+            while queue or not self._closed:
+                if queue:
+                    batch = [queue.popleft() for _ in range(min(len(queue), MAX_BATCH))]
+                    await self._commit(batch)
+                    batch.clear()
+                else:
+                    self._wake = anyio.Event()
+                    await self._wake.wait()
+        finally:
+            # If the runtime is torn down, nobody may be left waiting.
+            self._closed = True
+            for receipt in (*batch, *queue):
+                receipt.settle(Outcome(None, ClosedError(), None, ()))
 
     async def _commit(self, batch: list[Receipt[Any]]) -> None:
         try:
@@ -98,8 +112,7 @@ class GroupCommit:
         self._writes += len(batch)
         for receipt, outcome in zip(batch, outcomes, strict=True):
             self._on_commit(receipt.write, outcome)
-            receipt.outcome = outcome
-            receipt._done.set()
+            receipt.settle(outcome)
 
     async def _recover(self, batch: list[Receipt[Any]], error: StorageError) -> None:
         if isinstance(error, RolledBackError) and len(batch) > 1:
@@ -113,5 +126,4 @@ class GroupCommit:
             # One error each, since every `raise` adds to an error's traceback.
             own = StorageError(*error.args)
             own.__cause__ = error.__cause__
-            receipt.outcome = Outcome(None, own, None, ())
-            receipt._done.set()
+            receipt.settle(Outcome(None, own, None, ()))

@@ -9,7 +9,9 @@ from runtime.values.errors import InvalidInputError
 from runtime.values.messages import Reply, ToolCall, TurnStatus
 
 END = sys.maxsize
-_POSITION = re.compile(r"([0-9]{1,9})\.(?:end|([0-9]{1,9})\.([0-9]{1,12})\.([0-9]{1,12}))")
+_POSITION = re.compile(
+    r"([0-9]{1,9})\.([0-9]{1,9})\.(?:end|([0-9]{1,9})\.([0-9]{1,12})\.([0-9]{1,12}))"
+)
 
 
 class Position(NamedTuple):
@@ -19,21 +21,22 @@ class Position(NamedTuple):
     own, since storage does not keep how it was interleaved with the text.
     """
 
+    turn: int = 0
     attempt: int = 0
     message: int = 0
     offset: int = 0
     reasoning: int = 0
 
     def __str__(self) -> str:
-        return f"{self.attempt}.end" if self.message == END else ".".join(map(str, self))
+        return ".".join(map(str, (*self[:2], "end") if self.message == END else self))
 
     @classmethod
     def parse(cls, text: str) -> Self:
         found = _POSITION.fullmatch(text) if isinstance(text, str) else None
         if found is None:
-            raise InvalidInputError("`after` must be the `position` of an event of this turn.")
-        if found[2] is None:
-            return cls(int(found[1]), END)
+            raise InvalidInputError("`after` must be the `position` of an event.")
+        if found[3] is None:
+            return cls(int(found[1]), int(found[2]), END)
         return cls(*map(int, found.groups()))
 
 

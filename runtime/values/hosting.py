@@ -6,6 +6,8 @@ from typing import Generic, TypeVar
 
 import anyio
 
+from runtime.values.errors import ClosedError
+
 T = TypeVar("T")
 
 
@@ -48,6 +50,7 @@ async def hosted(service: Callable[[Host[T]], Awaitable[None]]) -> AsyncIterator
             closed.set()
 
     raised: BaseException | None = None
+    left = False
     try:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(run)
@@ -57,6 +60,7 @@ async def hosted(service: Callable[[Host[T]], Awaitable[None]]) -> AsyncIterator
                     yield host.value
                 except Exception as error:
                     raised = error
+                left = True
                 host._left.set()
                 await closed.wait()
             finally:
@@ -68,3 +72,5 @@ async def hosted(service: Callable[[Host[T]], Awaitable[None]]) -> AsyncIterator
             raised = raised.exceptions[0]
     if raised is not None:
         raise raised
+    if not left:
+        raise ClosedError("The `async with` was ended early: its background tasks were cancelled.")

@@ -10,7 +10,7 @@ from runtime.values.errors import InvalidInputError
 def describe(error: ValidationError) -> str:
     """Name each wrong field and its fault. Values are left out, since one may be a secret."""
     return "; ".join(
-        ": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]]))
+        ": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"].rstrip(".")]))
         for fault in error.errors()
     )
 

@@ -1,9 +1,12 @@
+import asyncio
+
 import anyio
 import pytest
 
-from runtime import Agent, ClosedError, InvalidInputError, Limits, open_runtime
+from runtime import Agent, ClosedError, InvalidInputError, Limits, StorageError, open_runtime
+from runtime.storage.writes import End
 from runtime.testing import ScriptedModel
-from tests.kit import first_piece, session, statuses, texts
+from tests.kit import FlakyStorage, first_piece, once, session, statuses, texts
 
 pytestmark = pytest.mark.anyio
 
@@ -66,10 +69,43 @@ async def test_two_runtimes_share_nothing():
 
 
 @pytest.mark.parametrize(
-    "url", ["chats.db", "sqlite://", "sqlite:///:memory:", "oracle://u:hunter2@db", None]
+    "url",
+    [
+        "chats.db",
+        "sqlite://",
+        "sqlite:///a?mode=ro",
+        "sqlite:///:memory:",
+        "oracle://u:hunter2@db",
+        None,
+    ],
 )
 async def test_a_wrong_storage_url_is_explained_and_not_quoted(url):
     with pytest.raises(InvalidInputError, match="sqlite:///") as refusal:
         async with open_runtime(Agent(ScriptedModel()), storage=url):
             pass
     assert "hunter2" not in str(refusal.value)
+
+
+async def test_closing_ends_a_turn_whose_last_commit_failed():
+    storage = FlakyStorage()
+    storage.fail = once(End)
+    with pytest.raises(StorageError):
+        async with open_runtime(Agent(ScriptedModel()), storage=storage) as rt:
+            await session(rt).send("q")
+    assert await stored(storage) == (["q"], ["interrupted"])
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_cancelling_every_task_closes_the_runtime_and_says_so(sqlite, anyio_backend):
+    others = asyncio.all_tasks()
+
+    async def host():
+        async with open_runtime(Agent(ScriptedModel([["a", anyio.Event()]])), storage=sqlite) as rt:
+            await first_piece(await session(rt).start("q"))
+            for task in asyncio.all_tasks() - others:
+                task.cancel()
+            await anyio.sleep_forever()
+
+    with pytest.raises(ClosedError, match="ended early"):
+        await host()
+    assert await stored(sqlite) == (["q"], ["interrupted"])

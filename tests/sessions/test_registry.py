@@ -140,3 +140,14 @@ async def test_a_write_from_another_thread_raises():
             with pytest.raises(WrongThreadError):
                 await anyio.to_thread.run_sync(anyio.run, *call)
         assert len(await chat.history()) == 2
+
+
+async def test_turns_that_the_factory_refuses_do_not_pile_up_in_memory():
+    def factory(key):
+        raise ModelError("revoked", kind="auth")
+
+    async with open_runtime(factory, storage="memory://") as rt:
+        for _ in range(3):
+            with pytest.raises(ModelError):
+                await session(rt).send("q")
+        assert rt._registry.entries._idle[key("chat")].store.snapshot().turns == ()

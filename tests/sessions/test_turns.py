@@ -153,8 +153,9 @@ async def test_a_reader_resumes_from_any_event_with_no_gap_or_repeat(storage):
                     seen.append(event := rest[0])
                 assert (joined(seen, TextEvent), joined(seen, ReasoningEvent)) == ("abcd", "hmm?")
                 assert [each.status for each in seen if isinstance(each, EndEvent)] == ["completed"]
-        with pytest.raises(InvalidInputError):
-            live.events("nonsense")
+        for position in ("nonsense", "2.1.1.1.0"):
+            with pytest.raises(InvalidInputError):
+                live.events(position)
 
 
 @pytest.mark.parametrize("step", [["half", Cut()], "", "  "])

@@ -1,5 +1,6 @@
 """`Storage` on an SQL database. Statements run on threads, and errors are translated here."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar, TypeVarTuple
 
@@ -35,6 +36,8 @@ class SqlStorage(Storage):
         # Limiters of our own, so that the host's busy threads cannot hold up a commit.
         self._writer = anyio.CapacityLimiter(1)
         self._readers = anyio.CapacityLimiter(READERS)
+        # A native asyncio cancellation frees the limiter while its thread reads on. This does not.
+        self._reading = threading.Semaphore(READERS)
         self._closed = False
 
     @classmethod
@@ -66,9 +69,11 @@ class SqlStorage(Storage):
             raise self._database.explain(cause) from cause
 
     async def _read(self, work: Callable[[Connection, *Ts], T], *args: *Ts) -> T:
-        return await anyio.to_thread.run_sync(
-            lambda: self._run(False, work, *args), limiter=self._readers
-        )
+        def read() -> T:
+            with self._reading:
+                return self._run(False, work, *args)
+
+        return await anyio.to_thread.run_sync(read, limiter=self._readers)
 
     async def _write(self, work: Callable[[Connection, *Ts], T], *args: *Ts) -> T:
         return await anyio.to_thread.run_sync(
@@ -108,10 +113,12 @@ class SqlStorage(Storage):
         await self._write(liveness.retire, process)
 
     async def aclose(self) -> None:
-        # Callers' reads may still be on their threads, each with a connection.
         self._closed = True
-        for borrower in range(READERS):
-            await self._readers.acquire_on_behalf_of(borrower)
-        for borrower in range(READERS):
-            self._readers.release_on_behalf_of(borrower)
-        await anyio.to_thread.run_sync(self._database.engine.dispose, limiter=self._writer)
+        await anyio.to_thread.run_sync(self._dispose, limiter=self._writer)
+
+    def _dispose(self) -> None:
+        # Callers' reads may still be on their threads, each with a connection.
+        for _ in range(READERS):
+            self._reading.acquire()
+        self._reading.release(READERS)
+        self._database.engine.dispose()

@@ -18,7 +18,7 @@ _CAUSES = {
     sqlite3.SQLITE_NOTADB: "is not a database. Name an SQLite file, or one that does not exist yet",
     sqlite3.SQLITE_CORRUPT: "is damaged. Restore it from a backup",
     sqlite3.SQLITE_READONLY: "is read-only. Make the file and its folder writable",
-    sqlite3.SQLITE_CANTOPEN: "cannot be opened. Check that its folder exists and is writable",
+    sqlite3.SQLITE_CANTOPEN: "cannot be opened. Name a file whose folder exists and is writable",
     sqlite3.SQLITE_FULL: "cannot grow, as the disk is full. Free some space",
     sqlite3.SQLITE_IOERR: "met an I/O error. The disk may be full, over its quota, or failing",
 }
@@ -39,6 +39,10 @@ class Sqlite(Database):
             raise InvalidInputError(
                 "An SQLite URL is 'sqlite:///relative.db' or 'sqlite:////absolute.db'. "
                 "For storage that keeps nothing, use 'memory://'."
+            )
+        if "?" in location:
+            raise InvalidInputError(
+                "An SQLite URL takes no options: end it as 'sqlite:///chats.db'."
             )
         self._path = Path(location[1:]).expanduser().absolute()
         self.name = f"The SQLite file {self._path}"
