@@ -66,7 +66,8 @@ class Processes:
             await _kill(worker)
         with anyio.CancelScope(shield=True):  # A start cut short could lose the process.
             # In a session of its own: Ctrl-C is the pool's to handle, and a kill reaches children.
-            return await anyio.open_process(_command(), stderr=None, start_new_session=True)
+            worker = await anyio.open_process(_command(), stderr=None, start_new_session=True)
+        return worker  # noqa: RET504  To mypy, a cancel scope may swallow a return.
 
 
 def _command() -> list[str]:
