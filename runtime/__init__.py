@@ -4,7 +4,10 @@ from runtime.agent.agent import Agent
 from runtime.agent.remote import llm_task
 from runtime.assembly.handle import Runtime, Statistics
 from runtime.assembly.opening import open_runtime
-from runtime.memory.window import SlidingWindow
+from runtime.memory.budget import TokenBudget
+from runtime.memory.preview import Preview, Verdict
+from runtime.memory.rows import build_prompt
+from runtime.memory.window import RollingSummary, SlidingWindow
 from runtime.models.openai_chat import OpenAIChat
 from runtime.pool.errors import TaskCancelledError, TaskError
 from runtime.pool.execution import current_task
@@ -55,6 +58,7 @@ __all__ = [
     "NotFoundError",
     "OpenAIChat",
     "OverloadedError",
+    "Preview",
     "Priority",
     "Prompt",
     "PromptMessage",
@@ -63,6 +67,7 @@ __all__ = [
     "Reply",
     "ReplyStream",
     "Role",
+    "RollingSummary",
     "Runtime",
     "Scope",
     "Session",
@@ -81,11 +86,14 @@ __all__ = [
     "TaskRunner",
     "TenantLimit",
     "TextEvent",
+    "TokenBudget",
     "Turn",
     "TurnCancelledError",
     "TurnStatus",
     "Usage",
+    "Verdict",
     "WrongThreadError",
+    "build_prompt",
     "current_task",
     "llm_task",
     "open_pool",

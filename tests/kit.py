@@ -60,3 +60,12 @@ def once(kind):
         return True
 
     return matches
+
+
+def dialogue(count, first=1):
+    """`count` turns as OpenAI-style messages: q1, a1, q2, a2 ..."""
+    return [
+        {"role": role, "content": f"{letter}{number}"}
+        for number in range(first, first + count)
+        for role, letter in (("user", "q"), ("assistant", "a"))
+    ]

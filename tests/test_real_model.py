@@ -5,7 +5,7 @@ import os
 import anyio
 import pytest
 
-from runtime import Agent, OpenAIChat, open_runtime
+from runtime import Agent, OpenAIChat, RollingSummary, open_runtime
 from tests.kit import session
 
 URL = os.environ.get("REAL_MODEL_URL")
@@ -46,3 +46,18 @@ async def test_sessions_recall_their_own_names_at_once_and_after_a_restart(sqlit
         ):
             for name in names:
                 tasks.start_soon(step, rt, name)
+
+
+async def test_a_summary_is_written_stored_and_used(sqlite):
+    memory = RollingSummary(model=model(max_tokens=32), max_messages=4, keep_messages=2)
+    async with open_runtime(Agent(model(), memory=memory), storage=sqlite) as rt:
+        for text in ("My name is Alice.", "I live in Oslo.", "I have a cat.", "I like tea."):
+            await session(rt).send(text)
+        summary = await session(rt).summarize()
+        print(f"Summary: {summary!r}")
+    async with open_runtime(Agent(model(), memory=memory), storage=sqlite) as rt:
+        await session(rt).send("I am tall.")
+        preview = await session(rt).preview("What is my name?")
+        assert summary.splitlines()[0] in preview.messages[0].text
+        assert preview.verdicts[0].reason == "summary"
+        assert (await session(rt).send("What is my name?")).text

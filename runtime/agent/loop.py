@@ -4,22 +4,23 @@ from collections.abc import Sequence
 
 from runtime.agent.agent import Agent
 from runtime.agent.caller import Caller, Draft
-from runtime.memory.cleaning import clean_backwards
-from runtime.memory.prompt import arrange
+from runtime.memory.composer import Composer
+from runtime.values.errors import ErrorKind, ModelError
 from runtime.values.messages import PromptMessage
-from runtime.values.model import Completion, Prompt
-from runtime.values.records import PastTurn
+from runtime.values.model import Completion
 
 
 async def answer(
     agent: Agent,
-    instructions: str | None,
-    past: Sequence[PastTurn],
-    question: PromptMessage,
+    composer: Composer,
+    messages: Sequence[PromptMessage],
     caller: Caller,
     draft: Draft,
 ) -> Completion:
-    window = agent.memory.select(list(clean_backwards(past))[::-1])
-    messages = [message for turn in window for message in turn.messages]
-    prompt = Prompt(arrange((agent.system, instructions), [*messages, question]))
-    return await caller.ask(agent.model, prompt, draft)
+    while True:
+        prompt = composer.compose(messages)
+        try:
+            return await caller.ask(agent.model, prompt, draft)
+        except ModelError as error:
+            if error.kind is not ErrorKind.CONTEXT_LENGTH or draft.shown or not composer.shrink():
+                raise

@@ -1,5 +1,6 @@
 """The handle of an open runtime."""
 
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from anyio.from_thread import BlockingPortal
@@ -8,8 +9,11 @@ from runtime.actors.supervisor import ActorStatistics, Supervisor
 from runtime.pool.pool import TaskPool
 from runtime.pool.statistics import PoolStatistics
 from runtime.sessions.registry import RegistryStatistics, SessionRegistry
+from runtime.sessions.scanning import SessionKeys, SessionPages, erase
 from runtime.sessions.scope import Scope
+from runtime.storage.base import Scan
 from runtime.storage.group_commit import StorageStatistics
+from runtime.values.keys import SessionKey, check_part
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +53,24 @@ class Runtime:
     def scope(self, tenant: str, user: str, source: str = "default") -> Scope:
         """Act as a user. `tenant` and `user` must come from your own authentication."""
         return Scope(self._registry, tenant, user, source)
+
+    def session_keys(
+        self, tenant: str | None = None, user: str | None = None
+    ) -> AsyncIterator[SessionKey]:
+        """Give the key of every stored session, in order. It is for jobs, not for requests."""
+        owner: tuple[str, ...] = ()
+        if tenant is not None or user is not None:
+            owner = (check_part("tenant", "" if tenant is None else tenant),)
+            owner += () if user is None else (check_part("user", user),)
+        return SessionKeys(SessionPages(self._registry, Scan(owner)))
+
+    async def erase_user(self, tenant: str, user: str) -> int:
+        """Delete all of a user's sessions and summaries. Return the number of sessions."""
+        return await erase(self._registry, (check_part("tenant", tenant), check_part("user", user)))
+
+    async def erase_tenant(self, tenant: str) -> int:
+        """Delete all of a tenant's sessions and summaries. Return the number of sessions."""
+        return await erase(self._registry, (check_part("tenant", tenant),))
 
     def statistics(self) -> Statistics:
         registry = self._registry

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from datetime import timedelta
 from functools import partial
 
 import anyio
@@ -11,6 +12,8 @@ from runtime.actors.supervisor import open_supervisor
 from runtime.agent.agent import Agent, AgentFactory
 from runtime.agent.caller import Switchboard
 from runtime.assembly.handle import Runtime
+from runtime.jobs.retention import Retention
+from runtime.jobs.summarizer import Summaries
 from runtime.models.connections import HttpConnections
 from runtime.pool.dispatcher import open_dispatcher
 from runtime.pool.pool import TaskPool
@@ -25,11 +28,17 @@ _RETIRE_TIMEOUT = 10.0
 
 
 def open_runtime(
-    agent: Agent | AgentFactory, *, storage: str, limits: Limits | None = None
+    agent: Agent | AgentFactory,
+    *,
+    storage: str,
+    limits: Limits | None = None,
+    retention: timedelta | None = None,
 ) -> AbstractAsyncContextManager[Runtime]:
     """Open a runtime on the running event loop, for the length of an `async with`.
 
     `agent` is an `Agent`, or a function that is asked for one at each turn. `storage` is a URL.
+    With `retention`, sessions that have been idle for that long are deleted.
+
     Leaving refuses new turns, gives open ones `limits.shutdown_grace` seconds, and ends the rest
     as interrupted.
     """
@@ -37,11 +46,17 @@ def open_runtime(
         raise InvalidInputError("Pass an Agent, or a function from a SessionKey to an Agent.")
     if limits is not None and not isinstance(limits, Limits):
         raise InvalidInputError(f"limits must be a Limits, not {type(limits).__name__}.")
-    return hosted(partial(_serve, agent, storage, limits or Limits()))
+    if retention is not None and not (isinstance(retention, timedelta) and retention > timedelta()):
+        raise InvalidInputError("retention must be a positive timedelta.")
+    return hosted(partial(_serve, agent, storage, limits or Limits(), retention))
 
 
 async def _serve(
-    agent: Agent | AgentFactory, url: str | Storage, limits: Limits, host: Host[Runtime]
+    agent: Agent | AgentFactory,
+    url: str | Storage,
+    limits: Limits,
+    retention: timedelta | None,
+    host: Host[Runtime],
 ) -> None:
     # The project's own tests pass a storage object, to share it or to make it fail.
     storage = url if isinstance(url, Storage) else await open_storage(url)
@@ -52,7 +67,12 @@ async def _serve(
         _open_registry(agent, storage, limits, Switchboard(dispatcher, connections)) as registry,
         BlockingPortal() as portal,
         open_supervisor() as actors,
+        anyio.create_task_group() as jobs,
     ):
+        registry.summaries = await Summaries.start(actors, registry, jobs, agent)
+        if retention is not None:
+            await actors.spawn(partial(Retention, registry, retention), name="retention")
+
         await host.serve(Runtime(registry, TaskPool(dispatcher), actors, portal))
 
         # Each part may need those after it: a tool can ask an actor, and an actor can run a task.
@@ -64,6 +84,8 @@ async def _serve(
         await registry.wait_for_turns()
         await actors.close()
         await portal.stop(cancel_remaining=True)
+        # A summary that is cut short loses nothing: the next sweep takes it up.
+        jobs.cancel_scope.cancel()
 
 
 @asynccontextmanager

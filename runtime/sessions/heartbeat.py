@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import anyio
 
-from runtime.storage.base import Storage, Write
+from runtime.storage.base import Storage
 from runtime.storage.writes import End, Inspect
 from runtime.values.errors import StorageError
 from runtime.values.keys import SessionKey
@@ -74,8 +74,7 @@ class Heartbeat:
         process = self._registry.process
         try:
             if claims := await self._storage.claims_of(process):
-                ends = [End(key, claim, TurnStatus.INTERRUPTED, now()) for key, claim in claims]
-                await self._storage.commit(process, ends)
+                await self._storage.commit(process, _interruptions(claims))
             await self._storage.retire(process)
         except StorageError as error:
             logger.warning("Other processes will have to notice that this one closed: %s", error)
@@ -109,7 +108,9 @@ class Heartbeat:
                 if in_doubt:
                     await self._interrupt_own_orphans()
                 busy = registry.entries.busy
-                await self._commit(Inspect(key) for key in busy if in_doubt or key in changed)
+                await registry.submit_all(
+                    Inspect(key) for key in busy if in_doubt or key in changed
+                )
             except StorageError:
                 # The heartbeat reports the outage.
                 self.doubt()
@@ -119,8 +120,8 @@ class Heartbeat:
         await self._interrupt(each for each in claims if each[1] not in self._registry.runs)
 
     async def _interrupt(self, claims: Iterable[tuple[SessionKey, Claim]]) -> None:
-        await self._commit(End(key, claim, TurnStatus.INTERRUPTED, now()) for key, claim in claims)
+        await self._registry.submit_all(_interruptions(claims))
 
-    async def _commit(self, writes: Iterable[Write[Any]]) -> None:
-        for receipt in [self._registry.submit(write) for write in writes]:
-            await receipt.wait()
+
+def _interruptions(claims: Iterable[tuple[SessionKey, Claim]]) -> list[End]:
+    return [End(key, claim, TurnStatus.INTERRUPTED, now()) for key, claim in claims]

@@ -3,17 +3,18 @@
 import contextvars
 import secrets
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
 
-from runtime.agent.agent import Agent, AgentFactory, resolve_agent
+from runtime.agent.agent import Agent, AgentFactory, has_summary_model, resolve_agent
 from runtime.agent.caller import Caller, Switchboard
 from runtime.sessions.admission import Admission
-from runtime.sessions.entries import Entries
+from runtime.sessions.entries import Entries, SessionEntry
 from runtime.sessions.heartbeat import Heartbeat
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.run import TurnRun
@@ -21,12 +22,13 @@ from runtime.sessions.stateless import StatelessRun
 from runtime.sessions.store import Tail, check_thread, extend_tail
 from runtime.storage.base import Outcome, Storage, Write
 from runtime.storage.group_commit import GroupCommit, Receipt
+from runtime.storage.summary_writes import MoveCut
 from runtime.storage.writes import Accept, End, session_busy
 from runtime.values.errors import ClosedError
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Limits, Priority
 from runtime.values.messages import TurnStatus
-from runtime.values.records import Claim, PastTurn, now
+from runtime.values.records import Claim, PastTurn, SessionRecord, now
 
 T = TypeVar("T")
 
@@ -40,7 +42,16 @@ class RegistryStatistics:
     evictions: int
 
 
+class Summaries(Protocol):
+    def after_cut(self, session: SessionRecord, agent: Agent | None) -> None: ...
+
+    async def demand(self, session: SessionRecord) -> None: ...
+
+
 class SessionRegistry:
+    # Set once the summarizer, which needs the registry, has started.
+    summaries: Summaries
+
     def __init__(
         self,
         agent: Agent | AgentFactory,
@@ -82,6 +93,9 @@ class SessionRegistry:
     def submit(self, write: Write[T]) -> Receipt[T]:
         self.check_thread()
         return self.commits.submit(write)
+
+    async def submit_all(self, writes: Iterable[Write[T]]) -> list[T]:
+        return [await receipt.wait() for receipt in [self.submit(write) for write in writes]]
 
     def check_open(self) -> None:
         self.check_thread()
@@ -141,6 +155,10 @@ class SessionRegistry:
         store = run.entry.store
         known = store.snapshot().valid_for(run.session)
         tail, read = await extend_tail(self._storage, known, run.record.number - 1, reach)
+        if not tail.marks.are_those_of(run.session):
+            tail = tail._replace(marks=await self._storage.marks(run.session.id))
+        elif tail.marks.cut != run.session.cut:
+            tail = tail._replace(marks=tail.marks._replace(cut=run.session.cut))
         # The session may have been deleted during the read, which would have stopped the run.
         await anyio.lowlevel.checkpoint_if_cancelled()
         self._loads += read
@@ -157,13 +175,23 @@ class SessionRegistry:
             return
         if session is None:
             entry.store.clear()
-        elif isinstance(write, End) and outcome.result and (run := self.runs.get(write.claim)):
-            # Only a load shortens the store, so a turn that never got that far must not add to it.
-            if run.loaded:
-                messages = (*run.messages, write.message) if write.message else (*run.messages,)
-                entry.store.add(session, PastTurn.of(outcome.result, messages))
+        elif isinstance(write, End | MoveCut) and outcome.result:
+            self._follow(entry, session, write, outcome.result)
         for run in entry.runs:
             run.observe(session, outcome.open_turns)
+
+    def _follow(
+        self, entry: SessionEntry, session: SessionRecord, write: End | MoveCut, result: Any
+    ) -> None:
+        run = self.runs.get(write.claim)
+        # Only a load shortens the store, so a turn that never got that far must not add to it.
+        if run is None or not run.loaded:
+            return
+        if isinstance(write, End):
+            messages = (*run.messages, write.message) if write.message else (*run.messages,)
+            entry.store.add(session, PastTurn.of(result, messages))
+        elif entry.agent is not None and has_summary_model(entry.agent):
+            self.summaries.after_cut(session, run.request.agent)
 
     async def wait_for_turns(self) -> None:
         """Refuse new turns, and wait until the open ones have ended."""

@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING
 
 import anyio
 
+from runtime.agent.agent import frame_of
 from runtime.agent.loop import answer
+from runtime.memory.composer import Composer
 from runtime.sessions import endings
 from runtime.sessions.entries import SessionEntry
 from runtime.sessions.log import TurnLog
 from runtime.sessions.request import TurnRequest
 from runtime.storage.group_commit import Receipt
+from runtime.storage.summary_writes import MoveCut
 from runtime.storage.writes import End
 from runtime.values.cancellation import contain_cancellation
 from runtime.values.errors import SessionRuntimeError
@@ -48,7 +51,7 @@ class TurnRun:
         self.accepted = False
         self.loaded = False
         self._registry = registry
-        self._request = request
+        self.request = request
         self._may_run = anyio.Event()
         self._scope = anyio.CancelScope()
         self._stopped_as: TurnStatus | None = None
@@ -105,14 +108,18 @@ class TurnRun:
         return None
 
     async def _answer(self) -> Completion:
-        registry, request = self._registry, self._request
+        registry, request = self._registry, self.request
         agent = self.entry.agent = request.agent or await registry.agent_for(self.entry.key)
         tail = await registry.load(self, agent.memory.reach)
+        frame = frame_of(agent, request.instructions)
+        composer = Composer(frame, tail.turns, tail.marks, self.record.refused)
+        _, cut, summary = composer.window
+        if cut != tail.marks.cut:
+            # Not awaited. If it is lost, the next turn makes a cut of its own.
+            registry.submit(MoveCut(self.entry.key, self.claim, cut, summary))
         self.log.begin(self.record.attempt, self.record.size)
         caller = registry.caller_for(self.entry.key, self.session.id, request.priority)
-        return await answer(
-            agent, request.instructions, tail.turns, request.question, caller, self.log
-        )
+        return await answer(agent, composer, self.messages, caller, self.log)
 
     async def _end(
         self, result: Completion | Exception | None

@@ -1,22 +1,27 @@
 """The handle of a session."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Unpack
+from typing import Any, Unpack
 
 from anyio.lowlevel import checkpoint_if_cancelled
 
+from runtime.agent.agent import Agent
+from runtime.memory.preview import Preview
+from runtime.sessions.previewing import preview
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.replay import Replay
 from runtime.sessions.request import TurnOptions, TurnRequest
 from runtime.sessions.run import TurnRun
 from runtime.sessions.transcript import to_messages
 from runtime.sessions.turn import Turn, abandon
-from runtime.storage.writes import Delete, Rename
+from runtime.storage.writes import Append, Delete, Rename
 from runtime.values.errors import InvalidInputError, NotFoundError
 from runtime.values.keys import SessionKey
+from runtime.values.message_lists import parse_messages
 from runtime.values.messages import Message, Reply
 from runtime.values.numbers import check_count
+from runtime.values.records import now
 from runtime.values.text import check_text
 
 MAX_TITLE_LENGTH = 1000
@@ -90,6 +95,37 @@ class Session:
         last = session.last_turn if before is None else max(min(before - 1, session.last_turn), 0)
         first = 1 if limit is None else max(last - limit + 1, 1)
         return to_messages(session.id, await self._registry.storage.turns(session.id, first, last))
+
+    async def append(self, messages: Sequence[Mapping[str, Any]]) -> None:
+        """Store OpenAI-style messages, all or none, with no model call.
+
+        Each user message begins a turn. If the last is an unanswered question, a turn with that
+        same text adopts it.
+        """
+        if parsed := parse_messages(messages, self._registry.limits.max_message_bytes):
+            await self._registry.submit(Append(self._key, parsed, now())).wait()
+
+    async def preview(
+        self, question: str, *, agent: Agent | None = None, instructions: str | None = None
+    ) -> Preview:
+        """Give the prompt that a turn would send now, and the reasons. Nothing is stored."""
+        options = TurnOptions(agent=agent, instructions=instructions)
+        request = TurnRequest.parse(question, options, self._registry.limits)
+        return await preview(self._registry, self._key, request)
+
+    async def summary(self) -> str | None:
+        """Return the latest summary that a model wrote, if there is one."""
+        session = await self._registry.storage.session(self._key)
+        if session is None or not session.latest_summary:
+            return None
+        latest = (await self._registry.storage.marks(session.id)).latest
+        return (latest.text or None) if latest else None
+
+    async def summarize(self) -> str | None:
+        """Summarize all that has left the verbatim window, and return the summary."""
+        if session := await self._registry.storage.session(self._key):
+            await self._registry.summaries.demand(session)
+        return await self.summary()
 
     async def rename(self, title: str) -> None:
         """Set the title that `Scope.sessions` shows."""

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from runtime.memory.cleaning import shorten
 from runtime.storage.base import Storage
 from runtime.values.errors import WrongThreadError
-from runtime.values.records import PastTurn, SessionRecord
+from runtime.values.records import NO_MARKS, Marks, PastTurn, SessionRecord
 
 _MAX_PAGE = 1000
 
@@ -23,6 +23,7 @@ class Tail(NamedTuple):
     first: int = 1
     last: int = 0
     turns: tuple[PastTurn, ...] = ()
+    marks: Marks = NO_MARKS
 
     def valid_for(self, session: SessionRecord) -> "Tail":
         """The part of this tail that is still true of `session`."""
@@ -32,7 +33,8 @@ class Tail(NamedTuple):
             return self
         last = max(self.last - 1, 0)
         turns = tuple(turn for turn in self.turns if turn.number <= last)
-        return Tail(session.id, session.revision, min(self.first, last + 1), last, turns)
+        first = min(self.first, last + 1)
+        return Tail(session.id, session.revision, first, last, turns, self.marks)
 
     def then(self, turn: PastTurn) -> Self:
         return self._replace(last=turn.number, turns=(*self.turns, turn))
@@ -57,7 +59,7 @@ async def extend_tail(storage: Storage, known: Tail, last: int, reach: int) -> t
         if enough:
             first = turns[0].number
             break
-    return Tail(known.session_id, known.revision, first, last, tuple(turns)), read
+    return known._replace(first=first, last=last, turns=tuple(turns)), read
 
 
 def check_thread(owner: int) -> None:

@@ -4,7 +4,11 @@ import json
 from collections.abc import Iterable
 
 from runtime.values.messages import Message
-from runtime.values.records import StoredTurn, to_datetime
+from runtime.values.records import MessageRecord, StoredTurn, to_datetime
+
+
+def message_id(session_id: int, row: MessageRecord) -> str:
+    return f"{session_id:016x}-{row.turn}-{row.seq}"
 
 
 def to_messages(session_id: int, turns: Iterable[StoredTurn]) -> list[Message]:
@@ -18,7 +22,7 @@ def to_messages(session_id: int, turns: Iterable[StoredTurn]) -> list[Message]:
             content = row.content
             messages.append(
                 Message(
-                    id=f"{session_id:016x}-{row.turn}-{row.seq}",
+                    id=message_id(session_id, row),
                     role=content.role,
                     text=content.text,
                     turn=row.turn,

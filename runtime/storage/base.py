@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from runtime.storage.ledger import Ledger
 from runtime.values.errors import SessionRuntimeError, StorageError
 from runtime.values.keys import SessionKey
-from runtime.values.records import Claim, SessionRecord, StoredTurn, TurnRecord
+from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, TurnRecord
 
 T = TypeVar("T")
 
@@ -50,6 +50,26 @@ def apply_all(ledgers: Mapping[SessionKey, Ledger], writes: Sequence[Write[Any]]
     return outcomes
 
 
+class Scan(NamedTuple):
+    """The next sessions, in order of key, whose keys begin with the parts in `owner`."""
+
+    owner: tuple[str, ...] = ()
+    after: SessionKey | None = None
+    limit: int = 500
+    idle_before: int | None = None
+    # Only those whose cut is past their latest summary.
+    behind: bool = False
+
+    def matches(self, session: SessionRecord) -> bool:
+        key = session.key
+        return (
+            (key.tenant, key.user, key.source)[: len(self.owner)] == self.owner
+            and (self.after is None or key > self.after)
+            and (self.idle_before is None or session.updated_at < self.idle_before)
+            and (not self.behind or session.cut > session.latest_summary)
+        )
+
+
 class RolledBackError(StorageError):
     """A transaction left nothing behind, and its content may be what made it fail."""
 
@@ -67,6 +87,13 @@ class Storage(ABC):
     @abstractmethod
     async def turns(self, session_id: int, first: int, last: int) -> list[StoredTurn]:
         """Read turns `first` to `last`, both included, as of one moment."""
+
+    @abstractmethod
+    async def marks(self, session_id: int) -> Marks:
+        """Read the cut and the summaries, as of one moment."""
+
+    @abstractmethod
+    async def scan(self, scan: Scan) -> list[SessionRecord]: ...
 
     @abstractmethod
     async def recent_sessions(

@@ -65,6 +65,7 @@ class GroupCommit:
         self._on_failure = on_failure
         self._queue: deque[Receipt[Any]] = deque()
         self._wake = anyio.Event()
+        self._last: anyio.Event | None = None
         self._closed = False
         self._writes = self._commits = self._failures = 0
 
@@ -73,8 +74,14 @@ class GroupCommit:
             raise ClosedError
         receipt = Receipt(write)
         self._queue.append(receipt)
+        self._last = receipt._done
         self._wake.set()
         return receipt
+
+    async def flush(self) -> None:
+        """Wait until all that has been submitted is settled."""
+        if self._last is not None:
+            await self._last.wait()
 
     def close(self) -> None:
         """Make `run` return once all that was submitted has been written."""

@@ -1,5 +1,6 @@
 """`memory://`: storage for tests. It keeps nothing once the runtime closes."""
 
+import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint
 
-from runtime.storage.base import Outcome, Storage, Write, apply_all
-from runtime.storage.ledger import Ledger
+from runtime.storage.base import Outcome, Scan, Storage, Write, apply_all
+from runtime.storage.ledger import Ledger, Slot
 from runtime.values.keys import SessionKey
-from runtime.values.records import Claim, SessionRecord, StoredTurn
+from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Summary
 
 
 @dataclass(slots=True)
@@ -18,6 +19,7 @@ class _Session:
     record: SessionRecord
     turns: list[StoredTurn] = field(default_factory=list)
     requests: dict[str, int] = field(default_factory=dict)
+    summaries: dict[Slot, Summary] = field(default_factory=dict)
 
     def tail(self) -> list[StoredTurn]:
         return self.turns[max(self.record.head - 1, 0) :]
@@ -67,6 +69,7 @@ class MemoryStorage(Storage):
             self._by_key[ledger.key] = self._by_id[ledger.session.id] = _Session(ledger.session)
         stored = self._by_key[ledger.key]
         stored.record = ledger.session
+        stored.summaries |= ledger.summaries
         for number in sorted(ledger.changed):
             record = ledger.turns[number]
             if ledger.is_new_turn(number):
@@ -90,6 +93,16 @@ class MemoryStorage(Storage):
         await checkpoint()
         stored = self._by_id.get(session_id)
         return stored.turns[max(first - 1, 0) : last] if stored else []
+
+    async def marks(self, session_id: int) -> Marks:
+        await checkpoint()
+        stored = self._by_id.get(session_id)
+        return Marks(stored.record.cut, *map(stored.summaries.get, Slot)) if stored else Marks()
+
+    async def scan(self, scan: Scan) -> list[SessionRecord]:
+        await checkpoint()
+        found = (each.record for each in self._by_key.values() if scan.matches(each.record))
+        return heapq.nsmallest(scan.limit, found, key=lambda record: record.key)
 
     async def recent_sessions(
         self, scope: tuple[str, str, str], limit: int | None, offset: int

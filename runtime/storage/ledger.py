@@ -2,10 +2,18 @@
 
 import secrets
 from collections.abc import Iterable
+from enum import StrEnum
 
 from runtime.values.keys import SessionKey
 from runtime.values.messages import PromptMessage, TurnStatus
-from runtime.values.records import Claim, MessageRecord, SessionRecord, TurnRecord
+from runtime.values.records import Claim, MessageRecord, SessionRecord, Summary, TurnRecord
+
+
+class Slot(StrEnum):
+    """A session keeps two summaries."""
+
+    IN_USE = "in_use"
+    LATEST = "latest"
 
 
 class Ledger:
@@ -20,6 +28,7 @@ class Ledger:
         self.turns = {turn.number: turn for turn in turns}
         self.changed: set[int] = set()
         self.messages: list[MessageRecord] = []
+        self.summaries: dict[Slot, Summary] = {}
         self.dropped: SessionRecord | None = None
         self._owners = {turn.claim.process for turn in self.turns.values() if turn.claim}
 
@@ -77,6 +86,11 @@ class Ledger:
         )
         return self.session
 
+    def revise(self) -> None:
+        """The last turn had ended, and is about to change. Copies of it are now wrong."""
+        assert self.session is not None
+        self.session = self.session._replace(revision=self.session.revision + 1)
+
     def drop(self) -> None:
         """Delete the session. A later write in this transaction starts a new one."""
         if not self.is_new:
@@ -85,3 +99,4 @@ class Ledger:
         self.turns.clear()
         self.changed.clear()
         self.messages.clear()
+        self.summaries.clear()

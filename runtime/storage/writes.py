@@ -1,11 +1,14 @@
 """The life of a turn, as changes to a ledger. Every storage runs these same rules."""
 
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from runtime.storage.base import Write
 from runtime.storage.ledger import Ledger
 from runtime.values.errors import NotFoundError, SessionBusyError
-from runtime.values.messages import NO_USAGE, PromptMessage, TurnStatus, Usage
+from runtime.values.message_lists import NewMessage
+from runtime.values.messages import NO_USAGE, PromptMessage, Role, TurnStatus, Usage
 from runtime.values.records import Claim, Failure, TurnRecord
 
 
@@ -14,6 +17,14 @@ def session_busy(limit: int) -> SessionBusyError:
         f"The session already has {limit} open turns. "
         "Wait for one to end, or raise Limits.max_pending_per_session."
     )
+
+
+def fingerprint(question: PromptMessage) -> bytes:
+    return hashlib.blake2b(question.text.encode(), digest_size=16).digest()
+
+
+def is_saved_question(turn: TurnRecord) -> bool:
+    return turn.attempt == 0 and turn.size == 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,11 +40,45 @@ class Accept(Write[TurnRecord]):
     def apply(self, ledger: Ledger) -> TurnRecord:
         if len(ledger.open_turns()) >= self.max_open:
             raise session_busy(self.max_open)
-        number = ledger.ensure_session(self.at).last_turn + 1
-        turn = TurnRecord(number, TurnStatus.QUEUED, attempt=1, claim=self.claim)
-        ledger.add(turn, self.question, self.at, self.metadata)
+        last = ledger.last_turn()
+        if last and is_saved_question(last) and last.fingerprint == fingerprint(self.question):
+            # Gate 4: a front end saved this question beforehand, so the turn adopts it.
+            ledger.revise()
+            turn = ledger.put(last._replace(metadata=self.metadata))
+        else:
+            turn = TurnRecord(ledger.ensure_session(self.at).last_turn + 1, TurnStatus.QUEUED, 1)
+            turn = ledger.add(turn, self.question, self.at, self.metadata)
+        ledger.put(turn._replace(status=TurnStatus.QUEUED, attempt=1, claim=self.claim))
         ledger.advance(self.at)
-        return ledger.turns[number]
+        return ledger.turns[turn.number]
+
+
+@dataclass(frozen=True, slots=True)
+class Append(Write[None]):
+    """Store messages that no model of ours wrote. Each user message begins a turn."""
+
+    messages: Sequence[NewMessage]
+    at: int
+
+    def apply(self, ledger: Ledger) -> None:
+        number = ledger.ensure_session(self.at).last_turn
+        turn = ledger.last_turn()
+        if turn is None or turn.attempt or self.messages[0].content.role is Role.USER:
+            turn = None
+        else:  # The answer to a question that was appended before.
+            ledger.revise()
+        for content, created_at, metadata in self.messages:
+            if turn is None or content.role is Role.USER:
+                number += 1
+                turn = TurnRecord(number, TurnStatus.COMPLETED)
+            elif turn.fingerprint:
+                turn = turn._replace(fingerprint=None)
+            turn = ledger.add(
+                turn, content, self.at if created_at is None else created_at, metadata
+            )
+        if turn is not None and content.role is Role.USER:
+            ledger.put(turn._replace(fingerprint=fingerprint(content)))
+        ledger.advance(self.at)
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +148,16 @@ class Rename(Write[None]):
 
 @dataclass(frozen=True, slots=True)
 class Delete(Write[bool]):
+    """With `idle_before`, spare a session that has been active since then."""
+
+    idle_before: int | None = None
+
     def apply(self, ledger: Ledger) -> bool:
-        existed = ledger.session is not None
+        if ledger.session is None:
+            return False
+        if self.idle_before is not None and (
+            ledger.session.updated_at >= self.idle_before or ledger.open_turns()
+        ):
+            return False
         ledger.drop()
-        return existed
+        return True

@@ -127,3 +127,23 @@ class PastTurn(NamedTuple):
     def of(cls, record: TurnRecord, messages: tuple[PromptMessage, ...]) -> "PastTurn":
         withheld = record.failure is not None and record.failure.is_refusal
         return cls(record.number, record.status, messages, withheld, record.refused)
+
+
+class Summary(NamedTuple):
+    through: int
+    text: str
+
+
+class Marks(NamedTuple):
+    """A session's cut, the summary that its prompts use, and the one that the next cut takes up."""
+
+    cut: int = 0
+    in_use: Summary | None = None
+    latest: Summary | None = None
+
+    def are_those_of(self, session: SessionRecord) -> bool:
+        through = (each.through if each else 0 for each in (self.in_use, self.latest))
+        return (*through,) == (session.summary_in_use, session.latest_summary)
+
+
+NO_MARKS = Marks()

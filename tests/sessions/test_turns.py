@@ -12,6 +12,7 @@ from runtime import (
     NotFoundError,
     OpenAIChat,
     ReasoningEvent,
+    SlidingWindow,
     TextEvent,
     TurnCancelledError,
     open_runtime,
@@ -42,7 +43,7 @@ async def test_a_turn_sees_the_turns_before_it(storage):
 
 async def test_twenty_sends_at_once_run_in_order_and_each_sees_the_last_reply(storage):
     model = ScriptedModel()
-    async with open_runtime(Agent(model), storage=storage) as rt:
+    async with open_runtime(Agent(model, memory=SlidingWindow(10)), storage=storage) as rt:
         async with anyio.create_task_group() as tasks:
             for number in range(20):
                 tasks.start_soon(session(rt).send, f"q{number}")

@@ -8,14 +8,14 @@ import anyio
 from sqlalchemy import Connection
 from sqlalchemy.exc import StatementError
 
-from runtime.storage.base import Outcome, Storage, Write, apply_all
+from runtime.storage.base import Outcome, Scan, Storage, Write, apply_all
 from runtime.storage.encoding import to_key
 from runtime.storage.sql import batch, liveness, reads
 from runtime.storage.sql.database import Database
 from runtime.storage.sql.migrations import migrate
 from runtime.values.errors import ClosedError, StorageError
 from runtime.values.keys import SessionKey
-from runtime.values.records import Claim, SessionRecord, StoredTurn
+from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -88,6 +88,12 @@ class SqlStorage(Storage):
 
     async def turns(self, session_id: int, first: int, last: int) -> list[StoredTurn]:
         return await self._read(reads.turn_range, session_id, first, last)
+
+    async def marks(self, session_id: int) -> Marks:
+        return await self._read(reads.marks, session_id)
+
+    async def scan(self, scan: Scan) -> list[SessionRecord]:
+        return await self._read(reads.scan, scan)
 
     async def recent_sessions(
         self, scope: tuple[str, str, str], limit: int | None, offset: int

@@ -16,7 +16,7 @@ from runtime.storage.encoding import (
     to_path,
 )
 from runtime.storage.ledger import Ledger
-from runtime.storage.sql.schema import messages, notices, sessions, turns
+from runtime.storage.sql.schema import messages, notices, sessions, summaries, turns
 from runtime.values.keys import SessionKey
 from runtime.values.records import TurnRecord
 
@@ -36,6 +36,7 @@ _REQUESTED = select(turns).where(
     turns.c.session_id.in_(_IDS), turns.c.request_id.in_(bindparam("requests", expanding=True))
 )
 _DROP = (
+    summaries.delete().where(summaries.c.session_id.in_(_IDS)),
     messages.delete().where(messages.c.session_id.in_(_IDS)),
     turns.delete().where(turns.c.session_id.in_(_IDS)),
     sessions.delete().where(sessions.c.id.in_(_IDS)),
@@ -68,6 +69,13 @@ class _Statement:
 _INSERT_SESSION, _UPDATE_SESSION = _Statement.insert(sessions), _Statement.update(sessions)
 _INSERT_TURN, _UPDATE_TURN = _Statement.insert(turns), _Statement.update(turns)
 _INSERT_MESSAGE, _INSERT_NOTICE = _Statement.insert(messages), _Statement.insert(notices)
+_INSERT_SUMMARY = _Statement.insert(summaries)
+_DELETE_SUMMARY = _Statement(
+    summaries.delete().where(
+        summaries.c.session_id == bindparam("id"), summaries.c.slot == bindparam("name")
+    ),
+    ["id", "name"],
+)
 
 
 def load(connection: Connection, writes: Sequence[Write[Any]]) -> dict[SessionKey, Ledger]:
@@ -102,6 +110,8 @@ def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> N
             _INSERT_TURN,
             _UPDATE_TURN,
             _INSERT_MESSAGE,
+            _DELETE_SUMMARY,
+            _INSERT_SUMMARY,
             _INSERT_NOTICE,
         )
     }
@@ -119,5 +129,8 @@ def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> N
                 (session.id, *encode_turn(ledger.turns[number]))
             )
         rows[_INSERT_MESSAGE] += [(session.id, *encode_message(row)) for row in ledger.messages]
+        for slot, summary in ledger.summaries.items():
+            rows[_DELETE_SUMMARY].append((session.id, slot.value))
+            rows[_INSERT_SUMMARY].append((session.id, slot.value, *summary))
     for each, values in rows.items():
         each.run(connection, values)

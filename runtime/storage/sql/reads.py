@@ -1,9 +1,11 @@
 """Queries of conversations. Each is one statement, and so sees one moment."""
 
+from collections.abc import Sequence
 from itertools import groupby
 
-from sqlalchemy import Connection, bindparam, select
+from sqlalchemy import ColumnElement, Connection, bindparam, select
 
+from runtime.storage.base import Scan
 from runtime.storage.encoding import (
     decode_message,
     decode_session,
@@ -11,9 +13,10 @@ from runtime.storage.encoding import (
     path_range,
     to_path,
 )
-from runtime.storage.sql.schema import messages, sessions, turns
+from runtime.storage.ledger import Slot
+from runtime.storage.sql.schema import messages, sessions, summaries, turns
 from runtime.values.keys import SessionKey
-from runtime.values.records import SessionRecord, StoredTurn
+from runtime.values.records import Marks, SessionRecord, StoredTurn, Summary
 
 _SESSION = select(sessions).where(sessions.c.path == bindparam("path"))
 _TURN_COLUMNS = list(turns.c)[1:]
@@ -29,6 +32,11 @@ _TURNS = (
         turns.c.number.between(bindparam("first"), bindparam("last")),
     )
     .order_by(turns.c.number, messages.c.seq)
+)
+_MARKS = (
+    select(sessions.c.cut, summaries.c.slot, summaries.c.through, summaries.c.text)
+    .outerjoin_from(sessions, summaries, summaries.c.session_id == sessions.c.id)
+    .where(sessions.c.id == bindparam("id"))
 )
 
 
@@ -46,13 +54,36 @@ def turn_range(connection: Connection, session_id: int, first: int, last: int) -
     ]
 
 
+def marks(connection: Connection, session_id: int) -> Marks:
+    rows = connection.execute(_MARKS, {"id": session_id}).all()
+    found = {slot: Summary(through, text) for _, slot, through, text in rows}
+    return Marks(rows[0].cut, *map(found.get, Slot)) if rows else Marks()
+
+
+def _owned_by(parts: Sequence[str]) -> ColumnElement[bool]:
+    low, high = path_range(parts)
+    return (sessions.c.path >= low) & (sessions.c.path < high)
+
+
+def scan(connection: Connection, scan: Scan) -> list[SessionRecord]:
+    query = select(sessions).order_by(sessions.c.path).limit(scan.limit)
+    if scan.owner:
+        query = query.where(_owned_by(scan.owner))
+    if scan.after is not None:
+        query = query.where(sessions.c.path > to_path(scan.after))
+    if scan.idle_before is not None:
+        query = query.where(sessions.c.updated_at < scan.idle_before)
+    if scan.behind:
+        query = query.where(sessions.c.cut > sessions.c.latest_summary)
+    return [decode_session(row) for row in connection.execute(query)]
+
+
 def recent_sessions(
     connection: Connection, scope: tuple[str, str, str], limit: int | None, offset: int
 ) -> list[SessionRecord]:
-    low, high = path_range(scope)
     query = (
         select(sessions)
-        .where(sessions.c.path >= low, sessions.c.path < high)
+        .where(_owned_by(scope))
         .order_by(sessions.c.updated_at.desc(), sessions.c.path)
         .limit(limit)
         .offset(offset)

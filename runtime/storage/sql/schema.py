@@ -47,6 +47,7 @@ sessions = Table(
     Column("latest_summary", Integer, nullable=False),
     *_usage(),
     Index("runtime_sessions_path", "path", unique=True),
+    Index("runtime_sessions_behind", "path", sqlite_where=text("cut > latest_summary")),
 )
 
 turns = Table(
@@ -93,6 +94,15 @@ messages = Table(
     Column("text", Text, nullable=False),
     Column("parts", Text),
     Column("metadata", Text),
+)
+
+summaries = Table(
+    "runtime_summaries",
+    metadata,
+    Column("session_id", BigInteger, primary_key=True, autoincrement=False),
+    Column("slot", String(16), primary_key=True),
+    Column("through", Integer, nullable=False),
+    Column("text", Text, nullable=False),
 )
 
 processes = Table(

@@ -56,7 +56,22 @@ def upgrade(op: Operations) -> None:
         sa.Column("cached_tokens", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
+    op.create_index(
+        "runtime_sessions_behind",
+        "runtime_sessions",
+        ["path"],
+        unique=False,
+        sqlite_where=sa.text("cut > latest_summary"),
+    )
     op.create_index("runtime_sessions_path", "runtime_sessions", ["path"], unique=True)
+    op.create_table(
+        "runtime_summaries",
+        sa.Column("session_id", sa.BigInteger(), autoincrement=False),
+        sa.Column("slot", sa.String(length=16), nullable=False),
+        sa.Column("through", sa.Integer(), nullable=False),
+        sa.Column("text", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("session_id", "slot"),
+    )
     op.create_table(
         "runtime_turns",
         sa.Column("session_id", sa.BigInteger(), autoincrement=False),

@@ -1,0 +1,1 @@
+"""Background work on conversations: actors that ask the registry, and never write."""

@@ -1,0 +1,40 @@
+"""The actor that deletes sessions which have been idle too long."""
+
+import logging
+from datetime import timedelta
+
+from runtime.actors.actor import Actor
+from runtime.sessions.registry import SessionRegistry
+from runtime.sessions.scanning import SessionPages
+from runtime.storage.base import Scan
+from runtime.storage.writes import Delete
+from runtime.values.errors import StorageError
+from runtime.values.records import now
+
+logger = logging.getLogger("runtime")
+
+_MAX_INTERVAL = 3600.0
+# Few at a time, so that turns' commits do not wait behind a long transaction.
+_AT_ONCE = 50
+
+
+class Retention(Actor[None, None]):
+    def __init__(self, registry: SessionRegistry, age: timedelta) -> None:
+        self._registry = registry
+        self._age = age
+
+    async def on_start(self) -> None:
+        self.ref.tell_nowait(None)
+        self.ref.every(min(max(self._age.total_seconds() / 10, 1), _MAX_INTERVAL), None)
+
+    async def receive(self, tick: None) -> None:
+        registry = self._registry
+        before = max(now() - self._age // timedelta(microseconds=1), 0)
+        try:
+            async for page in SessionPages(registry, Scan(limit=_AT_ONCE, idle_before=before)):
+                if not self.ref.running:
+                    return
+                # The write checks again, since a message may have come after the scan.
+                await registry.submit_all([Delete(each.key, before) for each in page])
+        except StorageError as error:
+            logger.warning("Idle sessions could not be deleted: %s", error)

@@ -1,0 +1,81 @@
+"""Bring one session's summary up to date, from snapshots."""
+
+from runtime.agent.caller import Caller
+from runtime.memory.budget import Meter, estimate_tokens
+from runtime.memory.cleaning import CleanTurn, clean_backwards
+from runtime.memory.pieces import split, summary_prompt
+from runtime.memory.window import RollingSummary
+from runtime.sessions.log import TurnLog
+from runtime.sessions.registry import SessionRegistry
+from runtime.sessions.store import Tail, extend_tail
+from runtime.storage.summary_writes import ProposeSummary
+from runtime.values.errors import ErrorKind, ModelError
+from runtime.values.limits import Priority
+from runtime.values.model import Model, Prompt
+from runtime.values.records import Marks, SessionRecord, Summary
+
+_PAGE = 500
+# A refusal withholds the unanswered turns before it, so a page is cleaned with what follows it.
+_LOOKAHEAD = 64
+_SMALLEST_PIECE = 500
+
+
+async def due_cut(registry: SessionRegistry, session: SessionRecord, memory: RollingSummary) -> int:
+    """The cut that the session's next turn would make, or else its stored one."""
+    known = Tail(session.id)
+    tail, _ = await extend_tail(registry.storage, known, session.last_turn, memory.reach)
+    turns = list(clean_backwards(tail.turns))[::-1]
+    cut = memory.select(turns, Marks(session.cut), Meter(estimate_tokens), None).cut
+    # An open turn can still change, and so can the last.
+    return min(cut, session.head - 1)
+
+
+async def summarize(
+    registry: SessionRegistry,
+    session: SessionRecord,
+    memory: RollingSummary,
+    model: Model,
+    last: int,
+) -> None:
+    """Summarize through turn `last`. Each piece is committed, so a rerun goes on from there."""
+    caller = registry.caller_for(session.key, session.id, Priority.LOW)
+    piece_chars = memory.piece_chars
+    while (stored := (await registry.storage.marks(session.id)).latest or _NONE).through < last:
+        span = await _read_span(registry, session, stored.through + 1, last)
+        if not span:  # The session was deleted.
+            return
+        text = stored.text
+        try:
+            for piece in split(span, piece_chars):
+                if piece.text:
+                    prompt = summary_prompt(memory, text, piece)
+                    text = (await _ask(registry, caller, model, prompt))[: memory.summary_chars]
+                if piece.through is not None:
+                    summary = Summary(piece.through, text)
+                    proposal = ProposeSummary(session.key, session.id, stored.through, summary)
+                    if not await registry.submit(proposal).wait():
+                        break
+                    stored = summary
+        except ModelError as error:
+            if error.kind is not ErrorKind.CONTEXT_LENGTH or piece_chars <= _SMALLEST_PIECE:
+                raise
+            piece_chars //= 2
+
+
+_NONE = Summary(0, "")
+
+
+async def _read_span(
+    registry: SessionRegistry, session: SessionRecord, first: int, last: int
+) -> list[CleanTurn]:
+    last = min(last, first + _PAGE - 1)
+    stored = await registry.storage.turns(session.id, first, last + _LOOKAHEAD)
+    clean = list(clean_backwards([turn.to_past() for turn in stored]))
+    return [turn for turn in reversed(clean) if turn.number <= last]
+
+
+async def _ask(registry: SessionRegistry, caller: Caller, model: Model, prompt: Prompt) -> str:
+    completion = await caller.ask(model, prompt, TurnLog(registry.limits.max_reply_bytes))
+    if not (text := completion.message.text.strip()):
+        raise ModelError("The model wrote no summary.", kind=ErrorKind.INCOMPLETE)
+    return text

@@ -1,0 +1,200 @@
+"""The actor that decides which sessions are summarized, and when to try again."""
+
+import logging
+import random
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import anyio
+from anyio.abc import TaskGroup
+
+from runtime.actors.actor import Actor
+from runtime.actors.ref import ActorRef
+from runtime.actors.supervisor import Supervisor
+from runtime.agent.agent import Agent, AgentFactory, has_summary_model
+from runtime.jobs.summarize import due_cut, summarize
+from runtime.memory.window import RollingSummary
+from runtime.sessions.registry import SessionRegistry
+from runtime.storage.base import Scan
+from runtime.values.cancellation import contain_cancellation
+from runtime.values.errors import ClosedError, InvalidInputError, OverloadedError, StorageError
+from runtime.values.keys import SessionKey
+from runtime.values.records import SessionRecord
+
+logger = logging.getLogger("runtime")
+
+SWEEP_INTERVAL = 60.0
+SWEEP_SIZE = 1000
+SWEEP_AT_ONCE = 16
+# Past these a session is left to the sweep.
+MAX_JOBS = 1000
+MAX_JOBS_OF_TENANT = 500
+MAX_FAILURES = 12
+MAX_BACKOFF = 900.0
+
+
+class Due(NamedTuple):
+    session: SessionRecord
+    # The agent of the turn that made the cut, if it was not the runtime's.
+    agent: Agent | None = None
+    # A caller waits for it, so it covers the cut that is due and does not back off.
+    demanded: bool = False
+
+
+@dataclass(slots=True)
+class Attempt:
+    due: Due
+    ended: anyio.Event = field(default_factory=anyio.Event)
+    error: Exception | None = field(default_factory=ClosedError)
+
+
+@dataclass(slots=True)
+class _Job:
+    """One session's attempts. The next one takes in everything that falls due meanwhile."""
+
+    next: Attempt | None
+    rest: anyio.CancelScope | None = None
+
+
+class Summarizer(Actor[Due | None, Attempt | None]):
+    """The work runs in `tasks`, so a slow model holds up no other session. None is a sweep."""
+
+    def __init__(self, registry: SessionRegistry, tasks: TaskGroup, may_be_needed: bool) -> None:
+        self._registry = registry
+        self._tasks = tasks
+        self._jobs: dict[int, _Job] = {}
+        self._by_tenant: Counter[str] = Counter()
+        self._may_be_needed = may_be_needed
+        self._sweeps = False
+        self._sweeping = False
+        self._swept_to: SessionKey | None = None
+
+    async def on_start(self) -> None:
+        if self._may_be_needed:
+            self.ref.tell_nowait(None)
+
+    async def receive(self, due: Due | None) -> Attempt | None:
+        if due is None:
+            if not self._sweeping:
+                self._sweeping = True
+                self._tasks.start_soon(self._sweep)
+            return None
+        tenant = due.session.key.tenant
+        job = self._jobs.get(due.session.id)
+        if job is None:
+            if len(self._jobs) >= MAX_JOBS or self._by_tenant[tenant] >= MAX_JOBS_OF_TENANT:
+                return None
+            job = self._jobs[due.session.id] = _Job(Attempt(due))
+            self._by_tenant[tenant] += 1
+            self._tasks.start_soon(self._work, job, due.session)
+        elif job.next is None:
+            job.next = Attempt(due)
+        elif due.demanded or not job.next.due.demanded:
+            job.next.due = due
+        if due.demanded and job.rest is not None:
+            job.rest.cancel()
+        return job.next
+
+    async def _work(self, job: _Job, session: SessionRecord) -> None:
+        failures = 0
+        try:
+            while (attempt := job.next) is not None:
+                job.next = None
+                await self._run(attempt)
+                failures = failures + 1 if attempt.error and not attempt.due.demanded else 0
+                if 0 < failures < MAX_FAILURES:
+                    logger.warning("A summary of %r failed: %r", session.key, attempt.error)
+                    job.next = job.next or Attempt(attempt.due)
+                    if not job.next.due.demanded:
+                        with anyio.CancelScope() as job.rest:
+                            backoff = min(2.0 ** (failures - 1), MAX_BACKOFF)
+                            await anyio.sleep(backoff * random.uniform(0.75, 1))
+        finally:
+            del self._jobs[session.id]
+            self._by_tenant -= Counter([session.key.tenant])
+            if job.next is not None:
+                job.next.ended.set()
+
+    async def _run(self, attempt: Attempt) -> None:
+        try:
+            with contain_cancellation():
+                await self._summarize(attempt.due)
+            attempt.error = None
+        except Exception as error:
+            attempt.error = error
+        finally:
+            attempt.ended.set()
+
+    async def _summarize(self, due: Due) -> None:
+        registry = self._registry
+        memory = (due.agent or await registry.agent_for(due.session.key)).memory
+        if not isinstance(memory, RollingSummary) or memory.model is None:
+            if due.demanded:
+                raise InvalidInputError(
+                    "No model writes this session's summaries. "
+                    "Give its Agent memory=RollingSummary(model=...)."
+                )
+            return
+        if not self._sweeps:  # So a runtime that never summarizes never wakes to sweep.
+            self._sweeps = True
+            self.ref.every(SWEEP_INTERVAL, None)
+        session = await registry.storage.session(due.session.key)
+        if session is not None and session.id == due.session.id:
+            last = await due_cut(registry, session, memory) if due.demanded else session.cut
+            await summarize(registry, session, memory, memory.model, last)
+
+    async def _sweep(self) -> None:
+        """Take up the next sessions that are behind, in memory or not."""
+        try:
+            scan = Scan(after=self._swept_to, limit=SWEEP_SIZE, behind=True)
+            behind = await self._registry.storage.scan(scan)
+            self._swept_to = behind[-1].key if len(behind) == SWEEP_SIZE else None
+            todo = (session for session in behind if session.id not in self._jobs)
+
+            async def take_up() -> None:
+                for session in todo:
+                    with suppress(ClosedError):
+                        if attempt := await self.ref.ask(Due(session)):
+                            await attempt.ended.wait()
+
+            async with anyio.create_task_group() as tasks:
+                for _ in range(min(SWEEP_AT_ONCE, len(behind))):
+                    tasks.start_soon(take_up)
+        except StorageError as error:
+            logger.warning("The sweep for summaries failed: %s", error)
+        finally:
+            self._sweeping = False
+
+
+class Summaries:
+    """How the registry and the handles reach the summarizer."""
+
+    def __init__(self, ref: ActorRef[Due | None, Attempt | None]) -> None:
+        self._ref = ref
+
+    @classmethod
+    async def start(
+        cls,
+        actors: Supervisor,
+        registry: SessionRegistry,
+        tasks: TaskGroup,
+        agent: Agent | AgentFactory,
+    ) -> "Summaries":
+        may_be_needed = not isinstance(agent, Agent) or has_summary_model(agent)
+        factory = partial(Summarizer, registry, tasks, may_be_needed)
+        return cls(await actors.spawn(factory, name="summarizer", mailbox=MAX_JOBS))
+
+    def after_cut(self, session: SessionRecord, agent: Agent | None) -> None:
+        with suppress(OverloadedError, ClosedError):  # A sweep will find it.
+            self._ref.tell_nowait(Due(session, agent))
+
+    async def demand(self, session: SessionRecord) -> None:
+        attempt = await self._ref.ask(Due(session, demanded=True))
+        if attempt is None:
+            raise OverloadedError("Too many summaries are being written. Try again shortly.")
+        await attempt.ended.wait()
+        if attempt.error is not None:
+            raise attempt.error

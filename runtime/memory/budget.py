@@ -1,0 +1,78 @@
+"""How many tokens a prompt may have, and how they are counted."""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass
+
+from runtime.values.errors import InvalidInputError
+from runtime.values.messages import PromptMessage
+from runtime.values.model import ToolSpec
+from runtime.values.numbers import check_count
+from runtime.values.text import utf8_size
+
+# What a chat template puts around a message or a tool.
+_FRAME = 8
+
+
+def estimate_tokens(text: str) -> int:
+    """A third of a token for each character, and one for each further byte of UTF-8.
+
+    That is 2.3 for a Chinese character, where the common tokenizers take 0.6 to 2.
+    """
+    return (len(text) + 2) // 3 + utf8_size(text) - len(text)
+
+
+@dataclass(frozen=True, slots=True)
+class TokenBudget:
+    """Keep the prompt and the reply within `max_tokens`, the model's context size.
+
+    `reply_tokens` is set aside for the reply. It defaults to the model's own cap, or else to a
+    quarter of the budget and at most 4,096.
+    """
+
+    max_tokens: int
+    _: KW_ONLY
+    reply_tokens: int | None = None
+    count: Callable[[str], int] = estimate_tokens
+
+    def __post_init__(self) -> None:
+        check_count("max_tokens", self.max_tokens or 0, 1)
+        check_count("reply_tokens", self.reply_tokens)
+        if not callable(self.count):
+            raise InvalidInputError("count must be a function from a text to its number of tokens.")
+
+    def for_prompt(self, model_cap: int | None) -> int:
+        if self.reply_tokens is not None:
+            return self.max_tokens - self.reply_tokens
+        return self.max_tokens - (model_cap or min(self.max_tokens // 4, 4096))
+
+
+class Meter:
+    """Counts for one turn. A user's tokenizer can be slow, so no text is counted twice."""
+
+    def __init__(self, count: Callable[[str], int]) -> None:
+        self._count = count
+        self._known = {"": 0}
+
+    def text(self, text: str) -> int:
+        if (tokens := self._known.get(text)) is None:
+            tokens = self._known[text] = self._count(text)
+        return tokens
+
+    def messages(self, messages: Iterable[PromptMessage]) -> int:
+        total = 0
+        for message in messages:
+            total += _FRAME + self.text(message.text)
+            for call in message.tool_calls:
+                total += _FRAME + self.text(call.name) + self.text(call.arguments)
+            if message.opaque:  # Only then is reasoning sent back.
+                total += self.text(message.reasoning)
+        return total
+
+    def heading(self, system: Iterable[str | None], tools: Iterable[ToolSpec]) -> int:
+        specs = (
+            json.dumps([tool.name, tool.description, dict(tool.parameters)], ensure_ascii=False)
+            for tool in tools
+        )
+        texts = (*filter(None, system), *specs)
+        return _FRAME + sum(_FRAME + self.text(text) for text in texts)

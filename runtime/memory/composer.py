@@ -1,0 +1,97 @@
+"""The prompts of one turn."""
+
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from runtime.memory.budget import Meter, TokenBudget, estimate_tokens
+from runtime.memory.cleaning import CleanTurn, clean_backwards, well_formed
+from runtime.memory.digest import Notes
+from runtime.memory.prompt import arrange
+from runtime.memory.window import Memory, newest_within
+from runtime.values.errors import ErrorKind, ModelError
+from runtime.values.messages import PromptMessage
+from runtime.values.model import Prompt, ToolSpec
+from runtime.values.records import Marks, PastTurn
+
+# The last one sends no history at all.
+MAX_SHRINKS = 4
+
+
+class Frame(NamedTuple):
+    """The settings that shape a prompt."""
+
+    memory: Memory
+    budget: TokenBudget | None = None
+    system: Sequence[str | None] = ()
+    tools: tuple[ToolSpec, ...] = ()
+    reply_cap: int | None = None
+
+
+class Composer:
+    """Chooses the window once, so that it holds still through the turn's tool rounds.
+
+    What a turn must drop to fit is dropped for that turn alone, so that one long question costs
+    the session nothing.
+    """
+
+    def __init__(
+        self, frame: Frame, past: Sequence[PastTurn], marks: Marks, refused: bool = False
+    ) -> None:
+        self._frame = frame
+        self._meter = Meter(frame.budget.count if frame.budget else estimate_tokens)
+        self._room: int | None = None
+        if frame.budget is not None:
+            heading = self._meter.heading(frame.system, frame.tools)
+            self._room = frame.budget.for_prompt(frame.reply_cap) - heading
+        self._shrinks = 0
+        self.turns = list(clean_backwards(past, refused))[::-1]
+        self.window = frame.memory.select(self.turns, marks, self._meter, self._room)
+        self.start = self.window.start
+        self.notes = self._notes(None if self._room is None else self._share(self._room))
+
+    def compose(self, current: Sequence[PromptMessage]) -> Prompt:
+        """`current` is the question, and the turn's tool rounds so far. It is never cut."""
+        current = well_formed(current)
+        if self._room is not None:
+            room = self._room - self._meter.messages(current)
+            if room < 0:
+                raise ModelError(
+                    f"This turn is {-room} tokens over its budget even with no history. "
+                    "Shorten the message, or raise the TokenBudget.",
+                    kind=ErrorKind.CONTEXT_LENGTH,
+                )
+            if self._history_tokens() > room:
+                self._squeeze(room)
+        history = [message for turn in self.turns[self.start :] for message in turn.messages]
+        system = (*self._frame.system, self.notes.text)
+        return Prompt(arrange(system, (*history, *current)), self._frame.tools)
+
+    def shrink(self) -> bool:
+        """Halve the history, which the server found too long. Return False if there is none."""
+        tokens = self._history_tokens()
+        self._shrinks += 1
+        self._squeeze(tokens // 2 if self._shrinks < MAX_SHRINKS else 0)
+        return tokens > 0
+
+    def _tokens(self, turn: CleanTurn) -> int:
+        return self._meter.messages(turn.messages)
+
+    def _history_tokens(self) -> int:
+        return sum(map(self._tokens, self.turns[self.start :])) + self._meter.text(self.notes.text)
+
+    def _share(self, room: int) -> int:
+        return int(room * self._frame.memory.notes_share)
+
+    def _squeeze(self, room: int) -> None:
+        fits = newest_within(self.turns, room - self._share(room), self._tokens)
+        self.start = max(self.start, fits)
+        self.notes = self._notes(room - sum(map(self._tokens, self.turns[self.start :])))
+
+    def _notes(self, room: int | None) -> Notes:
+        older, chars = self.turns[: self.start], sys.maxsize
+        while True:
+            notes = self._frame.memory.notes(older, self.window.summary, chars)
+            if room is None or not notes.text or (tokens := self._meter.text(notes.text)) <= room:
+                return notes
+            chars = int(min(chars, len(notes.text)) * 0.9 * max(room, 0) / max(tokens, 1))

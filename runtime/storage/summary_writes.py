@@ -1,0 +1,46 @@
+"""The writes that move a session's cut and its summaries."""
+
+from dataclasses import dataclass
+
+from runtime.storage.base import Write
+from runtime.storage.ledger import Ledger, Slot
+from runtime.values.records import Claim, Summary
+
+
+@dataclass(frozen=True, slots=True)
+class MoveCut(Write[bool]):
+    """Store the cut that a running turn made, together with the summary that it took up."""
+
+    claim: Claim
+    cut: int
+    summary: Summary | None
+
+    def apply(self, ledger: Ledger) -> bool:
+        session = ledger.session
+        if session is None or ledger.claimed(self.claim) is None:
+            return False
+        if self.summary is not None and self.summary.through != session.summary_in_use:
+            ledger.summaries[Slot.IN_USE] = self.summary
+            session = session._replace(summary_in_use=self.summary.through)
+        ledger.session = session._replace(cut=self.cut)
+        return True
+
+
+@dataclass(frozen=True, slots=True)
+class ProposeSummary(Write[bool]):
+    """Keep a summary if its session, and the summary `base` that it builds on, are the same."""
+
+    session_id: int
+    base: int
+    summary: Summary
+
+    def apply(self, ledger: Ledger) -> bool:
+        session = ledger.session
+        if session is None or (session.id, session.latest_summary) != (self.session_id, self.base):
+            return False
+        # Turns before `head` never change, so the span is the one that was read.
+        if not self.base < self.summary.through < session.head:
+            return False
+        ledger.summaries[Slot.LATEST] = self.summary
+        ledger.session = session._replace(latest_summary=self.summary.through)
+        return True

@@ -1,0 +1,158 @@
+import anyio
+import pytest
+
+from runtime import Agent, InvalidInputError, Limits, ModelError, RollingSummary, open_runtime
+from runtime.storage.summary_writes import ProposeSummary
+from runtime.testing import ScriptedModel
+from tests.kit import FlakyStorage, dialogue, once, session, texts
+
+pytestmark = pytest.mark.trio
+
+
+def runtime(writer, storage="memory://", model=None, limits=None, **options):
+    agent = Agent(model or ScriptedModel("a"), memory=RollingSummary(model=writer, **options))
+    return open_runtime(agent, storage=storage, limits=limits)
+
+
+async def cut(chat):
+    await chat.append(dialogue(15))
+    await chat.send("cut")
+
+
+def request(writer, index):
+    return writer.prompts[index].messages[-1].text
+
+
+async def test_a_summary_is_written_at_once_and_used_from_the_next_cut(storage):
+    writer, model = ScriptedModel(["FIRST", "SECOND"]), ScriptedModel("a")
+    async with runtime(writer, storage, model) as rt:
+        await cut(session(rt))
+        await writer.wait_for_calls(1)
+        assert await session(rt).summarize() == "FIRST"
+        for number in range(5):
+            await session(rt).send(f"n{number}")
+        assert await session(rt).summarize() == "SECOND"
+        reasons = {each.text: each.reason for each in (await session(rt).preview("q")).verdicts}
+    systems = [prompt.messages[0].text for prompt in model.prompts]
+    assert len(set(systems[:5])) == 1
+    assert ("> user: q1\n" in systems[0], "FIRST" in systems[0]) == (True, False)
+    assert ("> user: q1\n" in systems[5], "> FIRST" in systems[5]) == (False, True)
+    assert [reasons[text] for text in ("q5", "q6", "q11")] == ["summary", "digest", "verbatim"]
+
+
+async def test_turns_go_on_while_a_summary_is_held_back(autojump_clock):
+    go = anyio.Event()
+    writer = ScriptedModel([[go, "FIRST"], "other", "SECOND"])
+    async with runtime(writer) as rt:
+        await cut(session(rt))
+        await writer.wait_for_calls(1)
+        assert rt.statistics().pool.tenants["acme"].running == 1
+        for number in range(12):
+            await session(rt).send(f"n{number}")
+        await cut(session(rt, "other"))
+        await writer.wait_for_calls(2)
+        assert anyio.current_time() == 0
+        go.set()
+        await anyio.sleep(1)
+        assert await session(rt).summary() == "SECOND"
+        assert len(await session(rt).history()) == 2 * (15 + 1 + 12)
+
+
+async def test_a_late_summary_cannot_revive_a_session_or_reach_its_namesake(autojump_clock):
+    go = anyio.Event()
+    writer = ScriptedModel(lambda prompt: [go, "OLD"])
+    async with runtime(writer) as rt:
+        for name in ("gone", "reused"):
+            await cut(session(rt, name))
+            await session(rt, name).summary()
+        await writer.wait_for_calls(2)
+        for name in ("gone", "reused"):
+            await session(rt, name).delete()
+        await session(rt, "reused").append(dialogue(30))
+        go.set()
+        await anyio.sleep(1)
+        assert [key.conversation async for key in rt.session_keys()] == ["reused"]
+        assert await session(rt, "reused").summary() is None
+
+
+async def test_a_changed_fact_reaches_the_second_request_in_both_forms(storage):
+    writer = ScriptedModel(["Lives in Oslo.", "Lives in Rome."])
+    async with runtime(writer, storage, prompt="Sum up.") as rt:
+        for city in ("Oslo", "Rome"):
+            await session(rt).append([{"role": "user", "content": f"I moved to {city}"}])
+            await session(rt).append(dialogue(20))
+            await session(rt).summarize()
+    assert writer.prompts[1].messages[0].text.startswith("Sum up.")
+    assert "Lives in Oslo." in request(writer, 1)
+    assert "I moved to Rome" in request(writer, 1)
+    assert "I moved to Oslo" not in request(writer, 1)
+
+
+async def test_a_long_span_goes_in_pieces_and_a_rerun_goes_on_from_the_last(autojump_clock):
+    steps = ["S" * 99, ModelError("down", kind="unavailable")]
+    writer = ScriptedModel(lambda prompt: steps.pop(0) if steps else "S" * 99)
+    async with runtime(writer, piece_chars=100, summary_chars=9) as rt:
+        await session(rt).append([*dialogue(9), {"role": "user", "content": "#" * 450}])
+        await session(rt).append(dialogue(30, first=10))
+        with pytest.raises(ModelError):
+            await session(rt).summarize()
+        assert await session(rt).summarize() == "S" * 9
+    pieces = [request(writer, n).split("messages:\n")[1] for n in range(len(writer.prompts))]
+    assert max(map(len, pieces)) <= 100
+    assert pieces.pop(1) == pieces[1]
+    assert "".join(pieces).split()[1::2] == [
+        each["content"] for each in (*dialogue(9), {"content": "#" * 450}, *dialogue(20, first=10))
+    ]
+
+
+async def test_failed_turns_never_reach_a_summary(autojump_clock):
+    writer, model = ScriptedModel("S"), ScriptedModel([["half", ModelError("x", kind="timeout")]])
+    async with runtime(writer, model=model) as rt:
+        with pytest.raises(ModelError):
+            await session(rt).send("lost")
+        await session(rt).append(dialogue(15))
+        await session(rt).summarize()
+    assert request(writer, 0).split("messages:\n")[1].startswith("user: q1\n")
+
+
+async def test_a_failed_call_or_write_is_tried_again_with_backoff(autojump_clock):
+    storage, times = FlakyStorage(), []
+    storage.fail = once(ProposeSummary)
+
+    def script(prompt):
+        times.append(anyio.current_time())
+        return ModelError("down", kind="unavailable") if len(times) < 3 else "S"
+
+    async with runtime(ScriptedModel(script), storage) as rt:
+        await cut(session(rt))
+        await anyio.sleep(2)
+        assert "> user: q1" in texts(await session(rt).preview("q"))[0]
+        await anyio.sleep(10)
+        assert await session(rt).summary() == "S"
+    assert times == pytest.approx([0, 1, 3, 7], rel=0.25)
+
+
+async def test_the_sweep_takes_up_sessions_that_are_not_in_memory(autojump_clock):
+    storage = FlakyStorage()
+    async with runtime(None, storage) as plain:
+        await cut(session(plain, "before"))
+        with pytest.raises(InvalidInputError, match="RollingSummary"):
+            await session(plain, "before").summarize()
+        async with runtime(ScriptedModel("S"), storage) as rt:
+            await anyio.sleep(1)
+            assert await session(rt, "before").summary() == "S"
+            await cut(session(plain, "after"))
+            await anyio.sleep(60)
+            assert await session(rt, "after").summary() == "S"
+            assert rt.statistics().registry.sessions == 0
+
+
+async def test_a_summary_waits_behind_its_tenants_turns(autojump_clock):
+    model = ScriptedModel("a", delay=0.1)
+    async with runtime(model, model=model, limits=Limits(max_concurrency=1)) as rt:
+        await session(rt).append(dialogue(15))
+        await session(rt).start("cut")
+        await anyio.sleep(0.05)
+        await session(rt, "other").send("urgent")
+        await model.wait_for_calls(3)
+    assert [request(model, n)[:6] for n in range(3)] == ["cut", "urgent", "The su"]
