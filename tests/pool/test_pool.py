@@ -16,6 +16,13 @@ from tests.pool.simulation import A, B
 pytestmark = pytest.mark.trio
 
 
+@pytest.fixture(autouse=True)
+def _seeded_order(monkeypatch):
+    """trio shuffles its tasks, which decides which call is the unluckiest."""
+    monkeypatch.setattr("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True)
+    monkeypatch.setattr("trio._core._run._r", random.Random(0))
+
+
 class Model:
     """`wait(now)` is how long the server would make a request wait; it refuses unless that is 0."""
 
