@@ -1,5 +1,10 @@
 """Thousands of isolated, durable, streaming LLM conversations inside your async server."""
 
+from runtime.actors.actor import Actor, ThreadActor
+from runtime.actors.ref import ActorRef
+from runtime.actors.restart import RestartPolicy
+from runtime.actors.supervisor import Supervisor, open_supervisor
+from runtime.actors.timer import Timer
 from runtime.agent.agent import Agent
 from runtime.agent.remote import llm_task
 from runtime.assembly.handle import Runtime, Statistics
@@ -45,6 +50,8 @@ from runtime.values.messages import (
 from runtime.values.model import LlmCall, Prompt
 
 __all__ = [
+    "Actor",
+    "ActorRef",
     "Agent",
     "ClosedError",
     "ConflictError",
@@ -66,6 +73,7 @@ __all__ = [
     "ReasoningEvent",
     "Reply",
     "ReplyStream",
+    "RestartPolicy",
     "Role",
     "RollingSummary",
     "Runtime",
@@ -78,6 +86,7 @@ __all__ = [
     "SlidingWindow",
     "Statistics",
     "StorageError",
+    "Supervisor",
     "TaskCall",
     "TaskCancelledError",
     "TaskError",
@@ -86,6 +95,8 @@ __all__ = [
     "TaskRunner",
     "TenantLimit",
     "TextEvent",
+    "ThreadActor",
+    "Timer",
     "TokenBudget",
     "Turn",
     "TurnCancelledError",
@@ -98,5 +109,6 @@ __all__ = [
     "llm_task",
     "open_pool",
     "open_runtime",
+    "open_supervisor",
     "task",
 ]

@@ -26,7 +26,7 @@ class Home:
 
     def start(self, run: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
         """Start a task that sees none of the caller's context variables."""
-        self._context.copy().run(self._tasks.start_soon, run, name=name)
+        self._context.copy().run(lambda: self._tasks.start_soon(run, name=name))
 
     def on_loop(self, function: Callable[[], T]) -> T:
         """Call `function` on the loop's thread, from whichever thread."""
