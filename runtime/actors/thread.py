@@ -10,6 +10,7 @@ from queue import SimpleQueue
 from typing import Any
 
 import anyio
+import sniffio
 
 from runtime.actors.home import Home
 
@@ -33,6 +34,8 @@ class ActorThread:
         done = anyio.Event()
 
         def run() -> None:
+            # The copied context says that a loop runs here, which would mislead libraries.
+            sniffio.current_async_library_cvar.set(None)
             try:
                 outcome.set_result(function(*args))
             except BaseException as error:
