@@ -7,12 +7,15 @@ from runtime.actors.supervisor import Supervisor, open_supervisor
 from runtime.actors.timer import Timer
 from runtime.agent.agent import Agent
 from runtime.agent.remote import llm_task
+from runtime.agent.signatures import ToolContext
+from runtime.agent.tool import Tool, ToolError
 from runtime.assembly.handle import Runtime, Statistics
 from runtime.assembly.opening import open_runtime
 from runtime.memory.budget import TokenBudget
 from runtime.memory.preview import Preview, Verdict
 from runtime.memory.rows import build_prompt
 from runtime.memory.window import RollingSummary, SlidingWindow
+from runtime.models.anthropic_messages import AnthropicMessages
 from runtime.models.openai_chat import OpenAIChat
 from runtime.pool.errors import TaskCancelledError, TaskError
 from runtime.pool.execution import current_task
@@ -35,7 +38,15 @@ from runtime.values.errors import (
     TurnCancelledError,
     WrongThreadError,
 )
-from runtime.values.events import EndEvent, Event, ReasoningEvent, TextEvent
+from runtime.values.events import (
+    EndEvent,
+    Event,
+    ReasoningEvent,
+    TextEvent,
+    ToolCallEvent,
+    ToolResultEvent,
+)
+from runtime.values.fallback import Fallback
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Limits, Priority, RateLimit, TenantLimit
 from runtime.values.messages import (
@@ -53,10 +64,12 @@ __all__ = [
     "Actor",
     "ActorRef",
     "Agent",
+    "AnthropicMessages",
     "ClosedError",
     "ConflictError",
     "EndEvent",
     "Event",
+    "Fallback",
     "InvalidInputError",
     "Limits",
     "LlmCall",
@@ -98,6 +111,11 @@ __all__ = [
     "ThreadActor",
     "Timer",
     "TokenBudget",
+    "Tool",
+    "ToolCallEvent",
+    "ToolContext",
+    "ToolError",
+    "ToolResultEvent",
     "Turn",
     "TurnCancelledError",
     "TurnStatus",

@@ -1,9 +1,12 @@
 """What many tests need to say."""
 
+import json
+
 import anyio
 
 from runtime import StorageError
 from runtime.storage.in_memory import MemoryStorage
+from runtime.values.messages import ToolCall
 
 
 def session(rt, name="chat", tenant="acme", user="u1"):
@@ -69,3 +72,7 @@ def dialogue(count, first=1):
         for number in range(first, first + count)
         for role, letter in (("user", "q"), ("assistant", "a"))
     ]
+
+
+def call(name, call_id="c1", text=None, /, **arguments):
+    return ToolCall(call_id, name, json.dumps(arguments) if text is None else text)

@@ -61,3 +61,29 @@ async def test_a_summary_is_written_stored_and_used(sqlite):
         assert summary.splitlines()[0] in preview.messages[0].text
         assert preview.verdicts[0].reason == "summary"
         assert (await session(rt).send("What is my name?")).text
+
+
+async def test_a_tool_is_called_and_answered(sqlite):
+    asked = []
+
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city."""
+        asked.append(city)
+        return "snowy"
+
+    # The model calls a tool only after it has seen examples.
+    examples = []
+    for city, weather in (("Paris", "sunny"), ("Tokyo", "rainy")):
+        function = {"name": "get_weather", "arguments": {"city": city}}
+        examples += [
+            {"role": "user", "content": f"What is the weather in {city}?"},
+            {"role": "assistant", "tool_calls": [{"id": city, "function": function}]},
+            {"role": "tool", "tool_call_id": city, "content": weather},
+            {"role": "assistant", "content": f"It is {weather} in {city}."},
+        ]
+    async with open_runtime(Agent(model(max_tokens=64), tools=[get_weather]), storage=sqlite) as rt:
+        await session(rt).append(examples)
+        reply = await session(rt).send("What is the weather in Berlin?")
+    print(f"Called with {asked}: {reply.text!r}")
+    assert asked == ["Berlin"]
+    assert "snowy" in reply.text

@@ -1,15 +1,19 @@
-"""Who answers: a model, its system prompt and its memory."""
+"""Who answers: a model, its system prompt, its tools and its memory."""
 
 import inspect
-from collections.abc import Awaitable, Callable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
+from runtime.agent.tool import Tool
 from runtime.memory.budget import TokenBudget
 from runtime.memory.composer import Frame
 from runtime.memory.window import Memory, RollingSummary, check_memory
 from runtime.values.errors import InvalidInputError
+from runtime.values.fallback import Fallback, check_model
 from runtime.values.keys import SessionKey
-from runtime.values.model import Model, check_model
+from runtime.values.model import Model
+from runtime.values.numbers import check_count
 from runtime.values.text import mend_surrogates
 
 _DEFAULT_MEMORY = RollingSummary()
@@ -19,11 +23,15 @@ _DEFAULT_MEMORY = RollingSummary()
 class Agent:
     """Holds no state of any turn, so one can serve every session."""
 
-    model: Model
+    model: Model | Fallback
     _: KW_ONLY
     system: str | None = None
+    tools: Sequence[Tool | Callable[..., Any]] = ()
     memory: Memory = _DEFAULT_MEMORY
     budget: TokenBudget | None = None
+    max_tool_rounds: int = 10
+    max_parallel_tools: int = 8
+    _toolbox: Mapping[str, Tool] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_model(self.model)
@@ -32,11 +40,29 @@ class Agent:
             if not isinstance(self.system, str):
                 raise InvalidInputError("system must be a str.")
             object.__setattr__(self, "system", mend_surrogates(self.system))
+        check_count("max_tool_rounds", self.max_tool_rounds or 0, 1)
+        check_count("max_parallel_tools", self.max_parallel_tools or 0, 1)
+        if not isinstance(self.tools, list | tuple):
+            raise InvalidInputError("tools must be a list of functions.")
+        object.__setattr__(self, "tools", tuple(self.tools))
+        object.__setattr__(self, "_toolbox", _by_name(self.tools))
+
+
+def _by_name(functions: Sequence[Tool | Callable[..., Any]]) -> dict[str, Tool]:
+    toolbox: dict[str, Tool] = {}
+    for function in functions:
+        tool = function if isinstance(function, Tool) else Tool(function)
+        if toolbox.setdefault(tool._spec.name, tool) is not tool:
+            raise InvalidInputError(
+                f"Two tools are named {tool._spec.name!r}. Rename one with Tool(function, name=...)."
+            )
+    return toolbox
 
 
 def frame_of(agent: Agent, instructions: str | None) -> Frame:
     system = (agent.system, instructions)
-    return Frame(agent.memory, agent.budget, system, (), agent.model.max_tokens)
+    tools = tuple(tool._spec for tool in agent._toolbox.values())
+    return Frame(agent.memory, agent.budget, system, tools, agent.model.max_tokens)
 
 
 def has_summary_model(agent: Agent) -> bool:

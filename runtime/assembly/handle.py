@@ -14,6 +14,7 @@ from runtime.sessions.scope import Scope
 from runtime.storage.base import Scan
 from runtime.storage.group_commit import StorageStatistics
 from runtime.values.keys import SessionKey, check_part
+from runtime.values.messages import Usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,10 @@ class Statistics:
     registry: RegistryStatistics
     actors: ActorStatistics
     storage: StorageStatistics
+
+
+def _owner(tenant: str, user: str | None) -> tuple[str, ...]:
+    return (check_part("tenant", tenant), *(() if user is None else (check_part("user", user),)))
 
 
 class Runtime:
@@ -58,11 +63,12 @@ class Runtime:
         self, tenant: str | None = None, user: str | None = None
     ) -> AsyncIterator[SessionKey]:
         """Give the key of every stored session, in order. It is for jobs, not for requests."""
-        owner: tuple[str, ...] = ()
-        if tenant is not None or user is not None:
-            owner = (check_part("tenant", "" if tenant is None else tenant),)
-            owner += () if user is None else (check_part("user", user),)
+        owner = () if tenant is None and user is None else _owner(tenant or "", user)
         return SessionKeys(SessionPages(self._registry, Scan(owner)))
+
+    async def usage(self, tenant: str, user: str | None = None) -> Usage:
+        """Total the tokens of the stored turns of a tenant, or of one of its users."""
+        return await self._registry.storage.usage(_owner(tenant, user))
 
     async def erase_user(self, tenant: str, user: str) -> int:
         """Delete all of a user's sessions and summaries. Return the number of sessions."""

@@ -64,7 +64,9 @@ async def _serve(
         _closing(storage),
         HttpConnections(max_idle=limits.max_concurrency) as connections,
         open_dispatcher(limits) as dispatcher,
-        _open_registry(agent, storage, limits, Switchboard(dispatcher, connections)) as registry,
+        _open_registry(
+            agent, storage, limits, Switchboard(dispatcher, connections, limits.max_concurrency)
+        ) as registry,
         BlockingPortal() as portal,
         open_supervisor() as actors,
         anyio.create_task_group() as jobs,

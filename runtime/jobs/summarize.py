@@ -10,6 +10,7 @@ from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.store import Tail, extend_tail
 from runtime.storage.summary_writes import ProposeSummary
 from runtime.values.errors import ErrorKind, ModelError
+from runtime.values.fallback import Fallback
 from runtime.values.limits import Priority
 from runtime.values.model import Model, Prompt
 from runtime.values.records import Marks, SessionRecord, Summary
@@ -34,7 +35,7 @@ async def summarize(
     registry: SessionRegistry,
     session: SessionRecord,
     memory: RollingSummary,
-    model: Model,
+    model: Model | Fallback,
     last: int,
 ) -> None:
     """Summarize through turn `last`. Each piece is committed, so a rerun goes on from there."""
@@ -74,7 +75,9 @@ async def _read_span(
     return [turn for turn in reversed(clean) if turn.number <= last]
 
 
-async def _ask(registry: SessionRegistry, caller: Caller, model: Model, prompt: Prompt) -> str:
+async def _ask(
+    registry: SessionRegistry, caller: Caller, model: Model | Fallback, prompt: Prompt
+) -> str:
     completion = await caller.ask(model, prompt, TurnLog(registry.limits.max_reply_bytes))
     if not (text := completion.message.text.strip()):
         raise ModelError("The model wrote no summary.", kind=ErrorKind.INCOMPLETE)

@@ -8,7 +8,8 @@ from runtime.memory.budget import Meter, TokenBudget
 from runtime.memory.cleaning import CleanTurn, is_blank
 from runtime.memory.digest import Notes, make_digest, quote_summary
 from runtime.values.errors import InvalidInputError
-from runtime.values.model import Model, check_model
+from runtime.values.fallback import Fallback, check_model
+from runtime.values.model import Model
 from runtime.values.numbers import check_count
 from runtime.values.records import Marks, Summary
 
@@ -75,7 +76,7 @@ class RollingSummary:
     """
 
     _: KW_ONLY
-    model: Model | None = None
+    model: Model | Fallback | None = None
     max_messages: int = 28
     keep_messages: int = 20
     digest_messages: int = 60

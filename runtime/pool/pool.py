@@ -46,7 +46,6 @@ class TaskPool:
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self.call_model = dispatcher.call_model
 
     async def run(self, call: TaskCall[R], **options: Unpack[TaskOptions]) -> R:
         """Run a task and return its result. Cancelling this cancels the task."""

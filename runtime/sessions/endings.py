@@ -22,7 +22,7 @@ def deleted() -> TurnCancelledError:
 def interrupted() -> ClosedError:
     return ClosedError(
         "The turn was interrupted: the runtime that ran it closed, died or lost its storage. "
-        "Its question is stored. Send it again."
+        "Its question is stored. Send it again, with the same request_id if it had one."
     )
 
 

@@ -1,5 +1,6 @@
 """A turn's events, kept once. Readers follow with cursors, so a slow one holds nothing up."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import anyio
@@ -43,7 +44,7 @@ class TurnLog:
 
     def begin(self, attempt: int, message: int) -> None:
         self.items.append(Begin(attempt, message))
-        self._draft = len(self.items)
+        self.seal()
 
     def text(self, piece: str) -> None:
         self._add(piece, utf8_size(piece))
@@ -64,6 +65,15 @@ class TurnLog:
         reasoning = "".join(item.text for item in items if isinstance(item, Thought))
         return PromptMessage(Role.ASSISTANT, text, reasoning=reasoning)
 
+    def seal(self) -> None:
+        """The reply so far is whole, and no longer a draft."""
+        self._draft = len(self.items)
+
+    def add_calls(self, calls: Sequence[ToolCall]) -> None:
+        self.items += calls
+        self.seal()
+        self._wake()
+
     def replay(self, attempt: int, seq: int, message: PromptMessage) -> None:
         """Add a message that is already stored."""
         if message.role is Role.TOOL:
@@ -73,7 +83,7 @@ class TurnLog:
             self.items += [Thought(message.reasoning)] if message.reasoning else []
             self.items += [message.text] if message.text else []
             self.items += message.tool_calls
-        self._draft = len(self.items)
+        self.seal()
         self._wake()
 
     def finish(self, attempt: int, status: TurnStatus, outcome: Reply | Exception) -> None:

@@ -13,22 +13,23 @@ from anyio.abc import TaskGroup
 
 from runtime.agent.agent import Agent, AgentFactory, has_summary_model, resolve_agent
 from runtime.agent.caller import Caller, Switchboard
-from runtime.sessions.admission import Admission
-from runtime.sessions.entries import Entries, SessionEntry
+from runtime.sessions.entries import Entries
 from runtime.sessions.heartbeat import Heartbeat
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.run import TurnRun
 from runtime.sessions.stateless import StatelessRun
 from runtime.sessions.store import Tail, check_thread, extend_tail
+from runtime.storage.accept import Accept, OnBusy, session_busy
 from runtime.storage.base import Outcome, Storage, Write
 from runtime.storage.group_commit import GroupCommit, Receipt
 from runtime.storage.summary_writes import MoveCut
-from runtime.storage.writes import Accept, End, session_busy
+from runtime.storage.writes import AddStep, End
+from runtime.values.admission import Admission
 from runtime.values.errors import ClosedError
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Limits, Priority
 from runtime.values.messages import TurnStatus
-from runtime.values.records import Claim, PastTurn, SessionRecord, now
+from runtime.values.records import Claim, SessionRecord, now
 
 T = TypeVar("T")
 
@@ -106,20 +107,44 @@ class SessionRegistry:
         """Open a turn, or refuse. Nothing is awaited, so turns are numbered in order of call."""
         self.check_open()
         max_open = self.limits.max_pending_per_session
-        if (busy := self.entries.busy.get(key)) and len(busy.runs) >= max_open:
+        # A repeat or an interruption adds nothing to the queue, so storage decides on those.
+        queues = request.request_id is None and request.on_busy is not OnBusy.INTERRUPT
+        if queues and (busy := self.entries.busy.get(key)) and len(busy.runs) >= max_open:
             raise session_busy(max_open)
         self._admission.check(key.tenant)
         entry = self.entries.acquire(key)
         self._admission.enter(key.tenant)
 
         claim = Claim(self.process, next(self._run_ids))
-        accept = Accept(key, claim, request.question, request.metadata, max_open, now())
+        accept = Accept(
+            key,
+            claim,
+            request.question,
+            request.metadata,
+            request.request_id,
+            request.on_busy,
+            max_open,
+            [run.claim for run in entry.runs],
+            now(),
+        )
         run = self.runs[claim] = TurnRun(self, entry, claim, request, self.commits.submit(accept))
         entry.runs.append(run)
         # A turn outlives its caller, so it must not hold on to that request's context.
         self._context.run(self._tasks.start_soon, run.run)
         self.heartbeat.watch()
         return run
+
+    def find_open(self, key: SessionKey, request: TurnRequest) -> TurnRun | None:
+        """The open turn of this process that `request` repeats."""
+        entry = self.entries.busy.get(key)
+        for run in entry.runs if entry and request.request_id is not None else ():
+            first = run.request
+            if run.accepted and (first.request_id, first.question) == (
+                request.request_id,
+                request.question,
+            ):
+                return run
+        return None
 
     def release(self, run: TurnRun) -> None:
         entry = run.entry
@@ -163,7 +188,6 @@ class SessionRegistry:
         await anyio.lowlevel.checkpoint_if_cancelled()
         self._loads += read
         store.replace(tail)
-        run.loaded = True
         return tail
 
     def _on_commit(self, write: Write[Any], outcome: Outcome) -> None:
@@ -175,22 +199,22 @@ class SessionRegistry:
             return
         if session is None:
             entry.store.clear()
-        elif isinstance(write, End | MoveCut) and outcome.result:
-            self._follow(entry, session, write, outcome.result)
+        elif isinstance(write, End | AddStep | MoveCut) and outcome.result:
+            self._follow(session, write, outcome.result)
         for run in entry.runs:
             run.observe(session, outcome.open_turns)
 
-    def _follow(
-        self, entry: SessionEntry, session: SessionRecord, write: End | MoveCut, result: Any
-    ) -> None:
+    def _follow(self, session: SessionRecord, write: End | AddStep | MoveCut, result: Any) -> None:
         run = self.runs.get(write.claim)
         # Only a load shortens the store, so a turn that never got that far must not add to it.
-        if run is None or not run.loaded:
+        if run is None or run.journal is None:
             return
         if isinstance(write, End):
-            messages = (*run.messages, write.message) if write.message else (*run.messages,)
-            entry.store.add(session, PastTurn.of(result, messages))
-        elif entry.agent is not None and has_summary_model(entry.agent):
+            if past := run.journal.to_past(result, write.message):
+                run.entry.store.add(session, past)
+        elif isinstance(write, AddStep):
+            run.journal.committed(write.message, result)
+        elif run.entry.agent is not None and has_summary_model(run.entry.agent):
             self.summaries.after_cut(session, run.request.agent)
 
     async def wait_for_turns(self) -> None:

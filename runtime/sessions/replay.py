@@ -18,7 +18,7 @@ class Replay:
         self.log = TurnLog(registry.limits.max_reply_bytes, turn.record.number)
         self.record = turn.record._replace(size=0)
         self._registry = registry
-        self._session = session
+        self.session = session
         self._polling = anyio.Lock()
         self._take(turn)
 
@@ -39,7 +39,7 @@ class Replay:
             if self.record is not seen:
                 return
             await anyio.sleep(POLL_INTERVAL)
-            found = await self._registry.storage.turns(self._session.id, seen.number, seen.number)
+            found = await self._registry.storage.turns(self.session.id, seen.number, seen.number)
             if found:
                 self._take(found[0])
             else:
@@ -52,6 +52,6 @@ class Replay:
 
     async def request_cancel(self) -> None:
         if self.log.end is None:
-            session = self._session
+            session = self.session
             write = RequestCancel(session.key, session.id, self.record.number)
             await self._registry.submit(write).wait()

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self, TypedDict
+from typing import Any, Literal, Self, TypedDict
 
 from runtime.agent.agent import Agent
 from runtime.memory.cleaning import is_blank
+from runtime.storage.accept import OnBusy
 from runtime.values.choices import check_choice
 from runtime.values.errors import InvalidInputError
+from runtime.values.keys import check_part
 from runtime.values.limits import Limits, Priority
 from runtime.values.messages import PromptMessage, Role
 from runtime.values.text import check_text, encode_metadata
@@ -16,7 +18,10 @@ from runtime.values.text import check_text, encode_metadata
 class TurnOptions(TypedDict, total=False):
     """The options of `send`, `stream` and `start`."""
 
+    request_id: str | None
     priority: Priority | str
+    on_busy: Literal["queue", "reject", "interrupt"]
+    context: Any
     agent: Agent | None
     instructions: str | None
     metadata: Mapping[str, Any] | None
@@ -29,6 +34,9 @@ class TurnRequest:
     instructions: str | None
     metadata: str | None
     priority: Priority
+    request_id: str | None
+    on_busy: OnBusy
+    context: Any
 
     @classmethod
     def parse(cls, text: str, options: TurnOptions, limits: Limits) -> Self:
@@ -42,9 +50,17 @@ class TurnRequest:
         instructions = options.get("instructions")
         if instructions is not None:
             instructions = check_text("instructions", instructions, limits.max_message_bytes)
-        metadata = encode_metadata(options.get("metadata"), limits.max_message_bytes)
-        priority = check_choice("priority", options.get("priority", Priority.MEDIUM), Priority)
-        return cls(PromptMessage(Role.USER, text), agent, instructions, metadata, priority)
+        request_id = options.get("request_id")
+        return cls(
+            PromptMessage(Role.USER, text),
+            agent,
+            instructions,
+            encode_metadata(options.get("metadata"), limits.max_message_bytes),
+            check_choice("priority", options.get("priority", Priority.MEDIUM), Priority),
+            None if request_id is None else check_part("request_id", request_id),
+            check_choice("on_busy", options.get("on_busy", OnBusy.QUEUE), OnBusy),
+            options.get("context"),
+        )
 
 
 def check_agent(agent: Agent | None) -> Agent | None:

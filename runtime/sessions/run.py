@@ -10,7 +10,9 @@ from runtime.agent.agent import frame_of
 from runtime.agent.loop import answer
 from runtime.memory.composer import Composer
 from runtime.sessions import endings
+from runtime.sessions.deadlock import held_up
 from runtime.sessions.entries import SessionEntry
+from runtime.sessions.journal import TurnJournal
 from runtime.sessions.log import TurnLog
 from runtime.sessions.request import TurnRequest
 from runtime.storage.group_commit import Receipt
@@ -18,7 +20,7 @@ from runtime.storage.summary_writes import MoveCut
 from runtime.storage.writes import End
 from runtime.values.cancellation import contain_cancellation
 from runtime.values.errors import SessionRuntimeError
-from runtime.values.messages import PromptMessage, Reply, TurnStatus
+from runtime.values.messages import NO_USAGE, PromptMessage, Reply, TurnStatus
 from runtime.values.model import Completion
 from runtime.values.records import Claim, SessionRecord, TurnRecord, now
 
@@ -45,13 +47,15 @@ class TurnRun:
     ) -> None:
         self.entry = entry
         self.claim = claim
+        self.request = request
         self.acceptance = acceptance
         self.log = TurnLog(registry.limits.max_reply_bytes)
-        self.messages: list[PromptMessage] = [request.question]
+        # It stays false for a repeated request, whose turn is some other run's.
         self.accepted = False
-        self.loaded = False
+        # Set once the turn has loaded its history.
+        self.journal: TurnJournal | None = None
+        self.holds_up: tuple[TurnRun, ...] = ()
         self._registry = registry
-        self.request = request
         self._may_run = anyio.Event()
         self._scope = anyio.CancelScope()
         self._stopped_as: TurnStatus | None = None
@@ -69,8 +73,7 @@ class TurnRun:
                 self._may_run.set()
         elif self.accepted:
             self._deleted |= session is None or session.id != self.session.id
-            if self._stopped_as is None:
-                self.stop(TurnStatus.INTERRUPTED)
+            self.stop(TurnStatus.INTERRUPTED)
 
     def stop(self, status: TurnStatus) -> None:
         """Stop working, and end as `status`. The first reason stands."""
@@ -83,7 +86,8 @@ class TurnRun:
         status = TurnStatus.INTERRUPTED
         try:
             await self.acceptance.wait()
-            status, outcome = await self._end(await self._work())
+            if self.accepted:
+                status, outcome = await self._end(await self._work())
         except SessionRuntimeError as error:
             outcome = error
         finally:
@@ -95,66 +99,64 @@ class TurnRun:
 
     async def _work(self) -> Completion | Exception | None:
         """Return the reply, the reason why there is none, or None if stopped."""
-        with self._scope:
-            try:
+        token = held_up.set((*self.holds_up, self))
+        try:
+            with self._scope, contain_cancellation():
                 await self._may_run.wait()
-                with contain_cancellation():
-                    return await self._answer()
-            except SessionRuntimeError as error:
-                return error
-            except Exception as error:
-                logger.exception("Turn %d of %r failed", self.record.number, self.entry.key)
-                return error
+                return await self._answer()
+        except SessionRuntimeError as error:
+            return error
+        except Exception as error:
+            logger.exception("Turn %d of %r failed", self.record.number, self.entry.key)
+            return error
+        finally:
+            held_up.reset(token)
         return None
 
     async def _answer(self) -> Completion:
-        registry, request = self._registry, self.request
-        agent = self.entry.agent = request.agent or await registry.agent_for(self.entry.key)
+        registry, request, key = self._registry, self.request, self.entry.key
+        agent = self.entry.agent = request.agent or await registry.agent_for(key)
+        journal = TurnJournal(registry, self)
+        if self.record.size > 1:
+            await journal.resume()
         tail = await registry.load(self, agent.memory.reach)
+        self.journal = journal
+
         frame = frame_of(agent, request.instructions)
         composer = Composer(frame, tail.turns, tail.marks, self.record.refused)
         _, cut, summary = composer.window
         if cut != tail.marks.cut:
             # Not awaited. If it is lost, the next turn makes a cut of its own.
-            registry.submit(MoveCut(self.entry.key, self.claim, cut, summary))
-        self.log.begin(self.record.attempt, self.record.size)
-        caller = registry.caller_for(self.entry.key, self.session.id, request.priority)
-        return await answer(agent, composer, self.messages, caller, self.log)
+            registry.submit(MoveCut(key, self.claim, cut, summary))
+        caller = registry.caller_for(key, self.session.id, request.priority)
+        return await answer(agent, composer, caller, journal)
 
     async def _end(
         self, result: Completion | Exception | None
     ) -> tuple[TurnStatus, Reply | Exception]:
+        message: PromptMessage | None
+        finish_reason = failure = None
         if isinstance(result, Completion):
-            end = self._ending(TurnStatus.COMPLETED, result.message, result)
-        elif self._stopped_as is TurnStatus.INTERRUPTED:
-            end = self._ending(TurnStatus.INTERRUPTED, None, None)
-        elif self._stopped_as is TurnStatus.CANCELLED:
-            end = self._ending(TurnStatus.CANCELLED, self.log.draft(), None)
+            status, message = TurnStatus.COMPLETED, result.message
+            finish_reason = result.finish_reason
         else:
-            end = self._ending(TurnStatus.FAILED, self.log.draft(), result)
+            status = self._stopped_as or TurnStatus.FAILED
+            message = None if status is TurnStatus.INTERRUPTED else self.log.draft()
+            if status is TurnStatus.FAILED and result is not None:
+                failure = endings.to_failure(result)
         # From here the outcome is the commit's to decide.
-        self._stopped_as = end.status
+        self._stopped_as = status
+        usage = self.journal.unstored_usage if self.journal else NO_USAGE
+        end = End(self.entry.key, self.claim, status, now(), message, usage, finish_reason, failure)
 
         record = await self._registry.submit(end).wait()
+        if record is None and self._deleted:
+            return TurnStatus.CANCELLED, endings.deleted()
         if record is None:
-            if self._deleted:
-                return TurnStatus.CANCELLED, endings.deleted()
             return TurnStatus.INTERRUPTED, endings.interrupted()
-        if record.status is TurnStatus.FAILED and isinstance(result, Exception):
-            return record.status, result
-        return record.status, endings.to_outcome(record, end.message.text if end.message else "")
-
-    def _ending(
-        self,
-        status: TurnStatus,
-        message: PromptMessage | None,
-        result: Completion | Exception | None,
-    ) -> End:
-        key = self.entry.key
-        if isinstance(result, Completion):
-            return End(key, self.claim, status, now(), message, result.usage, result.finish_reason)
-        failure = None if result is None else endings.to_failure(result)
-        return End(key, self.claim, status, now(), message, failure=failure)
+        if status is TurnStatus.FAILED and isinstance(result, Exception):
+            return status, result
+        return status, endings.to_outcome(record, message.text if message else "")
 
     async def wait_for_more(self) -> None:
         await self.log.wait_for_more()

@@ -8,6 +8,8 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from runtime.agent.agent import Agent
 from runtime.memory.preview import Preview
+from runtime.sessions import endings
+from runtime.sessions.deadlock import check_may_wait, held_up
 from runtime.sessions.previewing import preview
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.replay import Replay
@@ -16,12 +18,12 @@ from runtime.sessions.run import TurnRun
 from runtime.sessions.transcript import to_messages
 from runtime.sessions.turn import Turn, abandon
 from runtime.storage.writes import Append, Delete, Rename
-from runtime.values.errors import InvalidInputError, NotFoundError
+from runtime.values.errors import ClosedError, InvalidInputError, NotFoundError, OverloadedError
 from runtime.values.keys import SessionKey
 from runtime.values.message_lists import parse_messages
 from runtime.values.messages import Message, Reply
 from runtime.values.numbers import check_count
-from runtime.values.records import now
+from runtime.values.records import SessionRecord, now
 from runtime.values.text import check_text
 
 MAX_TITLE_LENGTH = 1000
@@ -44,14 +46,26 @@ class Session:
         return self._key
 
     async def send(self, text: str, **options: Unpack[TurnOptions]) -> Reply:
-        """Take a turn and return its reply. Cancelling this call cancels the turn."""
+        """Take a turn and return its reply. Cancelling this call cancels a turn that it made."""
+        async with self.stream(text, **options) as turn:
+            try:
+                return await turn.result()
+            except ClosedError:
+                if not isinstance(turn._feed, Replay):
+                    raise
+        # It repeated a request whose process then died. Carry that turn on.
         async with self.stream(text, **options) as turn:
             return await turn.result()
 
     @asynccontextmanager
     async def stream(self, text: str, **options: Unpack[TurnOptions]) -> AsyncIterator[Turn]:
-        """Take a turn and watch it. Leaving before it has ended cancels it."""
-        run = await self._begin(text, options)
+        """Take a turn and watch it. Leaving early cancels a turn that this call made."""
+        check_may_wait(self._registry, self._key)
+        run, is_own = await self._begin(text, options)
+        if not is_own:
+            yield Turn(self._registry, run)
+            return
+        run.holds_up = held_up.get()
         try:
             yield await self._accepted(run)
         finally:
@@ -59,29 +73,54 @@ class Session:
 
     async def start(self, text: str, **options: Unpack[TurnOptions]) -> Turn:
         """Start a turn that outlives its caller. Its question is stored when this returns."""
-        return await self._accepted(await self._begin(text, options))
+        run, _ = await self._begin(text, options)
+        return await self._accepted(run)
 
-    async def _begin(self, text: str, options: TurnOptions) -> TurnRun:
-        request = TurnRequest.parse(text, options, self._registry.limits)
+    async def _begin(self, text: str, options: TurnOptions) -> tuple[TurnRun, bool]:
+        registry = self._registry
+        request = TurnRequest.parse(text, options, registry.limits)
         await checkpoint_if_cancelled()
-        return self._registry.begin(self._key, request)
+        try:
+            return registry.begin(self._key, request), True
+        except OverloadedError:
+            # Joining takes no room.
+            if run := registry.find_open(self._key, request):
+                return run, False
+            raise
 
     async def _accepted(self, run: TurnRun) -> Turn:
-        await run.acceptance.wait()
-        return Turn(self._registry, run)
+        outcome = await run.acceptance.settled()
+        if run.accepted:
+            return Turn(self._registry, run)
+        await run.wait_for_end()  # So that its room is free when the caller tries again.
+        if outcome.error is not None:
+            raise outcome.error
+        # The request is a repeat.
+        turn = outcome.session and await self._attach(outcome.session, outcome.result.number)
+        if turn is None:
+            raise endings.deleted()
+        return turn
+
+    async def _attach(self, session: SessionRecord, number: int) -> Turn | None:
+        registry = self._registry
+        for stored in await registry.storage.turns(session.id, number, number):
+            run = registry.runs.get(stored.record.claim) if stored.record.claim else None
+            return Turn(
+                registry, run if run and run.accepted else Replay(registry, session, stored)
+            )
+        return None
 
     async def turn(self, number: int) -> Turn:
         """Attach to a turn, open or ended, whichever process runs it."""
         if type(number) is not int:
             raise InvalidInputError(f"A turn's number is an int, not {type(number).__name__}.")
-        registry = self._registry
-        session = await registry.storage.session(self._key)
-        if session is not None and 0 < number <= session.last_turn:
-            for stored in await registry.storage.turns(session.id, number, number):
-                run = registry.runs.get(stored.record.claim) if stored.record.claim else None
-                if run is not None and run.accepted:
-                    return Turn(registry, run)
-                return Turn(registry, Replay(registry, session, stored))
+        session = await self._registry.storage.session(self._key)
+        if (
+            session
+            and 0 < number <= session.last_turn
+            and (turn := await self._attach(session, number))
+        ):
+            return turn
         raise NotFoundError(f"The session has no turn {number}.")
 
     async def history(self, limit: int | None = None, before: int | None = None) -> list[Message]:

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 
 import anyio
 
+from runtime.sessions.deadlock import check_may_wait
 from runtime.sessions.readers import EventReader, Feed, TextReader
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.replay import Replay
@@ -34,14 +35,17 @@ class ReplyStream:
         self._registry = registry
         self._feed = feed
 
+    def _check_may_wait(self) -> None:
+        self._registry.check_thread()
+
     def text(self) -> AsyncIterator[str]:
         """Give the reply's text in pieces. At the end, raise whatever `result` would."""
-        self._registry.check_thread()
+        self._check_may_wait()
         return TextReader(self._feed)
 
     def events(self, after: Position | str | None = None) -> AsyncIterator[Event]:
         """Give the events past the position `after`. The last is an `EndEvent`, even on failure."""
-        self._registry.check_thread()
+        self._check_may_wait()
         if after is None:
             return EventReader(self._feed, Position())
         if not isinstance(after, Position):
@@ -55,7 +59,7 @@ class ReplyStream:
 
     async def result(self) -> Reply:
         """Wait for the whole reply. Cancelling this wait cancels nothing else."""
-        self._registry.check_thread()
+        self._check_may_wait()
         await self._feed.wait_for_end()
         end = self._feed.log.end
         assert end is not None
@@ -72,6 +76,11 @@ class Turn(ReplyStream):
 
     def __repr__(self) -> str:
         return f"<Turn {self.number}, {self.status}>"
+
+    def _check_may_wait(self) -> None:
+        super()._check_may_wait()
+        if self._feed.log.end is None:
+            check_may_wait(self._registry, self._feed.session.key, self.number)
 
     @property
     def number(self) -> int:

@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from runtime.storage.ledger import Ledger
 from runtime.values.errors import SessionRuntimeError, StorageError
 from runtime.values.keys import SessionKey
+from runtime.values.messages import Usage
 from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, TurnRecord
 
 T = TypeVar("T")
@@ -26,7 +27,7 @@ class Write(ABC, Generic[T]):
 
     @abstractmethod
     def apply(self, ledger: Ledger) -> T:
-        """Change the ledger, or refuse by raising before changing anything."""
+        """Change the ledger, or refuse by raising while the ledger is consistent."""
 
 
 class Outcome(NamedTuple):
@@ -94,6 +95,10 @@ class Storage(ABC):
 
     @abstractmethod
     async def scan(self, scan: Scan) -> list[SessionRecord]: ...
+
+    @abstractmethod
+    async def usage(self, owner: tuple[str, ...]) -> Usage:
+        """Total the usage of the sessions whose keys begin with the parts in `owner`."""
 
     @abstractmethod
     async def recent_sessions(

@@ -39,6 +39,10 @@ class Receipt(Generic[T]):
             self.outcome = outcome
             self._done.set()
 
+    async def settled(self) -> Outcome:
+        await self._done.wait()
+        return self.outcome
+
     async def wait(self) -> T:
         await self._done.wait()
         if self.outcome.error is not None:

@@ -11,6 +11,7 @@ from anyio.lowlevel import checkpoint
 from runtime.storage.base import Outcome, Scan, Storage, Write, apply_all
 from runtime.storage.ledger import Ledger, Slot
 from runtime.values.keys import SessionKey
+from runtime.values.messages import Usage
 from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Summary
 
 
@@ -103,6 +104,11 @@ class MemoryStorage(Storage):
         await checkpoint()
         found = (each.record for each in self._by_key.values() if scan.matches(each.record))
         return heapq.nsmallest(scan.limit, found, key=lambda record: record.key)
+
+    async def usage(self, owner: tuple[str, ...]) -> Usage:
+        await checkpoint()
+        records = filter(Scan(owner).matches, (each.record for each in self._by_key.values()))
+        return sum((record.usage for record in records), Usage())
 
     async def recent_sessions(
         self, scope: tuple[str, str, str], limit: int | None, offset: int

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 
 from runtime.values.keys import SessionKey
-from runtime.values.messages import PromptMessage, TurnStatus
+from runtime.values.messages import PromptMessage, TurnStatus, Usage
 from runtime.values.records import Claim, MessageRecord, SessionRecord, Summary, TurnRecord
 
 
@@ -71,6 +71,12 @@ class Ledger:
         row = MessageRecord(turn.number, turn.size, turn.attempt, at, content, metadata)
         self.messages.append(row)
         return self.put(turn._replace(size=turn.size + 1))
+
+    def spend(self, turn: TurnRecord, usage: Usage) -> TurnRecord:
+        """Add `usage` to the session's total, and return `turn` with it added."""
+        assert self.session is not None
+        self.session = self.session._replace(usage=self.session.usage + usage)
+        return turn._replace(usage=turn.usage + usage)
 
     def advance(self, at: int) -> SessionRecord:
         """After turns have changed: let the first open one run, and update the session's row."""

@@ -6,51 +6,14 @@ from dataclasses import dataclass
 
 from runtime.storage.base import Write
 from runtime.storage.ledger import Ledger
-from runtime.values.errors import NotFoundError, SessionBusyError
+from runtime.values.errors import NotFoundError
 from runtime.values.message_lists import NewMessage
 from runtime.values.messages import NO_USAGE, PromptMessage, Role, TurnStatus, Usage
 from runtime.values.records import Claim, Failure, TurnRecord
 
 
-def session_busy(limit: int) -> SessionBusyError:
-    return SessionBusyError(
-        f"The session already has {limit} open turns. "
-        "Wait for one to end, or raise Limits.max_pending_per_session."
-    )
-
-
 def fingerprint(question: PromptMessage) -> bytes:
     return hashlib.blake2b(question.text.encode(), digest_size=16).digest()
-
-
-def is_saved_question(turn: TurnRecord) -> bool:
-    return turn.attempt == 0 and turn.size == 1
-
-
-@dataclass(frozen=True, slots=True)
-class Accept(Write[TurnRecord]):
-    """Store a question as the session's next turn."""
-
-    claim: Claim
-    question: PromptMessage
-    metadata: str | None
-    max_open: int
-    at: int
-
-    def apply(self, ledger: Ledger) -> TurnRecord:
-        if len(ledger.open_turns()) >= self.max_open:
-            raise session_busy(self.max_open)
-        last = ledger.last_turn()
-        if last and is_saved_question(last) and last.fingerprint == fingerprint(self.question):
-            # Gate 4: a front end saved this question beforehand, so the turn adopts it.
-            ledger.revise()
-            turn = ledger.put(last._replace(metadata=self.metadata))
-        else:
-            turn = TurnRecord(ledger.ensure_session(self.at).last_turn + 1, TurnStatus.QUEUED, 1)
-            turn = ledger.add(turn, self.question, self.at, self.metadata)
-        ledger.put(turn._replace(status=TurnStatus.QUEUED, attempt=1, claim=self.claim))
-        ledger.advance(self.at)
-        return ledger.turns[turn.number]
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +45,20 @@ class Append(Write[None]):
 
 
 @dataclass(frozen=True, slots=True)
+class AddStep(Write[TurnRecord | None]):
+    """Add a tool call or result to the turn that has `claim`, or return None if none has it."""
+
+    claim: Claim
+    message: PromptMessage
+    usage: Usage
+    at: int
+
+    def apply(self, ledger: Ledger) -> TurnRecord | None:
+        turn = ledger.claimed(self.claim)
+        return turn and ledger.add(ledger.spend(turn, self.usage), self.message, self.at)
+
+
+@dataclass(frozen=True, slots=True)
 class End(Write[TurnRecord | None]):
     """End the turn that has `claim`. If none has it any longer, change nothing and return None."""
 
@@ -100,18 +77,16 @@ class End(Write[TurnRecord | None]):
         if self.message is not None:
             turn = ledger.add(turn, self.message, self.at)
         turn = ledger.put(
-            turn._replace(
+            ledger.spend(turn, self.usage)._replace(
                 status=self.status,
                 claim=None,
                 cancel_requested=False,
                 refused=turn.refused or (self.failure is not None and self.failure.is_refusal),
                 finish_reason=self.finish_reason,
                 failure=self.failure,
-                usage=turn.usage + self.usage,
             )
         )
-        session = ledger.advance(self.at)
-        ledger.session = session._replace(usage=session.usage + self.usage)
+        ledger.advance(self.at)
         return turn
 
 

@@ -10,7 +10,6 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
-from runtime.values.errors import InvalidInputError
 from runtime.values.limits import RateLimit
 from runtime.values.messages import PromptMessage, Usage
 
@@ -126,8 +125,3 @@ class Model(Protocol):
 
     async def run(self, call: LlmCall, connections: Connections, sink: Sink) -> Completion:
         """Make one attempt. A failure, or a reply with no text and no call, is a `ModelError`."""
-
-
-def check_model(model: object) -> None:
-    if not (hasattr(model, "render") and hasattr(model, "run")):
-        raise InvalidInputError("model must be a model object, such as OpenAIChat('name').")

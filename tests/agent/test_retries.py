@@ -1,10 +1,10 @@
 import anyio
 import pytest
 
-from runtime import Agent, Limits, ModelError, open_runtime
+from runtime import Agent, Limits, ModelError, Tool, open_runtime
 from runtime.agent.retry import retry_delay
 from runtime.testing import ScriptedModel
-from tests.kit import session
+from tests.kit import call, session
 
 
 def down(**options):
@@ -49,3 +49,13 @@ async def test_429s_use_up_the_retries_when_no_call_gets_through(autojump_clock)
             await session(rt).send("q")
         assert anyio.current_time() >= 10
     assert len(model.prompts) == 3
+
+
+@pytest.mark.trio
+async def test_a_tool_past_its_time_limit_is_reported_and_not_run_again(autojump_clock):
+    model = ScriptedModel([call("hang"), "ok"])
+    agent = Agent(model, tools=[Tool(anyio.sleep_forever, name="hang", timeout=5)])
+    async with open_runtime(agent, storage="memory://") as rt:
+        await session(rt).send("q")
+        assert anyio.current_time() == 5
+    assert "timed out after 5 s" in model.prompts[1].messages[-1].text

@@ -13,7 +13,8 @@ from runtime import (
     TurnCancelledError,
     open_runtime,
 )
-from runtime.storage.writes import Accept, End
+from runtime.storage.accept import Accept
+from runtime.storage.writes import End
 from runtime.testing import ScriptedModel
 from tests.kit import FlakyStorage, first_piece, once, session, statuses, texts
 

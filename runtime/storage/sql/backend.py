@@ -15,6 +15,7 @@ from runtime.storage.sql.database import Database
 from runtime.storage.sql.migrations import migrate
 from runtime.values.errors import ClosedError, StorageError
 from runtime.values.keys import SessionKey
+from runtime.values.messages import Usage
 from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn
 
 T = TypeVar("T")
@@ -94,6 +95,9 @@ class SqlStorage(Storage):
 
     async def scan(self, scan: Scan) -> list[SessionRecord]:
         return await self._read(reads.scan, scan)
+
+    async def usage(self, owner: tuple[str, ...]) -> Usage:
+        return await self._read(reads.usage, owner)
 
     async def recent_sessions(
         self, scope: tuple[str, str, str], limit: int | None, offset: int

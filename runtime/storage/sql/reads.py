@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from sqlalchemy import ColumnElement, Connection, bindparam, select
+from sqlalchemy import ColumnElement, Connection, bindparam, func, select
 
 from runtime.storage.base import Scan
 from runtime.storage.encoding import (
@@ -16,6 +16,7 @@ from runtime.storage.encoding import (
 from runtime.storage.ledger import Slot
 from runtime.storage.sql.schema import messages, sessions, summaries, turns
 from runtime.values.keys import SessionKey
+from runtime.values.messages import Usage
 from runtime.values.records import Marks, SessionRecord, StoredTurn, Summary
 
 _SESSION = select(sessions).where(sessions.c.path == bindparam("path"))
@@ -76,6 +77,12 @@ def scan(connection: Connection, scan: Scan) -> list[SessionRecord]:
     if scan.behind:
         query = query.where(sessions.c.cut > sessions.c.latest_summary)
     return [decode_session(row) for row in connection.execute(query)]
+
+
+def usage(connection: Connection, owner: tuple[str, ...]) -> Usage:
+    counts = (sessions.c.input_tokens, sessions.c.output_tokens, sessions.c.cached_tokens)
+    totals = connection.execute(select(*map(func.sum, counts)).where(_owned_by(owner))).one()
+    return Usage(*(int(total or 0) for total in totals))
 
 
 def recent_sessions(
