@@ -1,6 +1,7 @@
 """Models that talk to real servers, and the connections that they borrow."""
 
+from runtime.models.anthropic_messages import AnthropicMessages
 from runtime.models.connections import HttpConnections
 from runtime.models.openai_chat import OpenAIChat
 
-__all__ = ["HttpConnections", "OpenAIChat"]
+__all__ = ["AnthropicMessages", "HttpConnections", "OpenAIChat"]

@@ -12,7 +12,7 @@ from runtime.models.route import Route
 from runtime.models.sse import SseDecoder
 from runtime.models.wire import parse
 from runtime.values.errors import ErrorKind, ModelError
-from runtime.values.model import Connections, Response
+from runtime.values.model import Completion, Connections, Response
 
 _MAX_ERROR_BYTES = 64 * 1024
 _ENVELOPE_BYTES = 64 * 1024
@@ -50,6 +50,9 @@ class Reader(Protocol):
 
     def document(self, body: Any) -> None:
         """Take an answer that came in one piece: parsed JSON, or else its text."""
+
+    def completion(self) -> Completion:
+        """Return the reply, or raise `ModelError` if it is not whole."""
 
 
 class Exchange:

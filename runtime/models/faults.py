@@ -26,27 +26,29 @@ _STATUS_CODES = {
     429: "rate_limit_exceeded rate_limit_error resource_exhausted too_many_requests",
     401: "invalid_api_key authentication_error permission_error unauthenticated permission_denied",
     400: "invalid_request_error invalid_argument not_found_error model_not_found",
+    408: "timeout_error",
 }
 _PHRASES = {
     ErrorKind.CONTEXT_LENGTH: re.compile(
         "maximum context length|maximum model length|range of input length|prompt is too long"
-        "|exceeds? .{0,30}context (size|window|length)|context (size|length) .{0,10}exceeded"
+        "|exceeds? .{0,30}context (size|window|length|limit)|context (size|length) .{0,10}exceeded"
         "|input token count .{0,30}exceeds"
     ),
     ErrorKind.CONTENT_FILTER: re.compile(
         "content management policy|requires moderation|was flagged|content exists risk"
-        "|inappropriate content"
+        "|inappropriate content|content filtering policy"
     ),
     ErrorKind.AUTH: re.compile("api key not valid|pass a valid api key"),
 }
 _NO_MONEY = re.compile(
     "insufficient (balance|credits)|credit balance is too low|free allocated quota"
+    "|reached your specified .{0,20}usage limits"
 )
 _MENDS = {
     ErrorKind.RATE_LIMIT: "Send less, or set the model's rate_limit.",
     ErrorKind.QUOTA: "Check the account's balance and quota.",
     ErrorKind.AUTH: "Check api_key and what it may use.",
-    ErrorKind.CONTEXT_LENGTH: "Shorten the message, or use a smaller window.",
+    ErrorKind.CONTEXT_LENGTH: "Shorten the message, or give the agent a TokenBudget that fits.",
     ErrorKind.CONTENT_FILTER: "The provider's moderation refused the content.",
     ErrorKind.BAD_REQUEST: "Check the model's name, base_url and options.",
 }

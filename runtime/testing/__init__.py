@@ -5,6 +5,7 @@ from runtime.testing.model import ScriptedModel
 from runtime.testing.script import Thought
 from runtime.testing.server import ScriptedServer
 from runtime.testing.strict import prompt_faults
+from runtime.values.messages import ToolCall
 
 __all__ = [
     "Cut",
@@ -15,5 +16,6 @@ __all__ = [
     "ScriptedServer",
     "Stall",
     "Thought",
+    "ToolCall",
     "prompt_faults",
 ]

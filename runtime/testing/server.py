@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server on loopback that plays a script."""
+"""A server on loopback that plays a script, in OpenAI's format and in Anthropic's."""
 
 import json
 from collections.abc import Mapping
@@ -12,10 +12,11 @@ from anyio.abc import SocketAttribute, SocketStream
 
 from runtime.testing import wire
 from runtime.testing.answer import Answer, Ended
+from runtime.testing.anthropic import MessagesDialect
 from runtime.testing.faults import PlainJson
+from runtime.testing.openai import ChatDialect
 from runtime.testing.script import Player, Script
-from runtime.testing.strict import prompt_faults
-from runtime.values.errors import ClosedError, ModelError
+from runtime.values.errors import ClosedError
 
 _HUNG_UP = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError)
 
@@ -106,7 +107,7 @@ class ScriptedServer(Player):
             self.requests.append(request)
         self.open_streams += 1
         try:
-            await self._answer(request, Answer(stream))
+            await self._answer(request, stream)
         except _HUNG_UP:
             connection.cancel()
         finally:
@@ -115,18 +116,24 @@ class ScriptedServer(Player):
         if request.headers.get("connection", "").lower() == "close":
             connection.cancel()
 
-    async def _answer(self, request: Request, answer: Answer) -> None:
-        if request.method != "POST" or not request.path.endswith("/chat/completions"):
-            return await answer.fail(wire.refusal(404, "Only POST /chat/completions is served."))
-        if self._api_key and request.headers.get("authorization") != f"Bearer {self._api_key}":
-            return await answer.fail(wire.refusal(401, "Wrong API key.", "invalid_api_key"))
+    async def _answer(self, request: Request, stream: SocketStream) -> None:
+        is_messages = request.path.endswith("/v1/messages")
+        dialect: wire.Dialect = (MessagesDialect if is_messages else ChatDialect)(request.body)
+        answer = Answer(stream, dialect)
+        is_served = is_messages or request.path.endswith("/chat/completions")
+        if request.method != "POST" or not is_served:
+            served = "Only POST /v1/chat/completions and /v1/messages are served."
+            return await answer.refuse(wire.refusal(404, served))
+        if self._api_key and not dialect.has_key(request.headers, self._api_key):
+            return await answer.refuse(wire.refusal(401, "Wrong API key.", "invalid_api_key"))
         try:
-            prompt = wire.read_prompt(request.body)
+            prompt = dialect.read(self._strict)
         except ValueError as error:
-            return await answer.fail(wire.refusal(400, str(error)))
+            return await answer.refuse(wire.refusal(400, str(error)))
+        except (AttributeError, LookupError, TypeError) as error:
+            reason = f"The body is not a chat request: {error!r}."
+            return await answer.refuse(wire.refusal(400, reason))
         try:
-            if self._strict and (faults := prompt_faults(prompt)):
-                raise ModelError(" ".join(faults), kind="bad_request")
             parts = await self._begin(prompt)
             answer.plain = not request.body.get("stream") or PlainJson in map(type, parts)
             await self._play(parts, answer.emit)
@@ -135,7 +142,7 @@ class ScriptedServer(Player):
         except _HUNG_UP:
             raise
         except Exception as error:
-            await answer.fail(wire.as_http_error(error))
+            await answer.refuse(wire.as_http_error(error))
         else:
             await answer.finish(prompt)
 

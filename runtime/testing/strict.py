@@ -30,13 +30,13 @@ def prompt_faults(prompt: Prompt) -> list[str]:
         faults += [
             f"The arguments of call {call.id!r} are not a JSON object."
             for call in message.tool_calls
-            if not _is_json_object(call.arguments)
+            if not is_json_object(call.arguments)
         ]
         previous = message.role
     return faults + [f"Call {call_id!r} has no result." for call_id in awaited]
 
 
-def _is_json_object(text: str) -> bool:
+def is_json_object(text: str) -> bool:
     try:
         return isinstance(json.loads(text), dict)
     except (ValueError, RecursionError):

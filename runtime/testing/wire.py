@@ -1,22 +1,19 @@
-"""The server's side of the chat completions format, as bytes. No I/O."""
+"""The server's side of HTTP and of event streams, as bytes. No I/O."""
 
 import json
 from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol
 
 from runtime.testing.faults import HttpError
-from runtime.testing.script import Output, Thought
+from runtime.testing.script import Output
 from runtime.values.errors import ErrorKind, ModelError
-from runtime.values.messages import PromptMessage, Role, ToolCall
-from runtime.values.model import Completion, Prompt, ToolSpec
+from runtime.values.model import Completion, Prompt
 
 STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 )
 STREAM_END = b"0\r\n\r\n"
 
-_IDENTITY = {"id": "chatcmpl-scripted", "created": 0, "model": "scripted"}
 _ERRORS = {
     ErrorKind.RATE_LIMIT: (429, "rate_limit_exceeded"),
     ErrorKind.QUOTA: (429, "insufficient_quota"),
@@ -30,33 +27,24 @@ _ERRORS = {
 }
 
 
-def read_prompt(body: Any) -> Prompt:
-    """Raises ValueError if `body` is no chat request."""
-    try:
-        tools = [tool["function"] for tool in body.get("tools") or ()]
-        return Prompt(
-            tuple(map(_read_message, body["messages"])),
-            tuple(
-                ToolSpec(tool["name"], tool.get("description", ""), tool.get("parameters", {}))
-                for tool in tools
-            ),
-        )
-    except (AttributeError, KeyError, TypeError) as error:
-        raise ValueError(f"The body is not a chat request: {error!r}.") from None
+class Dialect(Protocol):
+    """One provider's format, for one request."""
 
+    def has_key(self, headers: Mapping[str, str], key: str) -> bool: ...
 
-def _read_message(message: Any) -> PromptMessage:
-    content = message.get("content") or ""
-    return PromptMessage(
-        Role(message["role"]),
-        content if isinstance(content, str) else "".join(part["text"] for part in content),
-        tuple(
-            ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"])
-            for call in message.get("tool_calls") or ()
-        ),
-        message.get("tool_call_id"),
-        reasoning=message.get("reasoning_content") or "",
-    )
+    def read(self, strict: bool) -> Prompt:
+        """Raises ValueError to refuse the request, and a lookup's error if it is malformed."""
+
+    def piece(self, part: Output) -> bytes: ...
+
+    def finish(self, completion: Completion) -> bytes: ...
+
+    def whole(self, completion: Completion) -> bytes: ...
+
+    def refusal(self, error: HttpError) -> HttpError:
+        """Put one of the server's own errors in this provider's form."""
+
+    def error_event(self, body: bytes) -> bytes: ...
 
 
 def refusal(status: int, message: str, code: str = "invalid_request_error") -> HttpError:
@@ -73,10 +61,10 @@ def as_http_error(error: Exception) -> HttpError:
 
 def error_body(error: HttpError) -> bytes:
     if error.body is None:
-        return _json({"error": {"message": f"Scripted HTTP {error.status}."}})
+        return to_json({"error": {"message": f"Scripted HTTP {error.status}."}})
     if isinstance(error.body, str):
         return error.body.encode()
-    return error.body if isinstance(error.body, bytes) else _json(dict(error.body))
+    return error.body if isinstance(error.body, bytes) else to_json(dict(error.body))
 
 
 def response(status: int, body: bytes, headers: Mapping[str, str]) -> bytes:
@@ -93,53 +81,10 @@ def chunk(data: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(data), data)
 
 
-def event(data: bytes) -> bytes:
-    return chunk(b"".join(b"data: %b\n" % line for line in data.splitlines()) + b"\n")
+def event(data: bytes, name: str = "") -> bytes:
+    head = f"event: {name}\n".encode() if name else b""
+    return chunk(head + b"".join(b"data: %b\n" % line for line in data.splitlines()) + b"\n")
 
 
-@lru_cache(maxsize=256)  # A load run repeats a few pieces, and so encodes each once.
-def delta(part: Output, call_index: int) -> bytes:
-    fields: dict[str, Any]
-    if isinstance(part, ToolCall):
-        fields = {"tool_calls": [{"index": call_index, **_call(part)}]}
-    else:
-        fields = (
-            {"reasoning_content": part.text} if isinstance(part, Thought) else {"content": part}
-        )
-    return _stream_event(choices=[{"index": 0, "delta": fields, "finish_reason": None}])
-
-
-def finish(completion: Completion) -> bytes:
-    choice = {"index": 0, "delta": {}, "finish_reason": completion.finish_reason}
-    usage = _stream_event(choices=[], usage=_usage(completion))
-    return _stream_event(choices=[choice]) + usage + event(b"[DONE]") + STREAM_END
-
-
-def whole(completion: Completion) -> bytes:
-    said = completion.message
-    message: dict[str, Any] = {"role": "assistant", "content": said.text or None}
-    if said.reasoning:
-        message["reasoning_content"] = said.reasoning
-    if said.tool_calls:
-        message["tool_calls"] = [_call(call) for call in said.tool_calls]
-    choice = {"index": 0, "message": message, "finish_reason": completion.finish_reason}
-    fields = {"object": "chat.completion", "choices": [choice], "usage": _usage(completion)}
-    return response(200, _json(_IDENTITY | fields), {})
-
-
-def _stream_event(**fields: Any) -> bytes:
-    return event(_json({**_IDENTITY, "object": "chat.completion.chunk", **fields}))
-
-
-def _call(call: ToolCall) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": function}
-
-
-def _usage(completion: Completion) -> dict[str, int]:
-    asked, said = completion.usage.input_tokens, completion.usage.output_tokens
-    return {"prompt_tokens": asked, "completion_tokens": said, "total_tokens": asked + said}
-
-
-def _json(value: Any) -> bytes:
+def to_json(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()

@@ -255,3 +255,14 @@ def test_no_proxy_matches_domains_ports_and_networks(monkeypatch, entry, host, i
     monkeypatch.setenv("HTTP_PROXY", "proxy.test:3128")
     monkeypatch.setenv("NO_PROXY", entry)
     assert (Proxies().choose("http", host, 80) is None) == is_direct
+
+
+async def test_giving_a_connection_back_closes_the_idle_ones_that_expired(connections):
+    def answer_and_hang_up(peer):
+        peer.sendall(response())
+
+    with RawServer(answer_and_hang_up) as gone, RawServer() as other:
+        await ask(connections, gone.model)
+        await gone.all_closed()
+        await ask(connections, other.model)
+        assert connections.idle == 1

@@ -132,3 +132,14 @@ def test_a_tool_round_is_rendered_with_valid_arguments(written, replayed):
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "content": "done", "tool_call_id": "c"},
     ]
+
+
+@pytest.mark.parametrize(
+    ("host", "length"), [("api.openai.com", 9), ("api.mistral.ai", 9), ("127.0.0.1", 41)]
+)
+def test_a_call_id_is_replaced_only_where_it_would_be_refused(host, length):
+    call = PromptMessage(Role.ASSISTANT, "", (ToolCall("c" * 41, "f", "{}"),))
+    prompt = Prompt((call, PromptMessage(Role.TOOL, "done", tool_call_id="c" * 41)))
+    asked, result = body(OpenAIChat("m", base_url=f"https://{host}/v1"), prompt)["messages"]
+    assert asked["tool_calls"][0]["id"] == result["tool_call_id"]
+    assert len(result["tool_call_id"]) == length

@@ -1,14 +1,15 @@
 """Read a Chat Completions answer, streamed or whole, with no I/O."""
 
+from dataclasses import replace
 from typing import Any
 
-from runtime.models.draft import Draft
+from runtime.models.calls import Calls, MalformedError, keep, to_text
 from runtime.models.exchange import ReportedError
-from runtime.models.openai.calls import Calls, MalformedError, keep
+from runtime.models.reading import Reading, token_count
 from runtime.models.route import Route
 from runtime.models.wire import parse
 from runtime.values.errors import ErrorKind, ModelError
-from runtime.values.messages import NO_USAGE, PromptMessage, Role, Usage
+from runtime.values.messages import NO_USAGE, Usage
 from runtime.values.model import Completion, Sink
 
 _FAILED_FINISHES = {
@@ -21,21 +22,11 @@ _FAILED_FINISHES = {
     "abort": ErrorKind.UNAVAILABLE,
     "error": ErrorKind.UNAVAILABLE,
 }
-_CAPPED_FINISHES = ("length", "model_length", "max_tokens")
-_MAX_TOKEN_COUNT = 2**31
 
 
-class ChatReader:
-    """`author` marks what only the same model may be sent again."""
-
+class ChatReader(Reading):
     def __init__(self, sink: Sink, route: Route, author: str) -> None:
-        self.is_whole = False
-        self.is_over = False
-        self._route = route
-        self._author = author
-        self._draft = Draft(sink)
-        self._calls = Calls(self._draft.allowance)
-        self._finish_reason = ""
+        super().__init__(sink, route, author)
         self._usage = NO_USAGE
         self._reasoning_field = ""
         self._extra_content: Any = None
@@ -59,38 +50,16 @@ class ChatReader:
         self.is_whole = self.is_over = True
 
     def completion(self) -> Completion:
-        if not self.is_whole:
-            raise self._failure("ended its answer before the reply was finished")
-        is_capped = self._finish_reason in _CAPPED_FINISHES
-        if is_capped:
-            self._calls.drop_unfinished(empty_too=True)
-        elif not self._finish_reason and self._calls.drop_unfinished(empty_too=False):
-            raise self._failure("ended its answer in the middle of a tool call")
-        try:
-            calls, extras = self._calls.finish()
-        except MalformedError:
-            raise self._failure("sent a tool call with no name") from None
-        reasoning, text = self._draft.reasoning.finish(), self._draft.text.finish()
-        if not calls and not text.strip():
-            if is_capped:
-                raise self._failure("hit the output cap before any reply. Raise max_tokens", False)
-            raise self._failure("sent an empty reply")
-
+        message, extras = self._conclude()
         replay = {
-            "reasoning_field": calls and reasoning and self._reasoning_field,
+            "reasoning_field": message.tool_calls and message.reasoning and self._reasoning_field,
             "extra_content": self._extra_content,
             "calls": extras,
         }
         replay = {name: value for name, value in replay.items() if value}
-        message = PromptMessage(
-            Role.ASSISTANT,
-            text,
-            tool_calls=calls,
-            reasoning=reasoning,
-            opaque={"author": self._author, **replay} if replay else None,
-        )
-        finish_reason = self._finish_reason or ("tool_calls" if calls else "stop")
-        return Completion(message, finish_reason, self._usage)
+        if replay:
+            message = replace(message, opaque={"author": self._author, **replay})
+        return Completion(message, self._finish_reason, self._usage)
 
     def _take(self, chunk: dict[str, Any], part: str) -> bool:
         choices = chunk.get("choices")
@@ -144,7 +113,7 @@ class ChatReader:
             if not isinstance(fragments, list):
                 raise MalformedError
             for position, fragment in enumerate(fragments):
-                self._calls.add(fragment, position if is_whole else None)
+                _add_call(self._calls, fragment, position if is_whole else None)
         if (extra := delta.get("extra_content")) and extra != self._extra_content:
             self._extra_content = keep(extra, self._draft.allowance)
 
@@ -160,16 +129,30 @@ class ChatReader:
     def _take_usage(self, usage: Any) -> None:
         cached = isinstance(usage, dict) and usage.get("prompt_tokens_details")
         self._usage = Usage(
-            _count(usage, "prompt_tokens") or self._usage.input_tokens,
-            _count(usage, "completion_tokens") or self._usage.output_tokens,
-            _count(cached, "cached_tokens")
-            or _count(usage, "prompt_cache_hit_tokens")
+            token_count(usage, "prompt_tokens") or self._usage.input_tokens,
+            token_count(usage, "completion_tokens") or self._usage.output_tokens,
+            token_count(cached, "cached_tokens")
+            or token_count(usage, "prompt_cache_hit_tokens")
             or self._usage.cached_tokens,
         )
 
-    def _failure(self, what: str, retryable: bool = True) -> ModelError:
-        message = f"{self._route.base_url} {what}."
-        return ModelError(message, kind=ErrorKind.INCOMPLETE, retryable=retryable)
+
+def _add_call(calls: Calls, fragment: Any, position: int | None) -> None:
+    """`position` is given for a call that came whole, and overrides its index."""
+    if not isinstance(fragment, dict):
+        raise MalformedError
+    function = fragment.get("function") or {}
+    if not isinstance(function, dict):
+        raise MalformedError
+    index = fragment.get("index") if position is None else position
+    id_, name = fragment.get("id") or "", function.get("name") or ""
+    id_ = str(id_) if isinstance(id_, int) else id_
+    arguments = function.get("arguments")
+    if not isinstance(arguments, str):
+        arguments = "" if arguments is None else to_text(arguments)
+    if not (isinstance(id_, str) and isinstance(name, str) and isinstance(index, int | None)):
+        raise MalformedError
+    calls.add(index, id_, name, arguments, fragment.get("extra_content"))
 
 
 def _pieces(content: Any, *, is_thought: bool = False) -> list[tuple[str, bool]]:
@@ -193,9 +176,3 @@ def _is_flat_error(chunk: dict[str, Any]) -> bool:
     return "error" in (chunk.get("object"), chunk.get("type")) or bool(
         chunk.get("code") and (chunk.get("message") or chunk.get("msg"))
     )
-
-
-def _count(counts: Any, name: str) -> int:
-    """A wrong count is not worth a good reply."""
-    count = counts.get(name) if isinstance(counts, dict) else None
-    return int(count) if isinstance(count, int | float) and 0 <= count < _MAX_TOKEN_COUNT else 0

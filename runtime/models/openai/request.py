@@ -1,15 +1,20 @@
 """Render a Chat Completions request. The same prompt always gives the same bytes."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from runtime.models.wire import dump, is_object
+from runtime.models.history import portable
+from runtime.models.wire import dump
 from runtime.values.messages import PromptMessage, Role, ToolCall
 from runtime.values.model import Prompt, ToolSpec
 
 _CAP_FIELDS = ("max_tokens", "max_completion_tokens")
 # Their reasoning models refuse max_tokens. Several other servers know nothing else.
 _NEW_CAP_HOSTS = (".api.openai.com", ".openai.azure.com", ".cognitiveservices.azure.com")
+_ANY_ID = re.compile(".+", re.DOTALL)  # Some servers keep state in an id, so it stays if it can.
+_OPENAI_ID = re.compile(".{1,40}")
+_MISTRAL_ID = re.compile("[a-zA-Z0-9]{9}")
 
 
 def fixed_fields(
@@ -25,7 +30,7 @@ def fixed_fields(
     return {name: value for name, value in {**fields, **extra_body}.items() if value is not None}
 
 
-def render(prompt: Prompt, fields: Mapping[str, Any], author: str) -> str:
+def render(prompt: Prompt, fields: Mapping[str, Any], author: str, host: str) -> str:
     body = dict(fields)
     if prompt.tools:
         body["tools"] = [*fields.get("tools", ()), *map(_tool, prompt.tools)]
@@ -33,8 +38,15 @@ def render(prompt: Prompt, fields: Mapping[str, Any], author: str) -> str:
         # Servers refuse these where there is no tool, as in a call that writes a summary.
         body.pop("tool_choice", None)
         body.pop("parallel_tool_calls", None)
-    body["messages"] = [_message(message, author) for message in prompt.messages]
+    pairs = zip(prompt.messages, portable(prompt.messages, _id_form(host)), strict=True)
+    body["messages"] = [_message(message, written, author) for written, message in pairs]
     return dump(body)
+
+
+def _id_form(host: str) -> re.Pattern[str]:
+    if f".{host}".endswith(_NEW_CAP_HOSTS):
+        return _OPENAI_ID
+    return _MISTRAL_ID if host.endswith(".mistral.ai") else _ANY_ID
 
 
 def _tool(tool: ToolSpec) -> dict[str, Any]:
@@ -48,14 +60,15 @@ def _tool(tool: ToolSpec) -> dict[str, Any]:
     }
 
 
-def _message(message: PromptMessage, author: str) -> dict[str, Any]:
+def _message(message: PromptMessage, written: PromptMessage, author: str) -> dict[str, Any]:
     wire: dict[str, Any] = {"role": message.role, "content": message.text}
     if message.role == Role.TOOL:
         wire["tool_call_id"] = message.tool_call_id
     own = message.opaque if message.opaque and message.opaque.get("author") == author else {}
     if message.tool_calls:
         wire["content"] = message.text or None
-        wire["tool_calls"] = [_call(call, own.get("calls", {})) for call in message.tool_calls]
+        extras = (own.get("calls", {}).get(call.id) for call in written.tool_calls)
+        wire["tool_calls"] = list(map(_call, message.tool_calls, extras))
         if message.reasoning and "reasoning_field" in own:
             wire[own["reasoning_field"]] = message.reasoning
     if "extra_content" in own:
@@ -63,14 +76,9 @@ def _message(message: PromptMessage, author: str) -> dict[str, Any]:
     return wire
 
 
-def _call(call: ToolCall, extras: Mapping[str, Any]) -> dict[str, Any]:
-    # Servers parse replayed arguments, and would refuse every later turn for one bad call.
-    arguments = call.arguments if is_object(call.arguments) else "{}"
-    wire = {
-        "id": call.id,
-        "type": "function",
-        "function": {"name": call.name, "arguments": arguments},
-    }
-    if call.id in extras:
-        wire["extra_content"] = extras[call.id]
+def _call(call: ToolCall, extra_content: Any) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    wire = {"id": call.id, "type": "function", "function": function}
+    if extra_content:
+        wire["extra_content"] = extra_content
     return wire

@@ -42,22 +42,9 @@ class Calls:
     def __bool__(self) -> bool:
         return bool(self._calls)
 
-    def add(self, fragment: Any, position: int | None = None) -> None:
-        """`position` is given for a call that came whole, and overrides its index."""
-        if not isinstance(fragment, dict):
-            raise MalformedError
-        function = fragment.get("function") or {}
-        if not isinstance(function, dict):
-            raise MalformedError
-        index = fragment.get("index") if position is None else position
-        id_, name = fragment.get("id") or "", function.get("name") or ""
-        id_ = str(id_) if isinstance(id_, int) else id_
-        arguments = function.get("arguments")
-        if not isinstance(arguments, str):
-            arguments = "" if arguments is None else _to_text(arguments)
-        if not (isinstance(id_, str) and isinstance(name, str) and isinstance(index, int | None)):
-            raise MalformedError
-        extra_content = fragment.get("extra_content")
+    def add(
+        self, index: int | None, id_: str, name: str, arguments: str, extra_content: Any = None
+    ) -> None:
         if not (id_ or name or arguments or extra_content):
             return
 
@@ -115,12 +102,12 @@ class Calls:
 
 def keep(value: Any, allowance: Allowance) -> Any:
     """Return `value` as JSON that can be stored and sent again, and count its size."""
-    text = _to_text(value)
+    text = to_text(value)
     allowance.spend(utf8_size(text))
     return parse(text)
 
 
-def _to_text(value: Any) -> str:
+def to_text(value: Any) -> str:
     try:
         return dump(value)
     except (ValueError, RecursionError):

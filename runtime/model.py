@@ -1,0 +1,30 @@
+"""The names needed to write a model of one's own. docs/testing.md shows one."""
+
+from runtime.values.messages import PromptMessage, Role, ToolCall, Usage
+from runtime.values.model import (
+    Completion,
+    Connections,
+    Endpoint,
+    LlmCall,
+    Model,
+    Prompt,
+    Response,
+    Sink,
+    ToolSpec,
+)
+
+__all__ = [
+    "Completion",
+    "Connections",
+    "Endpoint",
+    "LlmCall",
+    "Model",
+    "Prompt",
+    "PromptMessage",
+    "Response",
+    "Role",
+    "Sink",
+    "ToolCall",
+    "ToolSpec",
+    "Usage",
+]

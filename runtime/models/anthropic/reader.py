@@ -1,0 +1,184 @@
+"""Read a Messages answer, streamed or whole, with no I/O."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from runtime.models.anthropic.prefix import Block, Prefix
+from runtime.models.calls import MalformedError, to_text
+from runtime.models.exchange import ReportedError
+from runtime.models.reading import Reading, token_count
+from runtime.models.route import Route
+from runtime.models.wire import parse
+from runtime.values.errors import ErrorKind, ModelError
+from runtime.values.messages import Usage
+from runtime.values.model import Completion, Sink
+from runtime.values.text import mend_surrogates, utf8_size
+
+_FINISHES = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "tool_use": "tool_calls",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+}
+_FAILED_STOPS = {
+    "refusal": ErrorKind.CONTENT_FILTER,
+    "schema_enforcement_failed": ErrorKind.INCOMPLETE,
+}
+_COUNTS = (
+    "input_tokens",
+    "cache_creation_input_tokens",
+    "cache_read_input_tokens",
+    "output_tokens",
+)
+_BLOCK_BYTES = 16  # What a block costs by itself, so that empty ones are bounded too.
+
+
+@dataclass(slots=True)
+class _Block:
+    type: str
+    position: int
+    pieces: list[str] = field(default_factory=list)
+    proof: str = ""  # The signature of a thought, or all of a redacted one.
+
+    def layout(self) -> Block | None:
+        """Return what is kept to send the block again, or None if that cannot be done."""
+        text, proof = mend_surrogates("".join(self.pieces)), mend_surrogates(self.proof)
+        if self.type == "text":
+            return {"type": "text", "length": len(text)}
+        if self.type == "thinking" and proof:
+            return {"type": "thinking", "thinking": text, "signature": proof}
+        if self.type == "redacted_thinking" and proof:
+            return {"type": "redacted_thinking", "data": proof}
+        return {"type": "tool_use"} if self.type == "tool_use" else None
+
+
+class MessagesReader(Reading):
+    """`request` is the text that was sent."""
+
+    def __init__(self, sink: Sink, route: Route, author: str, request: str) -> None:
+        super().__init__(sink, route, author)
+        self._request = request
+        self._blocks: list[_Block] = []
+        self._by_index: dict[int, _Block] = {}
+        self._counts = dict.fromkeys(_COUNTS, 0)
+
+    def event(self, name: str, data: str) -> bool:
+        event = parse(data)
+        if name == "error":
+            raise ReportedError(event)
+        if type(event) is not dict:
+            if name == "ping" or data.strip() in ("", "[DONE]"):
+                return False
+            raise ReportedError(f"a malformed chunk: {data}")
+        kind = event.get("type", name)
+        if kind == "error" or event.get("error"):
+            raise ReportedError(event)
+        before = self._draft.allowance.used, self.is_whole
+        try:
+            self._take(kind, event)
+        except MalformedError:
+            raise self._failure("sent an event that is not Anthropic Messages") from None
+        return (self._draft.allowance.used, self.is_whole) != before
+
+    def document(self, body: Any) -> None:
+        if not isinstance(body, dict) or not isinstance(body.get("content"), list):
+            raise ReportedError(body)
+        try:
+            self._take_message(body)
+        except MalformedError:
+            raise self._failure("sent an answer that is not Anthropic Messages") from None
+        self.is_whole = self.is_over = True
+
+    def completion(self) -> Completion:
+        message, _ = self._conclude()
+        if any(block.proof for block in self._blocks):
+            layout = [block.layout() for block in self._blocks]
+            if all(layout):
+                seal = Prefix(parse(self._request)).seal(message)
+                opaque = {"author": self._author, "seal": seal, "blocks": layout}
+                message = replace(message, opaque=opaque)
+        fresh, written, cached, output = self._counts.values()
+        usage = Usage(fresh + written + cached, output, cached)
+        return Completion(message, self._finish_reason, usage)
+
+    def _take(self, kind: Any, event: dict[str, Any]) -> None:
+        if kind == "content_block_delta":
+            if (block := self._by_index.get(_field(event, "index", int))) is None:
+                raise MalformedError
+            self._extend(block, _field(event, "delta", dict))
+        elif kind == "content_block_start":
+            self._start(_field(event, "index", int), _field(event, "content_block", dict))
+        elif kind == "message_start":
+            self._take_message(_field(event, "message", dict))
+        elif kind == "message_delta":
+            self._take_usage(event.get("usage"))
+            self._take_stop(_field(_field(event, "delta", dict), "stop_reason", str))
+        elif kind == "message_stop":
+            self.is_whole = self.is_over = True
+
+    def _take_message(self, message: dict[str, Any]) -> None:
+        self._take_usage(message.get("usage"))
+        for index, fields in enumerate(_field(message, "content", list)):
+            self._start(index, fields)
+        self._take_stop(_field(message, "stop_reason", str))
+
+    def _start(self, index: int, fields: Any) -> None:
+        block = _Block(_field(fields, "type", str)[:32], len(self._blocks))
+        self._draft.allowance.spend(_BLOCK_BYTES)
+        self._blocks.append(block)
+        self._by_index[index] = block
+        if block.type == "tool_use":
+            if not (name := _field(fields, "name", str)):
+                raise MalformedError
+            arguments = to_text(fields["input"]) if fields.get("input") else ""
+            self._calls.add(block.position, _field(fields, "id", str), name, arguments)
+        self._extend(block, fields)
+
+    def _extend(self, block: _Block, fields: dict[str, Any]) -> None:
+        """A block's start and its deltas name their fields alike."""
+        if block.type in ("text", "thinking"):
+            if piece := _field(fields, block.type, str):
+                (self._draft.text if block.type == "text" else self._draft.reasoning).add(piece)
+                block.pieces.append(piece)
+            proof = _field(fields, "signature", str)
+        elif block.type == "redacted_thinking":
+            proof = _field(fields, "data", str)
+        elif block.type == "tool_use":
+            self._calls.add(block.position, "", "", _field(fields, "partial_json", str))
+            return
+        else:
+            return  # Such as a tool that the provider runs itself.
+        if proof:
+            self._draft.allowance.spend(utf8_size(proof))
+            block.proof = proof
+
+    def _take_stop(self, reason: str) -> None:
+        if not reason:
+            return
+        if not reason.isprintable():
+            raise MalformedError
+        message = f"{self._route.base_url} stopped the reply with stop reason {reason}."
+        if kind := _FAILED_STOPS.get(reason):
+            raise ModelError(message, kind=kind)
+        has_text = any(block.type == "text" and block.pieces for block in self._blocks)
+        if reason == "model_context_window_exceeded" and not has_text:
+            mend = "Give the agent a TokenBudget that fits."
+            raise ModelError(f"{message} {mend}", kind=ErrorKind.CONTEXT_LENGTH)
+        self._finish_reason = _FINISHES.get(reason, reason[:64])
+        self.is_whole = True
+
+    def _take_usage(self, usage: Any) -> None:
+        for name in _COUNTS:
+            self._counts[name] = token_count(usage, name) or self._counts[name]
+
+
+def _field(fields: Any, name: str, kind: type) -> Any:
+    """Return the field, or the empty value of `kind` if it is absent."""
+    if type(fields) is not dict:
+        raise MalformedError
+    if (value := fields.get(name)) is None:
+        return kind()
+    if type(value) is not kind:
+        raise MalformedError
+    return value

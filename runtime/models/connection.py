@@ -1,0 +1,184 @@
+"""One HTTP connection: a bare one of httpcore, the transport under httpx.
+
+It has no cookies and follows no redirect.
+"""
+
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from typing import NamedTuple, Self
+from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
+
+import anyio
+import httpcore
+
+from runtime.models.proxies import PROXY_PORTS
+from runtime.models.sockets import Socket
+from runtime.models.tracing import untraced
+from runtime.values.errors import ErrorKind, ModelError
+
+# Gateways forget a silent connection without a word, and a request on it would hang.
+_KEEPALIVE_SECONDS = 30.0
+_FAULTS = (
+    httpcore.NetworkError,
+    httpcore.ProtocolError,
+    httpcore.ProxyError,
+    httpcore.TimeoutException,
+)
+
+
+class Origin(NamedTuple):
+    scheme: str
+    host: str
+    port: int
+
+
+class _Body:
+    """A request's body. httpcore's own is a generator, which a cancelled write abandons."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._is_sent = False
+
+    def __aiter__(self) -> Self:
+        self._is_sent = False
+        return self
+
+    async def __anext__(self) -> bytes:
+        if self._is_sent:
+            raise StopAsyncIteration
+        self._is_sent = True
+        return self._data
+
+
+class Connection:
+    """One connection, which is also the response that it is now receiving."""
+
+    def __init__(
+        self, origin: Origin, proxy: SplitResult | None, tls: ssl.SSLContext | None
+    ) -> None:
+        self.origin = origin
+        self.socket = Socket()
+        self.status = 0
+        self.headers: Mapping[str, str] = {}
+        self.is_reusable = False
+        self._peer = f"{origin.host}:{origin.port}"
+        if proxy:
+            self._peer += f" through the proxy {proxy.hostname}"
+        self._response: httpcore.Response | None = None
+        self._chunks: AsyncIterator[bytes] | None = None
+        try:
+            self.http = httpcore.AsyncConnectionPool(
+                ssl_context=tls,
+                proxy=_httpcore_proxy(proxy, tls) if proxy else None,
+                keepalive_expiry=_KEEPALIVE_SECONDS,
+                network_backend=self.socket,
+            ).create_connection(
+                httpcore.Origin(origin.scheme.encode(), origin.host.encode(), origin.port)
+            )
+        except ImportError:
+            raise ModelError(
+                "A SOCKS proxy needs the socksio package. Install httpx[socks].",
+                kind=ErrorKind.UNAVAILABLE,
+                retryable=False,
+            ) from None
+
+    async def send(self, request: httpcore.Request) -> None:
+        self.is_reusable = False
+        try:
+            with untraced():
+                self._response = response = await self.http.handle_async_request(request)
+        except _FAULTS as error:
+            raise self._translate(error) from None
+        self.status = response.status
+        self.headers = {
+            name.decode("latin-1").lower(): value.decode("latin-1")
+            for name, value in response.headers
+        }
+        self._chunks = aiter(response.stream)  # type: ignore[arg-type]
+
+    async def read(self) -> bytes:
+        if self._chunks is None:
+            return b""
+        try:
+            async for chunk in self._chunks:
+                if chunk:
+                    return chunk
+        except _FAULTS as error:
+            raise self._translate(error) from None
+        response, self._response, self._chunks = self._response, None, None
+        assert response is not None
+        await response.aclose()
+        self.is_reusable = self.http.is_idle()
+        return b""
+
+    async def aclose(self) -> None:
+        chunks, self._chunks = self._chunks, None
+        try:
+            await self.socket.aclose()
+        finally:
+            if chunks is not None:
+                # Closing httpcore's outer generator would abandon the one inside it.
+                # A read that fails on the closed socket unwinds both.
+                with anyio.CancelScope(shield=True), suppress(*_FAULTS):
+                    async for _ in chunks:
+                        pass
+
+    def _translate(self, error: Exception) -> ModelError:
+        kind, retryable = ErrorKind.UNAVAILABLE, True
+        # The text of a protocol error quotes the peer, who may be echoing a key.
+        reason = error if isinstance(error, httpcore.NetworkError) else "no whole HTTP answer came"
+        if isinstance(error, httpcore.TimeoutException):
+            kind = ErrorKind.TIMEOUT
+            text = f"Connecting to {self._peer} took too long. Check base_url and connect_timeout."
+        elif isinstance(error, httpcore.ProxyError):
+            status = str(error)[:3] if str(error)[:3].isdigit() else "refused"
+            retryable = not status.startswith("4") or status in ("408", "429")
+            kind = ErrorKind.AUTH if status == "407" else kind
+            text = f"No tunnel to {self._peer} ({status}). Check the proxy variables."
+        elif isinstance(error.__cause__, ssl.SSLCertVerificationError):
+            retryable = False
+            text = (
+                f"The certificate of {self._peer} is not trusted: {reason}. "
+                "SSL_CERT_FILE can name a private authority."
+            )
+        elif isinstance(error, httpcore.ConnectError):
+            text = f"Cannot connect to {self._peer}: {reason}. Check base_url and the server."
+        else:
+            kind = kind if self._chunks is None else ErrorKind.INCOMPLETE
+            text = f"The connection to {self._peer} broke: {reason}."
+        # It stays the context of the new error, where a crash reporter could read it.
+        error.args, error.__cause__, error.__context__ = (), None, None
+        return ModelError(text, kind=kind, retryable=retryable)
+
+
+def build_request(
+    url: str, headers: Mapping[str, str], body: bytes, connect_timeout: float
+) -> tuple[Origin, httpcore.Request]:
+    parts = urlsplit(url)
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    origin = Origin(parts.scheme, parts.hostname or "", port)
+    target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+    return origin, httpcore.Request(
+        b"POST",
+        httpcore.URL(scheme=origin.scheme, host=origin.host, port=port, target=target),
+        headers={
+            "host": parts.netloc.rpartition("@")[2],
+            "accept-encoding": "identity",
+            **{name.lower(): value for name, value in headers.items()},
+            "content-length": str(len(body)),
+        },
+        content=_Body(body),
+        extensions={"timeout": {"connect": connect_timeout}},
+    )
+
+
+def _httpcore_proxy(proxy: SplitResult, tls: ssl.SSLContext | None) -> httpcore.Proxy:
+    host = (proxy.hostname or "").encode("idna")
+    port = proxy.port or PROXY_PORTS[proxy.scheme]
+    login = (unquote_to_bytes(proxy.username or ""), unquote_to_bytes(proxy.password or ""))
+    return httpcore.Proxy(
+        httpcore.URL(scheme=proxy.scheme, host=host, port=port, target="/"),
+        auth=login if any(login) else None,
+        ssl_context=tls if proxy.scheme == "https" else None,
+    )

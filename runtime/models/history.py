@@ -1,0 +1,45 @@
+"""Make tool rounds acceptable to a provider, whoever wrote them.
+
+A message changes only by what precedes it, so a growing prompt keeps its cached prefix.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from runtime.models.wire import is_object
+from runtime.values.messages import PromptMessage, Role, ToolCall
+
+_NO_OUTPUT = "(no output)"
+
+
+def portable(
+    messages: Iterable[PromptMessage], id_form: re.Pattern[str]
+) -> Iterator[PromptMessage]:
+    """Give each call an id of its own in `id_form` and valid arguments, and each result a text."""
+    used: set[str] = set()
+    awaited: dict[str | None, list[str]] = {}
+    for message in messages:
+        if message.tool_calls:
+            awaited, calls = {}, []
+            for call in message.tool_calls:
+                id_ = call.id
+                while id_ in used or not id_form.fullmatch(id_):
+                    # Nine letters or digits suit every provider.
+                    id_ = hashlib.sha256(ascii((id_, len(used))).encode()).hexdigest()[:9]
+                used.add(id_)
+                awaited.setdefault(call.id, []).append(id_)
+                # Servers parse replayed arguments, and would refuse every later turn for one.
+                arguments = call.arguments if is_object(call.arguments) else "{}"
+                calls.append(ToolCall(id_, call.name, arguments))
+            yield replace(message, tool_calls=tuple(calls))
+        elif message.role == Role.TOOL:
+            ids = awaited.get(message.tool_call_id)
+            yield replace(
+                message,
+                text=message.text if message.text.strip() else _NO_OUTPUT,
+                tool_call_id=ids.pop(0) if ids else message.tool_call_id,
+            )
+        else:
+            yield message
