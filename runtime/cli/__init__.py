@@ -1,12 +1,13 @@
 """The command line. Each command is a module with `run(args)`, imported only when chosen."""
 
 import io
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from runtime.cli.arguments import parser
-from runtime.values.errors import SessionRuntimeError
+from runtime.values.errors import InvalidInputError, SessionRuntimeError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +20,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="replace")
     status: int
     try:
-        status = import_module(f"runtime.cli.{args.command}").run(args)
+        status = import_module(f"runtime.cli.{args.module}").run(args)
+        sys.stdout.flush()
+    except* BrokenPipeError:
+        # The reader has had enough, as `head` does. Python would flush again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
     except* KeyboardInterrupt:
         status = 130
     except* (SessionRuntimeError, OSError) as group:
@@ -28,5 +34,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         complain(error)
-        status = 1
+        status = 2 if isinstance(error, InvalidInputError) else 1
     return status

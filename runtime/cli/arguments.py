@@ -1,6 +1,19 @@
 """The commands and their options."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, ArgumentTypeError
+
+from runtime.values.errors import InvalidInputError
+from runtime.values.keys import check_part
+
+SUMMARY_SIZES = {
+    "max_messages": "the verbatim messages before a cut",
+    "keep_messages": "the verbatim messages after a cut",
+    "summary_chars": "the longest summary",
+    "piece_chars": "the most transcript in one request",
+}
+_SCOPE = {"--tenant": "local", "--user": "me", "--source": "default"}
+_DEFAULT = "default: %(default)s"
+_MAX_JOBS = 256
 
 
 def parser() -> ArgumentParser:
@@ -9,24 +22,87 @@ def parser() -> ArgumentParser:
     )
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, about: str) -> ArgumentParser:
-        return commands.add_parser(name, help=about, description=about)
+    def command(name: str, about: str, module: str | None = None) -> ArgumentParser:
+        added = commands.add_parser(name, help=about, description=about)
+        added.set_defaults(module=module or name)
+        return added
 
     demo = command("demo", "Run many sessions at once, and check that nothing crosses or is lost.")
     _add_model(demo, required=False)
 
     chat = command("chat", "Hold a stored conversation. Ctrl-C cancels a reply; Ctrl-D leaves.")
-    chat.add_argument("conversation", nargs="?", default="default", help="default: %(default)s")
+    _add_session(chat)
     _add_model(chat, required=True)
     chat.add_argument("--system", help="the system prompt")
-    for option, default in (
-        ("--storage", "sqlite:///chats.db"),
-        ("--tenant", "local"),
-        ("--user", "me"),
-        ("--source", "default"),
-    ):
-        chat.add_argument(option, default=default, help="default: %(default)s")
+
+    sessions = command("sessions", "List the stored sessions.")
+    _add_filters(sessions)
+    sessions.add_argument("--json", action="store_true", help="print a JSON object a line")
+
+    history = command("history", "Print a session's transcript.")
+    _add_session(history)
+    history.add_argument("--limit", type=_positive, metavar="N", help="only the last N turns")
+    history.add_argument("--json", action="store_true", help="print a JSON object a line")
+
+    export = command("export", "Write sessions as JSON Lines.")
+    _add_filters(export)
+    export.add_argument("-o", "--output", default="-", metavar="FILE", help="default: stdout")
+
+    importing = command("import", "Read an export, or OpenAI-style message lists.", "importing")
+    importing.add_argument("file", help="- is stdin")
+    _add_storage(importing)
+    lists = importing.add_argument_group("where message lists go")
+    for option, default in _SCOPE.items():
+        lists.add_argument(option, type=_name, help=f"default: {default}")
+    lists.add_argument("--conversation", type=_name, help="the name, or the start of many names")
+
+    summarize = command("summarize", "Bring summaries up to date. It can be stopped and rerun.")
+    _add_filters(summarize)
+    _add_model(summarize, required=True)
+    summarize.add_argument(
+        "--jobs", type=_jobs, default=4, metavar="N", help=f"model calls at once; {_DEFAULT}"
+    )
+    summarize.add_argument("--max-tokens", type=_positive, metavar="N", help="caps each reply")
+    summarize.add_argument("--prompt", help="the instruction for summaries")
+    for name, about in SUMMARY_SIZES.items():
+        summarize.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=about)
     return root
+
+
+def _name(text: str) -> str:
+    try:
+        return check_part("It", text)
+    except InvalidInputError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError("Give a whole number, 1 or more.")
+    return int(text)
+
+
+def _jobs(text: str) -> int:
+    if (jobs := _positive(text)) > _MAX_JOBS:
+        raise ArgumentTypeError(f"Give {_MAX_JOBS} or fewer.")
+    return jobs
+
+
+def _add_storage(command: ArgumentParser) -> None:
+    command.add_argument("--storage", default="sqlite:///chats.db", metavar="URL", help=_DEFAULT)
+
+
+def _add_session(command: ArgumentParser) -> None:
+    command.add_argument("conversation", type=_name, nargs="?", default="default", help=_DEFAULT)
+    _add_storage(command)
+    for option, default in _SCOPE.items():
+        command.add_argument(option, type=_name, default=default, help=_DEFAULT)
+
+
+def _add_filters(command: ArgumentParser) -> None:
+    _add_storage(command)
+    command.add_argument("--tenant", type=_name, help="only this tenant's sessions")
+    command.add_argument("--user", type=_name, help="only this user's; it needs --tenant")
 
 
 def _add_model(command: ArgumentParser, *, required: bool) -> None:

@@ -43,9 +43,12 @@ def run(args: Namespace) -> int:
             partial(rt.scope, tenant=args.tenant, user=args.user, source=args.source)
         )
         chat = portal.call(scope.session, args.conversation)
-        portal.call(_show_history, console, chat)
-        console.print("Ctrl-C cancels a reply. Ctrl-D or /exit leaves.", style="dim")
-        return _converse(console, portal, chat)
+        # A pipe gets the replies and nothing else.
+        notes = console if sys.stdin.isatty() and sys.stdout.isatty() else open_console(stderr=True)
+        if sys.stdin.isatty():
+            portal.call(_show_history, notes, chat)
+            notes.print("Ctrl-C cancels a reply. Ctrl-D or /exit leaves.", style="dim")
+        return _converse(console, notes, portal, chat)
 
 
 async def _show_history(console: Console, chat: Session) -> None:
@@ -58,24 +61,27 @@ async def _show_history(console: Console, chat: Session) -> None:
             console.print(text, soft_wrap=True)
 
 
-def _converse(console: Console, portal: BlockingPortal, chat: Session) -> int:
+def _converse(console: Console, notes: Console, portal: BlockingPortal, chat: Session) -> int:
     status = 0
     while True:
         try:
-            text = input(_PROMPT)
-            if not sys.stdin.isatty():
-                console.print(printable(text), soft_wrap=True)
+            if sys.stdin.isatty() and notes is not console:
+                notes.print(_PROMPT, end="")
+            text = input(_PROMPT if notes is console else "")
             if text.strip() == "/exit":
                 return status
             if text.strip():
                 _ask(console, portal, chat, text)
         except EOFError:
-            console.print()
+            if sys.stdin.isatty():
+                notes.print()
             return status
         except KeyboardInterrupt:
-            console.print("\nCtrl-D or /exit leaves.", style="dim")
+            if not sys.stdin.isatty():
+                raise
+            notes.print("\nCtrl-D or /exit leaves.", style="dim")
         except TurnCancelledError:
-            console.print("[cancelled]", style="dim")
+            notes.print("[cancelled]", style="dim")
         except SessionRuntimeError as error:
             complain(error)
             status = 1

@@ -23,5 +23,6 @@ def open_console(*, stderr: bool = False) -> Console:
     return Console(markup=False, emoji=False, highlight=False, stderr=stderr)
 
 
-def complain(error: BaseException) -> None:
-    open_console(stderr=True).print(f"error: {one_line(str(error))}", style="red", soft_wrap=True)
+def complain(error: BaseException | str, console: Console | None = None) -> None:
+    console = console or open_console(stderr=True)
+    console.print(f"error: {one_line(str(error))}", style="red", soft_wrap=True)

@@ -1,4 +1,6 @@
+import os
 import signal
+import subprocess
 import sys
 from contextlib import asynccontextmanager
 
@@ -30,14 +32,18 @@ def command(server, *extra):
 async def chatting(server):
     # A shell's background job ignores SIGINT and passes that on, but a handler is not inherited.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    keyboard, terminal = os.openpty()
     try:
-        process = await anyio.open_process(command(server))
+        process = await anyio.open_process(
+            command(server), stdin=terminal, stderr=subprocess.STDOUT
+        )
     finally:
         signal.signal(signal.SIGINT, previous)
-    async with process:
+        os.close(terminal)
+    async with process, await anyio.open_file(keyboard, "wb", buffering=0) as keys:
         output = BufferedByteReceiveStream(process.stdout)
         with anyio.fail_after(60):
-            yield process, lambda text: output.receive_until(text, 10_000)
+            yield process, keys.write, lambda text: output.receive_until(text, 10_000)
 
 
 def said(prompt):
@@ -47,9 +53,9 @@ def said(prompt):
 async def test_ctrl_c_cancels_the_reply_and_keeps_the_chat():
     async with (
         ScriptedServer([["Once upon", Stall()], "The end."]) as server,
-        chatting(server) as (process, expect),
+        chatting(server) as (process, press, expect),
     ):
-        await process.stdin.send(b"a story\n")
+        await press(b"a story\n")
         await expect(b"Once upon")
         process.send_signal(signal.SIGINT)
         await expect(b"[cancelled]")
@@ -59,20 +65,19 @@ async def test_ctrl_c_cancels_the_reply_and_keeps_the_chat():
         process.send_signal(signal.SIGINT)
         await expect(b"/exit leaves")
 
-        await process.stdin.send(b"go on\n/exit\n")
+        await press(b"go on\n/exit\n")
         await expect(b"The end.")
         assert await process.wait() == 0
     assert said(server.prompts[1]) == ["a story", "Once upon", "go on"]
 
 
-async def test_piped_lines_are_stored_and_shown_inert_the_next_time():
+async def test_piped_lines_are_stored_and_only_inert_replies_are_printed():
     async with ScriptedServer() as server:
         first = await anyio.run_process(command(server), input=b"[/b] \x1b[2J :cat:\n\n")
         second = await anyio.run_process(command(server, "--system", "Be brief."), input=b"\xffb")
-    for run in (first, second):
-        assert "You said: [/b] \ufffd[2J :cat:" in run.stdout.decode()
-        assert b"\x1b" not in run.stdout
-        assert run.stderr == b""
+    assert first.stdout.decode() == "You said: [/b] \ufffd[2J :cat:\n"
+    assert second.stdout.decode() == "You said: \ufffdb\n"
+    assert first.stderr == second.stderr == b""
     text = "[/b] \x1b[2J :cat:"
     assert said(server.prompts[1]) == ["Be brief.", text, f"You said: {text}", "\ufffdb"]
 

@@ -80,5 +80,5 @@ def test_a_refusing_server_gives_one_line(capsys):
 
 
 def test_a_base_url_needs_a_model(capsys):
-    assert main(["demo", "--base-url", "http://127.0.0.1:1"]) == 1
+    assert main(["demo", "--base-url", "http://127.0.0.1:1"]) == 2
     assert "needs --model" in capsys.readouterr().err

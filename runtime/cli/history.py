@@ -1,0 +1,44 @@
+"""`history`: print one transcript."""
+
+from argparse import Namespace
+from dataclasses import asdict
+from textwrap import indent
+
+import anyio
+
+from runtime.cli.stored import existing, label, opened
+from runtime.cli.terminal import one_line, printable
+from runtime.sessions.transcript import to_messages
+from runtime.transfer.lines import to_json
+from runtime.values.errors import NotFoundError
+from runtime.values.keys import SessionKey
+from runtime.values.messages import Message, Role, TurnStatus
+
+_PAGE = 1000
+
+
+def run(args: Namespace) -> int:
+    anyio.run(_print_history, args)
+    return 0
+
+
+async def _print_history(args: Namespace) -> None:
+    key = SessionKey(args.tenant, args.user, args.source, args.conversation)
+    async with opened(existing(args.storage)) as storage:
+        if (session := await storage.session(key)) is None:
+            raise NotFoundError(f"There is no session {label(key)}. `sessions` lists them.")
+        last = session.last_turn
+        for first in range(max(last - (args.limit or last), 0) + 1, last + 1, _PAGE):
+            turns = await storage.turns(session.id, first, min(first + _PAGE - 1, last))
+            for message in to_messages(session.id, turns):
+                print(to_json(asdict(message)) if args.json else _show(message))
+
+
+def _show(message: Message) -> str:
+    heading = f"{message.turn} {message.role} {message.created_at:%Y-%m-%d %H:%M:%S}"
+    if message.role is Role.USER and message.status is not TurnStatus.COMPLETED:
+        heading += f" [{message.status}] {one_line(message.error or '')}".rstrip()
+    calls = [f"calls {call.name}({call.arguments})" for call in message.tool_calls]
+    body = "\n".join(filter(None, (message.text, *calls)))
+    # Indented, so that no text can pass for a heading.
+    return f"{heading}\n{indent(printable(body), '    ')}"

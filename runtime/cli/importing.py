@@ -1,0 +1,50 @@
+"""`import`: read an export, or plain lists of messages."""
+
+import sys
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import fields
+from io import BufferedReader
+from itertools import chain, islice
+from typing import cast
+
+import anyio
+
+from runtime.cli.stored import label, opened
+from runtime.cli.terminal import complain
+from runtime.transfer.importing import Incoming, read_sessions, restore
+from runtime.transfer.plain import Destination, PlainSession
+from runtime.values.errors import ConflictError
+
+_RESULTS = ("new", "updated", "unchanged", "left alone")
+
+
+def run(args: Namespace) -> int:
+    given = {each.name: part for each in fields(Destination) if (part := getattr(args, each.name))}
+    stdin = nullcontext(cast(BufferedReader, sys.stdin.buffer)) if args.file == "-" else None
+    with stdin or open(args.file, "rb") as file:
+        sessions = read_sessions(file, Destination(**given) if given else None)
+        # A file that is bad from the start should leave no new database behind.
+        first = list(islice(sessions, 1))
+        return anyio.run(_import, args.storage, chain(first, sessions))
+
+
+async def _import(url: str, sessions: Iterable[Incoming]) -> int:
+    counts: Counter[str] = Counter()
+    async with opened(url) as storage:
+        try:
+            for incoming in sessions:
+                try:
+                    result = await restore(storage, incoming)
+                except ConflictError as error:
+                    complain(f"line {incoming.line}: {label(incoming.key)} is left alone. {error}")
+                    counts["left alone"] += 1
+                    continue
+                counts[result] += 1
+                if isinstance(incoming, PlainSession):  # Its name may be of our making.
+                    print(f"{result} {label(incoming.key)}")
+        finally:
+            print(f"Sessions: {', '.join(f'{counts[each]} {each}' for each in _RESULTS)}.")
+    return 1 if counts["left alone"] else 0

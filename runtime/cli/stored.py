@@ -1,0 +1,45 @@
+"""How commands reach a database."""
+
+from argparse import Namespace
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio
+
+from runtime.storage.base import Storage
+from runtime.storage.urls import open_storage
+from runtime.values.errors import InvalidInputError, StorageError
+from runtime.values.keys import SessionKey
+
+
+def database_file(url: str) -> Path | None:
+    location = url.removeprefix("sqlite:///")
+    return None if location == url else Path(location).expanduser().absolute()
+
+
+def existing(url: str) -> str:
+    """Return `url`, unless opening it would create a database."""
+    if (path := database_file(url)) and not path.exists():
+        raise StorageError(f"There is no database at {path}. Name one with --storage.")
+    return url
+
+
+@asynccontextmanager
+async def opened(url: str) -> AsyncIterator[Storage]:
+    storage = await open_storage(url)
+    try:
+        yield storage
+    finally:
+        with anyio.CancelScope(shield=True):
+            await storage.aclose()
+
+
+def owner_of(args: Namespace) -> tuple[str, ...]:
+    if args.user and not args.tenant:
+        raise InvalidInputError("--user needs --tenant, since each tenant names its own users.")
+    return tuple(part for part in (args.tenant, args.user) if part)
+
+
+def label(key: SessionKey) -> str:
+    return f"{key.tenant}/{key.user}/{key.source}/{key.conversation}"

@@ -1,0 +1,71 @@
+"""`summarize`: bring every session's summary up to date."""
+
+import logging
+from argparse import Namespace
+from collections import Counter
+
+import anyio
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from runtime import (
+    Agent,
+    Limits,
+    OpenAIChat,
+    RollingSummary,
+    SessionKey,
+    SessionRuntimeError,
+    open_runtime,
+)
+from runtime.cli.arguments import SUMMARY_SIZES
+from runtime.cli.stored import existing, label, owner_of
+from runtime.cli.terminal import complain, open_console
+
+
+def run(args: Namespace) -> int:
+    model = OpenAIChat(args.model, base_url=args.base_url, max_tokens=args.max_tokens)
+    options = {name: getattr(args, name) for name in (*SUMMARY_SIZES, "prompt")}
+    given = {name: value for name, value in options.items() if value is not None}
+    agent = Agent(model, memory=RollingSummary(model=model, **given))
+    # The runtime's own sweep would log the failures that this command reports.
+    logging.getLogger("runtime").addHandler(quiet := logging.NullHandler())
+    try:
+        return anyio.run(_summarize, agent, owner_of(args), existing(args.storage), args.jobs)
+    finally:
+        logging.getLogger("runtime").removeHandler(quiet)
+
+
+async def _summarize(agent: Agent, owner: tuple[str, ...], url: str, jobs: int) -> int:
+    bystander = Agent(agent.model)
+    counts: Counter[str] = Counter()
+    console = open_console(stderr=True)
+    columns = BarColumn(), MofNCompleteColumn(), "sessions", TimeRemainingColumn()
+    progress = Progress(*columns, console=console)
+
+    def agent_for(key: SessionKey) -> Agent:
+        # The sweep covers the whole database, and must send nobody else's text to this model.
+        return agent if (key.tenant, key.user)[: len(owner)] == owner else bystander
+
+    async def work() -> None:
+        for key in todo:
+            chat = rt.scope(key.tenant, key.user, key.source).session(key.conversation)
+            try:
+                counts["summarized" if await chat.summarize() else "short"] += 1
+            except SessionRuntimeError as error:
+                complain(f"{label(key)}: {error}", console)
+                counts["failed"] += 1
+            progress.advance(bar)
+
+    # Every piece is committed as it is written, so there is nothing to wait for at Ctrl-C.
+    limits = Limits(max_concurrency=jobs, shutdown_grace=0)
+    async with open_runtime(agent_for, storage=url, limits=limits) as rt:
+        keys = [key async for key in rt.session_keys(*owner)]
+        todo, bar = iter(keys), progress.add_task("", total=len(keys))
+        with progress:
+            async with anyio.create_task_group() as tasks:
+                for _ in range(jobs):
+                    tasks.start_soon(work)
+    print(
+        f"Sessions: {counts['summarized']} up to date, {counts['short']} need no summary, "
+        f"{counts['failed']} failed."
+    )
+    return 1 if counts["failed"] else 0

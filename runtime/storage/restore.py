@@ -1,0 +1,61 @@
+"""The writes of an import."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from runtime.storage.base import Write
+from runtime.storage.ledger import Ledger, Slot
+from runtime.values.errors import ConflictError
+from runtime.values.messages import Usage
+from runtime.values.records import Marks, SessionRecord, StoredTurn
+
+
+@dataclass(frozen=True, slots=True)
+class IfUnchanged(Write[None]):
+    """Apply `writes`, which cannot refuse, if the session is idle and still as it was `seen`."""
+
+    seen: SessionRecord | None
+    writes: Sequence[Write[Any]]
+
+    def apply(self, ledger: Ledger) -> None:
+        if ledger.session != self.seen or ledger.open_turns():
+            raise ConflictError("It is in use. Import it again when it is idle.")
+        for write in self.writes:
+            write.apply(ledger)
+
+
+@dataclass(frozen=True, slots=True)
+class RestoreTurns(Write[None]):
+    """Store ended turns as they are. The first may be a later state of the session's last."""
+
+    turns: Sequence[StoredTurn]
+    created_at: int
+    updated_at: int
+    usage: Usage
+
+    def apply(self, ledger: Ledger) -> None:
+        ledger.ensure_session(self.created_at)
+        for record, rows in self.turns:
+            if earlier := ledger.turns.get(record.number):
+                ledger.revise()
+            ledger.put(record)
+            ledger.messages += rows[earlier.size if earlier else 0 :]
+        ledger.session = ledger.advance(self.updated_at)._replace(usage=self.usage)
+
+
+@dataclass(frozen=True, slots=True)
+class RestoreMarks(Write[None]):
+    marks: Marks
+
+    def apply(self, ledger: Ledger) -> None:
+        assert ledger.session is not None
+        cut, in_use, latest = self.marks
+        for slot, summary in ((Slot.IN_USE, in_use), (Slot.LATEST, latest)):
+            if summary is not None:
+                ledger.summaries[slot] = summary
+        ledger.session = ledger.session._replace(
+            cut=cut,
+            summary_in_use=in_use.through if in_use else 0,
+            latest_summary=latest.through if latest else 0,
+        )

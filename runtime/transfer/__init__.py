@@ -1,0 +1,1 @@
+"""Export and import, through the `Storage` contract alone. docs/cli.md describes the formats."""

@@ -1,0 +1,113 @@
+"""Read the sessions of an export, and work out what each adds to the stored one."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from runtime.storage.base import Write
+from runtime.storage.restore import RestoreMarks, RestoreTurns
+from runtime.storage.writes import Rename
+from runtime.transfer.documents import BadLineError, Document, blame
+from runtime.transfer.lines import FORMAT, VERSION, SessionLine, TurnLine
+from runtime.transfer.snapshots import Snapshot
+from runtime.values.errors import ConflictError
+from runtime.values.keys import SessionKey
+from runtime.values.messages import TurnStatus
+from runtime.values.records import NO_MARKS, StoredTurn, to_stamp
+
+
+class ExportedSession(NamedTuple):
+    line: int
+    key: SessionKey
+    head: SessionLine
+    turns: list[StoredTurn]
+
+    def changes(self, stored: Snapshot | None) -> list[Write[Any]]:
+        key, head = self.key, self.head
+        writes: list[Write[Any]] = []
+        if turns := self._new_turns(stored.turns if stored else []):
+            times = to_stamp(head.created_at), to_stamp(head.updated_at)
+            writes.append(RestoreTurns(key, turns, *times, head.usage.to_usage()))
+
+        # A title has no time, so only new turns show that the file's is the later one.
+        title = stored.session.title if stored else None
+        if head.title is not None and head.title != title and (turns or title is None):
+            writes.append(Rename(key, head.title))
+
+        marks = before = stored.marks if stored else NO_MARKS
+        cut, in_use, latest = head.to_marks()
+        if cut > marks.cut:
+            marks = marks._replace(cut=cut, in_use=in_use or marks.in_use)
+        if latest and (marks.latest is None or latest.through > marks.latest.through):
+            marks = marks._replace(latest=latest)
+        if marks != before:
+            writes.append(RestoreMarks(key, marks))
+        return writes
+
+    def _new_turns(self, stored: list[StoredTurn]) -> list[StoredTurn]:
+        brings_more = len(self.turns) > len(stored)
+        for index, (ours, theirs) in enumerate(zip(stored, self.turns, strict=False)):
+            if ours == theirs or (not brings_more and _leads_to(theirs, ours)):
+                continue
+            if index == len(stored) - 1 and _leads_to(ours, theirs):
+                return self.turns[index:]
+            raise ConflictError(f"Its turn {index + 1} differs from the stored one.")
+        return self.turns[len(stored) :]
+
+
+def _leads_to(earlier: StoredTurn, later: StoredTurn) -> bool:
+    """Whether these can be two states of one turn."""
+    old, new = earlier.record, later.record
+    if earlier.rows != later.rows[: old.size] or old.request_id not in (None, new.request_id):
+        return False
+    if old.attempt != new.attempt:
+        return old.attempt < new.attempt
+    # It was exported while open, or messages were appended to it.
+    return old.status is TurnStatus.INTERRUPTED or (old.attempt == 0 and old.size < new.size)
+
+
+def is_header(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("format") == FORMAT
+
+
+def read_exported(documents: Iterator[Document]) -> Iterator[ExportedSession]:
+    for line, value in documents:
+        if is_header(value):  # It comes again where exports were joined.
+            if (version := value.get("version")) != VERSION:
+                raise BadLineError(
+                    line,
+                    f"The export has version {version!r:.20}, and this release reads {VERSION}. "
+                    "Upgrade session-runtime",
+                )
+            continue
+        if _type(value) != "session":
+            raise BadLineError(line, "A line of type 'session' must come here")
+        with blame(line):
+            head = SessionLine.model_validate(value)
+            key = head.to_key()
+        yield ExportedSession(line, key, head, _read_turns(documents, line, head.turns))
+
+
+def _type(value: Any) -> Any:
+    return value.get("type") if isinstance(value, dict) else None
+
+
+def _read_turns(documents: Iterator[Document], start: int, count: int) -> list[StoredTurn]:
+    turns = []
+    requests: set[str] = set()
+    line = start
+    for number in range(1, count + 1):
+        line, value = next(documents, (line + 1, None))
+        if _type(value) != "turn":
+            raise BadLineError(
+                line, f"Turn {number} of {count} is missing from the session on line {start}"
+            )
+        with blame(line):
+            turn = TurnLine.model_validate(value).to_turn()
+        if turn.record.number != number:
+            raise BadLineError(line, f"Turn {number} must come here, not {turn.record.number}")
+        if (request := turn.record.request_id) is not None:
+            if request in requests:
+                raise BadLineError(line, "An earlier turn has the same request_id")
+            requests.add(request)
+        turns.append(turn)
+    return turns

@@ -1,0 +1,19 @@
+"""Write sessions as JSON Lines, in order of key, with one in memory at a time."""
+
+from typing import IO
+
+from runtime.storage.base import Storage
+from runtime.transfer.lines import HEADER, SessionLine, TurnLine, to_json
+from runtime.transfer.snapshots import scan_all, take_snapshot
+
+
+async def export(storage: Storage, file: IO[bytes], owner: tuple[str, ...] = ()) -> int:
+    """Return the number of sessions written."""
+    file.write(f"{to_json(HEADER)}\n".encode())
+    count = 0
+    async for listed in scan_all(storage, owner):
+        if snapshot := await take_snapshot(storage, listed.key):
+            file.write(SessionLine.of(snapshot.session, snapshot.marks).encode())
+            file.writelines(TurnLine.of(turn).encode() for turn in snapshot.turns)
+            count += 1
+    return count

@@ -1,0 +1,45 @@
+"""Bring the sessions of a file into a storage, each whole or not at all."""
+
+import secrets
+from collections.abc import Iterator
+from io import BufferedReader
+from itertools import chain
+from typing import Literal
+
+from runtime.storage.base import Storage
+from runtime.storage.restore import IfUnchanged
+from runtime.transfer.documents import BadLineError, read_documents
+from runtime.transfer.exported import ExportedSession, is_header, read_exported
+from runtime.transfer.plain import Destination, PlainSession, read_plain
+from runtime.transfer.snapshots import take_snapshot
+from runtime.values.errors import InvalidInputError
+
+Incoming = ExportedSession | PlainSession
+
+
+def read_sessions(file: BufferedReader, to: Destination | None = None) -> Iterator[Incoming]:
+    """Give each session once all of it is known to be good. Raise `BadLineError` at a bad one."""
+    documents = read_documents(file)
+    if (first := next(documents, None)) is None:
+        raise BadLineError(1, "The file is empty")
+    if not is_header(first.value):
+        return read_plain(chain([first], documents), to or Destination())
+    if to is not None:
+        raise InvalidInputError(
+            "An export names its own sessions. "
+            "Leave out --tenant, --user, --source and --conversation."
+        )
+    return read_exported(chain([first], documents))
+
+
+async def restore(storage: Storage, incoming: Incoming) -> Literal["new", "updated", "unchanged"]:
+    """Store what is new. Raise `ConflictError` if the session has diverged or is in use."""
+    stored = await take_snapshot(storage, incoming.key)
+    if not (writes := incoming.changes(stored)):
+        return "unchanged"
+    write = IfUnchanged(incoming.key, stored.session if stored else None, writes)
+    # An import claims no turn, so its process needs no heartbeat.
+    [outcome] = await storage.commit(secrets.randbits(63), [write])
+    if outcome.error is not None:
+        raise outcome.error
+    return "updated" if stored else "new"

@@ -1,0 +1,260 @@
+"""The lines of an export, and the records that they stand for. A default is not written."""
+
+import json
+import re
+import sys
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BaseModel,
+    ConfigDict,
+    Field,
+    Strict,
+    field_validator,
+    model_validator,
+)
+
+from runtime.values.errors import ErrorKind
+from runtime.values.keys import SessionKey
+from runtime.values.messages import PromptMessage, Role, ToolCall, TurnStatus, Usage
+from runtime.values.records import (
+    Failure,
+    Marks,
+    MessageRecord,
+    SessionRecord,
+    StoredTurn,
+    Summary,
+    TurnRecord,
+    to_datetime,
+    to_stamp,
+)
+from runtime.values.text import encode_metadata, mend_surrogates
+
+FORMAT = "session-runtime"
+VERSION = 1
+HEADER = {"type": "header", "format": FORMAT, "version": VERSION}
+
+# JSON allows these raw, but they drive terminals, split lines or have no UTF-8.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def to_json(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_iso)
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def _iso(moment: datetime) -> str:
+    return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def _in_utc(moment: datetime) -> datetime:
+    try:
+        return moment.astimezone(UTC)
+    except OverflowError:
+        raise ValueError("The time is out of range") from None
+
+
+Text = Annotated[str, AfterValidator(mend_surrogates)]
+Time = Annotated[AwareDatetime, Strict(False), AfterValidator(_in_utc)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Tokens = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class Part(BaseModel):
+    # A field that we passed over would be data lost in silence.
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    def encode(self) -> bytes:
+        return f"{to_json(self.model_dump(exclude_defaults=True))}\n".encode()
+
+
+class UsagePart(Part):
+    input_tokens: Tokens = 0
+    output_tokens: Tokens = 0
+    cached_tokens: Tokens = 0
+
+    @classmethod
+    def of(cls, usage: Usage) -> Self:
+        return cls.model_validate(usage, from_attributes=True)
+
+    def to_usage(self) -> Usage:
+        return Usage(self.input_tokens, self.output_tokens, self.cached_tokens)
+
+
+_NO_USAGE = UsagePart()
+
+
+class SummaryPart(Part):
+    through: Annotated[Count, Field(ge=1)]
+    text: Text
+
+
+class FailurePart(Part):
+    message: str
+    kind: Annotated[ErrorKind, Strict(False)] | None = None
+    retryable: bool = False
+
+
+class CallPart(Part):
+    id: str
+    name: str
+    arguments: str
+
+
+class MessagePart(Part):
+    role: Annotated[Role, Strict(False)]
+    text: Text
+    created_at: Time
+    attempt: Count = 0
+    tool_calls: list[CallPart] = []
+    tool_call_id: str | None = None
+    is_error: bool = False
+    reasoning: str = ""
+    opaque: dict[str, Any] | None = None
+    metadata: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, row: MessageRecord) -> Self:
+        content = row.content
+        return cls(
+            role=content.role,
+            text=content.text,
+            created_at=to_datetime(row.created_at),
+            attempt=row.attempt,
+            tool_calls=[
+                CallPart(id=call.id, name=call.name, arguments=call.arguments)
+                for call in content.tool_calls
+            ],
+            tool_call_id=content.tool_call_id,
+            is_error=content.is_error,
+            reasoning=content.reasoning,
+            opaque=None if content.opaque is None else dict(content.opaque),
+            metadata=json.loads(row.metadata or "{}"),
+        )
+
+    def to_record(self, turn: int, seq: int) -> MessageRecord:
+        calls = tuple(ToolCall(call.id, call.name, call.arguments) for call in self.tool_calls)
+        content = PromptMessage(
+            role=self.role,
+            text=self.text,
+            tool_calls=calls,
+            tool_call_id=self.tool_call_id,
+            is_error=self.is_error,
+            reasoning=self.reasoning,
+            opaque=self.opaque,
+        )
+        metadata = encode_metadata(self.metadata, sys.maxsize)
+        return MessageRecord(turn, seq, self.attempt, to_stamp(self.created_at), content, metadata)
+
+
+class TurnLine(Part):
+    type: Literal["turn"]
+    number: Count
+    status: Annotated[TurnStatus, Strict(False)]
+    attempt: Count = 0
+    request_id: Text | None = None
+    fingerprint: Annotated[str, Field(pattern="^([0-9a-f]{2})+$")] | None = None
+    refused: bool = False
+    finish_reason: Text | None = None
+    failure: FailurePart | None = None
+    usage: UsagePart = _NO_USAGE
+    metadata: dict[str, Any] = {}
+    messages: Annotated[list[MessagePart], Field(min_length=1)]
+
+    @field_validator("status")
+    @classmethod
+    def _has_ended(cls, status: TurnStatus) -> TurnStatus:
+        if status.is_open:
+            raise ValueError("No process runs an imported turn. Make it 'interrupted'")
+        return status
+
+    @classmethod
+    def of(cls, turn: StoredTurn) -> Self:
+        record = turn.record
+        return cls(
+            type="turn",
+            number=record.number,
+            status=record.status,
+            attempt=record.attempt,
+            request_id=record.request_id,
+            fingerprint=record.fingerprint.hex() if record.fingerprint else None,
+            refused=record.refused,
+            finish_reason=record.finish_reason,
+            failure=FailurePart(**record.failure._asdict()) if record.failure else None,
+            usage=UsagePart.of(record.usage),
+            metadata=json.loads(record.metadata or "{}"),
+            messages=[MessagePart.of(row) for row in turn.rows],
+        )
+
+    def to_turn(self) -> StoredTurn:
+        record = TurnRecord(
+            number=self.number,
+            status=self.status,
+            attempt=self.attempt,
+            size=len(self.messages),
+            request_id=self.request_id,
+            fingerprint=bytes.fromhex(self.fingerprint) if self.fingerprint else None,
+            refused=self.refused,
+            finish_reason=self.finish_reason,
+            failure=Failure(**dict(self.failure)) if self.failure else None,
+            usage=self.usage.to_usage(),
+            metadata=encode_metadata(self.metadata, sys.maxsize),
+        )
+        rows = (message.to_record(self.number, seq) for seq, message in enumerate(self.messages))
+        return StoredTurn(record, tuple(rows))
+
+
+class SessionLine(Part):
+    type: Literal["session"]
+    tenant: str
+    user: str
+    source: str
+    conversation: str
+    title: Text | None = None
+    created_at: Time
+    updated_at: Time
+    # That many turn lines follow, so a file that was cut short shows it.
+    turns: Annotated[Count, Field(ge=1)]
+    usage: UsagePart = _NO_USAGE
+    cut: Count = 0
+    summary_in_use: SummaryPart | None = None
+    latest_summary: SummaryPart | None = None
+
+    @model_validator(mode="after")
+    def _marks_are_in_range(self) -> Self:
+        summaries = (self.summary_in_use, self.latest_summary)
+        in_use, latest = (each.through if each else 0 for each in summaries)
+        if max(self.cut, latest) > self.turns:
+            raise ValueError("The cut or a summary is past the session's last turn")
+        if in_use > latest:
+            raise ValueError("summary_in_use is past latest_summary")
+        return self
+
+    @classmethod
+    def of(cls, session: SessionRecord, marks: Marks) -> Self:
+        key = session.key
+        return cls(
+            type="session",
+            tenant=key.tenant,
+            user=key.user,
+            source=key.source,
+            conversation=key.conversation,
+            title=session.title,
+            created_at=to_datetime(session.created_at),
+            updated_at=to_datetime(session.updated_at),
+            turns=session.last_turn,
+            usage=UsagePart.of(session.usage),
+            cut=marks.cut,
+            summary_in_use=SummaryPart(**marks.in_use._asdict()) if marks.in_use else None,
+            latest_summary=SummaryPart(**marks.latest._asdict()) if marks.latest else None,
+        )
+
+    def to_key(self) -> SessionKey:
+        return SessionKey(self.tenant, self.user, self.source, self.conversation)
+
+    def to_marks(self) -> Marks:
+        summaries = (self.summary_in_use, self.latest_summary)
+        return Marks(self.cut, *(Summary(s.through, s.text) if s else None for s in summaries))

@@ -1,0 +1,59 @@
+"""Read whole sessions from a storage that others may be writing to."""
+
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+from runtime.storage.base import Scan, Storage
+from runtime.values.keys import SessionKey
+from runtime.values.messages import TurnStatus
+from runtime.values.records import Marks, SessionRecord, StoredTurn
+
+_PAGE = 1000
+_TRIES = 5
+
+
+class Snapshot(NamedTuple):
+    """A session in which each turn that was open reads as interrupted."""
+
+    session: SessionRecord
+    marks: Marks
+    turns: list[StoredTurn]
+
+
+async def scan_all(storage: Storage, owner: tuple[str, ...]) -> AsyncIterator[SessionRecord]:
+    scan = Scan(owner)
+    while page := await storage.scan(scan):
+        for session in page:
+            yield session
+        scan = scan._replace(after=page[-1].key)
+
+
+async def take_snapshot(storage: Storage, key: SessionKey) -> Snapshot | None:
+    """Return None if there is no such session, or it is deleted meanwhile."""
+    after = await storage.session(key)
+    # Only the marks and the turns from `head` on can change, so only they are read again.
+    for _ in range(_TRIES):
+        if (session := after) is None:
+            return None
+        marks = await storage.marks(session.id)
+        tail = await storage.turns(session.id, session.head, session.last_turn)
+        if (after := await storage.session(key)) == session:
+            break
+    else:
+        # It never held still. Marks from a moment later may lie past the turns that we have.
+        assert session is not None
+        if max(marks.cut, marks.latest.through if marks.latest else 0) >= session.last_turn:
+            marks = Marks()
+    assert session is not None
+    turns: list[StoredTurn] = []
+    for first in range(1, session.head, _PAGE):
+        turns += await storage.turns(session.id, first, min(first + _PAGE, session.head) - 1)
+    turns += map(_ended, tail)
+    return Snapshot(session, marks, turns) if len(turns) == session.last_turn else None
+
+
+def _ended(turn: StoredTurn) -> StoredTurn:
+    if not turn.record.status.is_open:
+        return turn
+    record = turn.record._replace(status=TurnStatus.INTERRUPTED, claim=None, cancel_requested=False)
+    return StoredTurn(record, turn.rows)

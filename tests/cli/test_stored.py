@@ -1,0 +1,166 @@
+import json
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from anyio.from_thread import start_blocking_portal
+
+from runtime import StorageError
+from runtime.cli import main
+from runtime.testing import HttpError, ScriptedServer, Stall
+from tests.kit import dialogue
+
+HOSTILE = "[/b] \x1b[2J \x9b"
+PROGRAM = [sys.executable, "-m", "runtime"]
+
+
+@pytest.fixture(autouse=True)
+def _scratch_directory(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*argv, status=0):
+        try:
+            code = main(argv)
+        except SystemExit as leaving:
+            code = leaving.code
+        printed = capsys.readouterr()
+        assert code == status, printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def store(cli):
+    def add(name, messages, *options, status=0, **fields):
+        Path("in.json").write_text(json.dumps({"messages": messages, **fields}))
+        return cli("import", "in.json", "--conversation", name, *options, status=status)
+
+    return add
+
+
+@contextmanager
+def serving(script):
+    server = ScriptedServer(script)
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(server):
+        yield server, portal, ("summarize", "--base-url", server.base_url, "--model", "m")
+
+
+def test_sessions_are_filtered_and_users_text_is_inert(cli, store):
+    store("a", [{"role": "user", "content": HOSTILE}], title=HOSTILE)
+    store("b", dialogue(3), "--tenant", "acme")
+    for out in (cli("sessions").out, cli("history", "a").out):
+        assert "[/b] \ufffd[2J \ufffd" in out
+    out = cli("sessions", "--json", "--tenant", "local", "--user", "me").out
+    assert out.isascii()
+    assert json.loads(out)["title"] == HOSTILE
+    last = cli("history", "b", "--tenant", "acme", "--limit", "1", "--json").out
+    assert [json.loads(line)["text"] for line in last.splitlines()] == ["q3", "a3"]
+    assert "no session" in cli("history", "b", status=1).err
+
+
+def test_an_export_piped_into_import_comes_out_the_same(cli, store):
+    store("a", dialogue(3))
+    cli("export", "-o", "first.jsonl")
+    data = Path("first.jsonl").read_bytes()
+    copy = ("--storage", "sqlite:///copy.db")
+    subprocess.run([*PROGRAM, "import", "-", *copy], input=data, check=True, capture_output=True)
+    assert cli("export", *copy).out.encode() == data
+    assert "names its own" in cli("import", "first.jsonl", "--tenant", "t", status=2).err
+
+
+def test_a_failed_export_keeps_the_earlier_file_and_none_replaces_the_database(
+    cli, store, monkeypatch
+):
+    async def fail(*_):
+        raise StorageError("The disk failed.")
+
+    store("a", dialogue(1))
+    cli("export", "-o", "chats.db", status=2)
+    monkeypatch.setattr("runtime.storage.sql.backend.SqlStorage.turns", fail)
+    Path("backup").write_text("earlier")
+    cli("export", "-o", "backup", status=1)
+    assert Path("backup").read_text() == "earlier"
+    assert not list(Path().glob(".export*"))
+
+
+def test_a_diverged_session_fails_the_import(store):
+    store("a", dialogue(1))
+    assert "local/me/default/a is left alone" in store("a", dialogue(1, 5), status=1).err
+
+
+@pytest.mark.parametrize(
+    ("argv", "status"),
+    [
+        (["sessions"], 1),
+        (["history"], 1),
+        (["export", "-o", "out"], 1),
+        (["import", "missing.json"], 1),
+        (["summarize", "--model", "m", "--base-url", "URL"], 1),
+        (["summarize", "--model", "m", "--base-url", "URL", "--keep-messages", "99"], 2),
+        (["summarize", "--model", "m", "--base-url", "URL", "--jobs", "0"], 2),
+        (["chat", "--model", "m", "--base-url", "URL", "--tenant", ""], 2),
+        (["sessions", "--user", "me"], 2),
+        (["sessions", "--storage", "chats.db"], 2),
+    ],
+)
+def test_a_mistake_has_its_status_and_creates_no_file(cli, argv, status):
+    with serving("unused") as (server, _, _):
+        argv = [server.base_url if each == "URL" else each for each in argv]
+        assert "error: " in cli(*argv, status=status).err
+    assert not list(Path().iterdir())
+
+
+def test_summarize_goes_past_a_failure_and_a_rerun_does_only_the_rest(cli, store):
+    store("a", dialogue(20, 100))
+    store("b", dialogue(20))
+    store("short", dialogue(2))
+
+    def script(prompt):
+        return HttpError(400) if "q100" in prompt.messages[-1].text else "A summary."
+
+    with serving(script) as (_, _, summarize):
+        out, err = cli(*summarize, "--jobs", "1", status=1)
+    assert "1 up to date, 1 need no summary, 1 failed" in out
+    assert "error: local/me/default/a: " in err
+    with serving("Another.") as (server, _, summarize):
+        assert "2 up to date" in cli(*summarize).out
+    assert len(server.prompts) == 1
+
+
+def test_summarize_sends_nothing_of_a_tenant_that_is_filtered_out(cli, store):
+    store("a", dialogue(20, 100), "--tenant", "aaa")
+    store("b", dialogue(20))
+    Path("behind").write_text(cli("export").out.replace('"turns":20', '"turns":20,"cut":10'))
+    cli("import", "behind")
+    with serving("A summary.") as (server, _, summarize):
+        cli(*summarize, "--tenant", "local")
+    assert ["q100" in prompt.messages[-1].text for prompt in server.prompts] == [False]
+
+
+def test_ctrl_c_stops_summarize_and_keeps_what_was_written(cli, store):
+    for name in "abc":
+        store(name, dialogue(20))
+    with serving(["Kept.", Stall()]) as (server, portal, summarize):
+        # A shell's background job ignores SIGINT and passes that on.
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            process = subprocess.Popen(
+                [*PROGRAM, *summarize, "--jobs", "1"], stderr=subprocess.PIPE
+            )
+        finally:
+            signal.signal(signal.SIGINT, previous)
+        with process:
+            portal.call(server.wait_for_calls, 2)
+            process.send_signal(signal.SIGINT)
+            assert b"Traceback" not in process.communicate()[1]
+    assert process.returncode == 130
+    with serving("The rest.") as (server, _, summarize):
+        assert "3 up to date" in cli(*summarize).out
+    assert len(server.prompts) == 2
