@@ -6,10 +6,9 @@ from textwrap import indent
 
 import anyio
 
-from runtime.cli.stored import existing, label, opened
+from runtime.cli.stored import existing, label, opened, print_json
 from runtime.cli.terminal import one_line, printable
 from runtime.sessions.transcript import to_messages
-from runtime.transfer.lines import to_json
 from runtime.values.errors import NotFoundError
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Message, Role, TurnStatus
@@ -31,7 +30,10 @@ async def _print_history(args: Namespace) -> None:
         for first in range(max(last - (args.limit or last), 0) + 1, last + 1, _PAGE):
             turns = await storage.turns(session.id, first, min(first + _PAGE - 1, last))
             for message in to_messages(session.id, turns):
-                print(to_json(asdict(message)) if args.json else _show(message))
+                if args.json:
+                    print_json(asdict(message))
+                else:
+                    print(_show(message))
 
 
 def _show(message: Message) -> str:

@@ -6,9 +6,8 @@ from dataclasses import asdict
 import anyio
 from rich.cells import cell_len, set_cell_size
 
-from runtime.cli.stored import existing, opened, owner_of
+from runtime.cli.stored import existing, opened, owner_of, print_json
 from runtime.cli.terminal import one_line
-from runtime.transfer.lines import to_json
 from runtime.transfer.snapshots import scan_all
 from runtime.values.records import to_datetime
 
@@ -33,7 +32,7 @@ async def _list(owner: tuple[str, ...], url: str, as_json: bool) -> None:
                     "updated_at": updated_at,
                     "usage": asdict(session.usage),
                 }
-                print(to_json(key | fields))
+                print_json(key | fields)
             else:
                 when, title = f"{updated_at:%Y-%m-%d %H:%M}", one_line(session.title or "")
                 rows.append((*key.values(), str(session.last_turn), when, title))

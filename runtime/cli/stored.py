@@ -1,14 +1,17 @@
 """How commands reach a database."""
 
+import sys
 from argparse import Namespace
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
 
 import anyio
 
 from runtime.storage.base import Storage
 from runtime.storage.urls import open_storage
+from runtime.transfer.lines import to_json
 from runtime.values.errors import InvalidInputError, StorageError
 from runtime.values.keys import SessionKey
 
@@ -39,6 +42,11 @@ def owner_of(args: Namespace) -> tuple[str, ...]:
     if args.user and not args.tenant:
         raise InvalidInputError("--user needs --tenant, since each tenant names its own users.")
     return tuple(part for part in (args.tenant, args.user) if part)
+
+
+def print_json(value: Any) -> None:
+    """JSON is UTF-8, whatever the locale."""
+    sys.stdout.buffer.write(f"{to_json(value)}\n".encode())
 
 
 def label(key: SessionKey) -> str:

@@ -1,18 +1,21 @@
+from dataclasses import dataclass
+
 import anyio
 import pytest
 
-from runtime import Agent, ConflictError, Role, SessionKey, ToolCall, open_runtime
+from runtime import Agent, ConflictError, Role, SessionKey, open_runtime
+from runtime.storage.base import Write
 from runtime.storage.in_memory import MemoryStorage
 from runtime.storage.restore import RestoreMarks
 from runtime.storage.urls import open_storage
-from runtime.storage.writes import Accept, Append, Delete, End, Rename
+from runtime.storage.writes import Append, Delete, End, Rename
 from runtime.testing import ScriptedModel
 from runtime.transfer.documents import BadLineError
 from runtime.transfer.snapshots import take_snapshot
 from runtime.values.errors import ErrorKind
 from runtime.values.message_lists import parse_messages
-from runtime.values.messages import PromptMessage, TurnStatus, Usage
-from runtime.values.records import Claim, Failure, Marks, Summary
+from runtime.values.messages import PromptMessage, ToolCall, TurnStatus, Usage
+from runtime.values.records import Claim, Failure, Marks, Summary, TurnRecord
 from tests.kit import dialogue, session, texts
 from tests.transfer.kit import SAVED_AS, dump, load
 
@@ -26,8 +29,28 @@ def append(messages, key=KEY):
     return Append(key, parse_messages(messages, 1000), 1_700_000_000_000_001)
 
 
-def ask(run, text="Why?"):
-    return Accept(KEY, Claim(1, run), PromptMessage(Role.USER, text), '{"ip":"x"}', 8, 2000 + run)
+@dataclass(frozen=True)
+class Ask(Write):
+    """Open a turn, or adopt the last one if it is a saved question."""
+
+    run: int
+    text: str
+    request_id: str | None
+
+    def apply(self, ledger):
+        number, turn = ledger.ensure_session(2000).last_turn, ledger.last_turn()
+        if turn and not turn.attempt and turn.fingerprint:
+            turn = turn._replace(metadata='{"ip":"x"}')
+        else:
+            turn = TurnRecord(number + 1, TurnStatus.QUEUED, 1)
+            turn = ledger.add(turn, PromptMessage(Role.USER, self.text), 2000)
+        turn = turn._replace(claim=Claim(1, self.run), request_id=self.request_id)
+        ledger.put(turn._replace(status=TurnStatus.QUEUED, attempt=1))
+        ledger.advance(2000)
+
+
+def ask(run, text="Why?", request_id=None):
+    return Ask(KEY, run, text, request_id)
 
 
 def answer(run):
@@ -40,11 +63,6 @@ async def holding(*writes):
     return storage
 
 
-class Requested(Accept):
-    def apply(self, ledger):
-        return ledger.put(super().apply(ledger)._replace(request_id="r1"))
-
-
 async def everything():
     call = ToolCall("c1", "find", '{"a": 1}')
     reply = PromptMessage(Role.ASSISTANT, "", (call,), reasoning="Hm", opaque={"sig": [1.5, None]})
@@ -54,7 +72,7 @@ async def everything():
         append([*dialogue(3), {"role": "user", "content": "Why?", "metadata": {"k": "值"}}]),
         ask(1),
         End(KEY, Claim(1, 1), TurnStatus.COMPLETED, 5, reply, Usage(9, 4, 2), "tool_calls"),
-        Requested(KEY, Claim(1, 2), PromptMessage(Role.USER, "a\u2028b\x00\x9b\r\n😀"), None, 8, 6),
+        ask(2, "a\u2028b\x00\x9b\r\n😀", "r1"),
         End(KEY, Claim(1, 2), TurnStatus.FAILED, 7, result, failure=refusal),
         ask(3),
         Rename(KEY, "A title"),
