@@ -1,0 +1,101 @@
+"""Bugs to plant, two for each line of the checker. A run with no race shows none of them."""
+
+import trio
+
+from runtime.agent import loop
+from runtime.memory import cleaning
+from runtime.sessions.heartbeat import Heartbeat
+from runtime.sessions.journal import TurnJournal
+from runtime.sessions.run import TurnRun
+from runtime.sessions.store import Tail
+from runtime.storage.in_memory import MemoryStorage
+from runtime.storage.writes import AddStep
+from runtime.values.messages import NO_USAGE, Reply, TurnStatus
+from runtime.values.model import Completion
+from runtime.values.records import now
+
+
+def cache_outlives_a_deletion_elsewhere(patch):
+    valid_for = Tail.valid_for
+
+    def trusting(tail, session):
+        return valid_for(tail._replace(session_id=session.id), session)
+
+    patch.setattr(Tail, "valid_for", trusting)
+
+
+def cancel_between_two_results_leaves_a_call_unanswered(patch):
+    well_formed = cleaning.well_formed
+
+    def careless(messages):
+        kept = well_formed(messages)
+        if any(each.tool_call_id for each in messages):
+            return [each for each in kept if each.text != cleaning.UNKNOWN_OUTCOME]
+        return kept
+
+    patch.setattr(cleaning, "well_formed", careless)
+
+
+def fenced_reply_is_acknowledged(patch):
+    end = TurnRun._end
+
+    async def hopeful(run, result):
+        status, outcome = await end(run, result)
+        if status is TurnStatus.INTERRUPTED and isinstance(result, Completion):
+            reply = Reply(result.message.text, "stop", result.usage, run.record.number)
+            return TurnStatus.COMPLETED, reply
+        return status, outcome
+
+    patch.setattr(TurnRun, "_end", hopeful)
+
+
+def cache_misses_a_retry_elsewhere(patch):
+    valid_for = Tail.valid_for
+
+    def trusting(tail, session):
+        return valid_for(tail._replace(revision=session.revision), session)
+
+    patch.setattr(Tail, "valid_for", trusting)
+
+
+def tool_starts_while_its_call_is_committed(patch):
+    commit = TurnJournal.commit
+
+    async def hasty(journal, message):
+        if not message.tool_calls:
+            return await commit(journal, message)
+        run = journal._run
+        journal._registry.submit(AddStep(run.entry.key, run.claim, message, NO_USAGE, now()))
+        return run.log.seal()
+
+    patch.setattr(TurnJournal, "commit", hasty)
+
+
+def retry_runs_the_call_that_was_cut_short(patch):
+    async def thorough(agent, composer, caller, turn):
+        answered = {each.tool_call_id for each in turn.messages}
+        calls = [call for each in turn.messages for call in each.tool_calls]
+        await loop._run_round(agent, [c for c in calls if c.id not in answered], caller, turn)
+        return await loop.answer(agent, composer, caller, turn)
+
+    patch.setattr("runtime.sessions.run.answer", thorough)
+
+
+def doubt_ends_before_a_late_commit_lands(patch):
+    doubt = Heartbeat.doubt
+
+    def brief(heartbeat):
+        doubt(heartbeat)
+        heartbeat._beats_of_doubt = 0
+
+    patch.setattr(Heartbeat, "doubt", brief)
+
+
+def notice_is_lost_between_reading_and_clearing(patch):
+    async def in_two_steps(storage, process):
+        notices = set(storage._notices.get(process, ()))
+        await trio.sleep(0.1)
+        storage._notices.pop(process, None)
+        return notices
+
+    patch.setattr(MemoryStorage, "take_notices", in_two_steps)

@@ -1,0 +1,68 @@
+"""One process's connection to the shared storage."""
+
+import inspect
+from functools import partial
+
+import trio
+
+from runtime import StorageError
+from runtime.storage.base import RolledBackError, Storage
+
+
+@Storage.register
+class Link:
+    """Passes on every method of the storage, with delays and failures before and after it."""
+
+    def __init__(self, world, process):
+        self._world = world
+        self._process = process
+
+    def __getattr__(self, name):
+        found = getattr(self._world.storage, name)
+        return partial(self._call, found) if inspect.iscoroutinefunction(found) else found
+
+    async def aclose(self):
+        """The storage outlives each process."""
+
+    async def _travel(self):
+        world = self._world
+        if world.happens("slow storage", 0.04):
+            await world.dawdle(0.1, 0.1, 0.5, 2)
+        if not await self._process.is_alive() or trio.current_time() < world.outage_ends:
+            raise StorageError("The database cannot be reached.")
+
+    async def _call(self, method, *args, **kwargs):
+        await self._travel()
+        result = await method(*args, **kwargs)
+        await self._travel()
+        if self._world.happens("failed read", 0.01):
+            raise StorageError("The answer was lost.")
+        return result
+
+    async def commit(self, process, writes):
+        world = self._world
+        world.maybe_strike(self._process)
+        await self._travel()
+        if world.happens("failed commit", 0.02):
+            raise world.random.choice((StorageError, RolledBackError))("The commit failed.")
+        if world.happens("late commit", 0.01):
+            world.tasks.start_soon(self._land_late, process, writes)
+            raise StorageError("The connection was lost with the commit on its way.")
+        outcomes = await self._land(process, writes)
+        world.maybe_strike(self._process)
+        await self._travel()
+        if world.happens("uncertain commit", 0.02):
+            raise StorageError("The connection was lost after the commit.")
+        return outcomes
+
+    async def _land(self, process, writes):
+        outcomes = await self._world.storage.commit(process, writes)
+        for write, outcome in zip(writes, outcomes, strict=True):
+            self._world.note(type(write).__name__, self._process.name, write, outcome.result)
+        return outcomes
+
+    async def _land_late(self, process, writes):
+        self._world.in_flight += 1
+        await self._world.dawdle(0.1, 1, 3)
+        await self._land(process, writes)
+        self._world.in_flight -= 1
