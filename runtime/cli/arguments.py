@@ -66,7 +66,24 @@ def parser() -> ArgumentParser:
     summarize.add_argument("--prompt", help="the instruction for summaries")
     for name, about in SUMMARY_SIZES.items():
         summarize.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=about)
+
+    _add_serve(command("serve", "Serve the HTTP API, OpenAI's routes and the console."))
     return root
+
+
+def _add_serve(serve: ArgumentParser) -> None:
+    serve.epilog = "Each option can also be set as SESSION_RUNTIME_<NAME>, or in the --config file."
+    serve.add_argument("--config", metavar="FILE", help="a TOML file of these options")
+    serve.add_argument("--host", help="default: 127.0.0.1")
+    serve.add_argument("--port", help="default: 8000")
+    _add_model(serve, required=False)
+    serve.add_argument("--storage", metavar="URL", help="default: sqlite:///chats.db")
+    serve.add_argument(
+        "--key", action="append", metavar="KEY=TENANT:USER", help="a Bearer key; repeatable"
+    )
+    serve.add_argument("--operator-key", metavar="KEY", help="the key that may read metrics")
+    serve.add_argument("--workers", metavar="N", help="processes; default: 1")
+    serve.add_argument("--grace", metavar="SECONDS", help="for open turns at SIGTERM; default: 10")
 
 
 def _name(text: str) -> str:

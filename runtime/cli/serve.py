@@ -1,0 +1,74 @@
+"""`session-runtime serve`: the HTTP API, for those who have no app of their own."""
+
+import os
+import secrets
+import signal
+import socket
+from argparse import Namespace
+
+import anyio
+
+from runtime import Agent, SessionRuntimeError, open_runtime
+from runtime.testing import ScriptedModel
+
+# After the drain, the seconds that are left for the last bytes to reach slow clients.
+_FLUSH = 2
+
+
+def run(args: Namespace) -> int:
+    try:
+        import uvicorn
+
+        from runtime.server.settings import load_settings
+        from runtime.server.standalone import HANDOVER, build_app
+    except ModuleNotFoundError as error:
+        raise SessionRuntimeError(
+            f"serve needs {error.name}. Run: pip install 'session-runtime[server]'"
+        ) from None
+
+    settings = load_settings(vars(args), os.environ)
+    # Faults are found here, where they can be told in one line and not by each worker.
+    build_app(settings)
+    settings = settings.model_copy(update={"port": _claim(settings.host, settings.port)})
+    anyio.run(_prepare, settings.storage)
+
+    if settings.model is None:
+        print("No --model was given, so a scripted model echoes each message.")
+    if not settings.key:
+        key = f"sk-{secrets.token_urlsafe(24)}"
+        print(f"No --key was given, so here is one for this run: {key}")
+        made = {"key": (f"{key}=local:me",), "operator_key": settings.operator_key or key}
+        settings = settings.model_copy(update=made)
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    print(f"Serving on http://{host}:{settings.port}", flush=True)
+
+    os.environ[HANDOVER] = settings.model_dump_json()
+    # uvicorn raises the signal again once it has stopped, but a drain is a success.
+    signal.signal(signal.SIGTERM, lambda number, frame: None)
+    uvicorn.run(
+        "runtime.server.standalone:worker_app",
+        factory=True,
+        host=settings.host,
+        port=settings.port,
+        workers=settings.workers,
+        lifespan="on",
+        timeout_graceful_shutdown=_FLUSH,
+    )
+    return 0
+
+
+def _claim(host: str, port: int) -> int:
+    """Check that the address is free. Return the port, which the system chooses for 0."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        with socket.create_server((host, port), family=family) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        raise SessionRuntimeError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Change --host or --port."
+        ) from None
+
+
+async def _prepare(storage: str) -> None:
+    async with open_runtime(Agent(ScriptedModel()), storage=storage):
+        pass

@@ -1,0 +1,94 @@
+"""`ChatApi`: the routers that a host mounts, and the lifespan of their runtime."""
+
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from datetime import timedelta
+from functools import partial
+from typing import Any, Literal, get_args
+
+from fastapi import APIRouter, Depends, HTTPException
+
+from runtime import Agent, InvalidInputError, Limits, Runtime, SessionKey, open_runtime
+from runtime.server import gateway, openai, sessions, turns
+from runtime.server.caller import admission
+from runtime.server.errors import ErrorBody
+from runtime.server.observing import Observer
+from runtime.server.route import route_class
+from runtime.server.sampling import with_sampling
+from runtime.server.service import Service
+
+Private = Literal["system", "tools", "reasoning"]
+
+_ERRORS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": ErrorBody, "description": "Refused. A 429 has `Retry-After`."},
+    "5XX": {"model": ErrorBody, "description": "Failed. A 503 has `Retry-After`."},
+}
+
+
+class ChatApi:
+    """Conversations over HTTP. docs/server.md describes the routes and each option.
+
+    Include `router` in an app, and `probes` for /health and /ready. `identity` is a FastAPI
+    dependency that returns an `Identity`.
+    """
+
+    def __init__(
+        self,
+        agent: Agent | Callable[[SessionKey], Agent | Awaitable[Agent]],
+        *,
+        identity: Callable[..., Any],
+        storage: str,
+        limits: Limits | None = None,
+        retention: timedelta | None = None,
+        reveal: Collection[Private] = (),
+        tune: Callable[[Agent, Mapping[str, Any]], Agent] = with_sampling,
+        observers: Sequence[Observer] = (),
+        max_body_bytes: int = 4 * 1024 * 1024,
+    ) -> None:
+        if not callable(identity):
+            raise InvalidInputError("identity must be a dependency that returns an Identity.")
+        if not set(reveal) <= set(get_args(Private)):
+            raise InvalidInputError("reveal must be a list of 'system', 'tools' and 'reasoning'.")
+        if type(max_body_bytes) is not int or max_body_bytes < 1:
+            raise InvalidInputError("max_body_bytes must be a whole number, 1 or more.")
+        opener = partial(open_runtime, agent, storage=storage, limits=limits, retention=retention)
+        opener()  # Checks the arguments now. Nothing opens until it is entered.
+        self._service = Service(
+            agent=agent,
+            opener=opener,
+            grace=(limits or Limits()).shutdown_grace,
+            observers=tuple(observers),
+            reveal=frozenset(reveal),
+            tune=tune,
+        )
+        route = route_class(max_body_bytes)
+        self.router = APIRouter(
+            route_class=route,
+            dependencies=[Depends(admission(self._service, identity))],
+            responses=_ERRORS,
+        )
+        for module in (sessions, turns, gateway, openai):
+            module.add_routes(self.router)
+        self.probes = APIRouter(route_class=route)
+        self.probes.get("/health", name="health")(_health)
+        self.probes.get("/ready", name="ready", responses={503: {"model": ErrorBody}})(self._ready)
+
+    @property
+    def runtime(self) -> Runtime:
+        """The runtime, for the host's own routes. It is open for the length of `lifespan`."""
+        return self._service.runtime
+
+    def lifespan(self, app: object = None) -> AbstractAsyncContextManager[None]:
+        """Give this to the app, or enter it within a lifespan of your own."""
+        return self._service.running()
+
+    async def _ready(self) -> dict[str, str]:
+        """Whether new turns are taken."""
+        if not self._service.ready:
+            raise HTTPException(503, "The server is starting or stopping.")
+        return {"status": "ready"}
+
+
+async def _health() -> dict[str, str]:
+    """Whether the process answers."""
+    return {"status": "ok"}

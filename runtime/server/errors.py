@@ -1,0 +1,135 @@
+"""What a caller is told of an error. Only the runtime's words about the request are passed on."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from fastapi import Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+from runtime import (
+    ClosedError,
+    ConflictError,
+    InvalidInputError,
+    ModelError,
+    NotFoundError,
+    OverloadedError,
+    SessionBusyError,
+    StorageError,
+    TurnCancelledError,
+)
+
+
+class Problem(BaseModel):
+    """An error, in OpenAI's shape."""
+
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorBody(BaseModel):
+    error: Problem
+
+
+class Fault(NamedTuple):
+    status: int
+    code: str
+    message: str
+    param: str | None = None
+
+    @property
+    def problem(self) -> Problem:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return Problem(
+            message=self.message.encode(errors="replace").decode(),
+            type=_TYPES.get(self.status, kind),
+            param=self.param and self.param.encode(errors="replace").decode(),
+            code=self.code,
+        )
+
+
+class FieldError(InvalidInputError):
+    """A field that cannot be honoured."""
+
+    def __init__(self, param: str, message: str) -> None:
+        super().__init__(f"{param}: {message}")
+        self.param = param
+
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HTTP_CODES = {401: "invalid_api_key", 403: "forbidden", 404: "not_found", 413: "body_too_large"}
+_MAX_FAULTS = 10
+_PASSED_ON = {
+    InvalidInputError: (400, "invalid_input"),
+    NotFoundError: (404, "not_found"),
+    ConflictError: (409, "conflict"),
+    TurnCancelledError: (409, "cancelled"),
+    SessionBusyError: (429, "session_busy"),
+    OverloadedError: (429, "overloaded"),
+}
+_MODEL = {
+    "context_length": Fault(400, "context_length_exceeded", "The prompt is too long. Shorten it."),
+    "content_filter": Fault(400, "content_filter", "The model's provider refused this content."),
+    "rate_limit": Fault(429, "model_rate_limit", "The model is at its rate limit. Try again."),
+    "auth": Fault(502, "model_auth", "The model refused this server's key. Tell its operator."),
+    "quota": Fault(502, "model_quota", "This server's quota is used up. Tell its operator."),
+    "bad_request": Fault(502, "model_bad_request", "The model refused the request or an option."),
+    "incomplete": Fault(502, "model_incomplete", "The model's reply broke off. Try again."),
+    "unavailable": Fault(503, "model_unavailable", "The model is unavailable. Try again."),
+    "timeout": Fault(504, "model_timeout", "The model did not answer in time. Try again."),
+}
+INTERNAL = Fault(500, "internal_error", "The server failed. Its operator can see why.")
+
+
+def to_fault(error: Exception) -> Fault:
+    match error:
+        case ModelError():
+            return _MODEL[error.kind]
+        case ClosedError():
+            return Fault(503, "closed", "The server is not running, or was stopped. Try again.")
+        case StorageError():
+            return Fault(503, "storage_unavailable", "The server's storage failed. Try again.")
+        case RequestValidationError():
+            return _invalid(error)
+        case HTTPException():
+            code = _HTTP_CODES.get(error.status_code, "refused")
+            return Fault(error.status_code, code, str(error.detail))
+    for kind, (status, code) in _PASSED_ON.items():
+        if isinstance(error, kind):
+            return Fault(status, code, str(error), getattr(error, "param", None))
+    return INTERNAL
+
+
+def _invalid(error: RequestValidationError) -> Fault:
+    named = []
+    for fault in error.errors()[:_MAX_FAULTS]:
+        if fault["type"] == "json_invalid":
+            return Fault(400, "invalid_input", "The body is not valid JSON.")
+        name = ".".join(map(str, fault["loc"][1:]))[:200]
+        if not name:
+            message = "The body must be a JSON object, sent with Content-Type: application/json."
+            return Fault(400, "invalid_input", message)
+        unknown = fault["type"] == "extra_forbidden"
+        named.append(
+            (name, "This field is not supported. Leave it out" if unknown else fault["msg"])
+        )
+    message = "; ".join(f"{name}: {text}" for name, text in named)
+    return Fault(400, "invalid_input", f"{message}.", named[0][0])
+
+
+def to_response(error: Exception) -> Response:
+    fault = to_fault(error)
+    headers: dict[str, str] = {}
+    if fault.status in (429, 503):
+        headers["retry-after"] = str(max(math.ceil(getattr(error, "retry_after", None) or 1), 1))
+    elif fault.status == 409 or (isinstance(error, ModelError) and not error.retryable):
+        headers["x-should-retry"] = "false"  # OpenAI's clients would, and so undo a cancellation.
+    given: Mapping[str, str] = (isinstance(error, HTTPException) and error.headers) or {}
+    headers.update({name.lower(): value for name, value in given.items()})
+    body = json.dumps({"error": fault.problem.model_dump()})
+    return Response(body, fault.status, headers, "application/json")

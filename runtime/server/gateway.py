@@ -1,0 +1,53 @@
+"""The simplest route: a question goes in, and the reply's bare text comes out."""
+
+from collections.abc import AsyncGenerator
+
+from fastapi import APIRouter, Request, Response
+
+from runtime.server.caller import Admitted, RequestId, UntilSent
+from runtime.server.errors import to_fault
+from runtime.server.observing import Reading
+from runtime.server.route import report
+from runtime.server.streaming import TextStream, media, while_connected
+from runtime.server.views import Body
+
+
+class GatewayQuestion(Body):
+    query: str
+    session_id: str | None = None
+
+
+class ReplyAborted(Exception):
+    """Makes the server drop the connection: bare text has no other way to say that it is cut."""
+
+
+async def stream_reply(
+    caller: Admitted,
+    stack: UntilSent,
+    request: Request,
+    body: GatewayQuestion,
+    request_id: RequestId = None,
+) -> Response:
+    """Stream the reply's text. A failure after the first text aborts the response."""
+    conversation = body.session_id or "default_session"
+    operation = caller.question("gateway", conversation, body.query, request_id)
+    stack.enter_context(caller.service.streaming())
+    reading = await stack.enter_async_context(caller.service.attend(operation))
+    first = await while_connected(request.receive, lambda: anext(reading, ""))
+    return TextStream(_pieces(first, reading))
+
+
+async def _pieces(first: str, reading: Reading) -> AsyncGenerator[bytes]:
+    yield first.encode(errors="replace")
+    try:
+        async for piece in reading:
+            yield piece.encode(errors="replace")
+    except Exception as error:
+        report(error)
+        raise ReplyAborted(to_fault(error).message) from None
+
+
+def add_routes(router: APIRouter) -> None:
+    router.post(
+        "/api/v1/chat/stream", response_class=Response, responses={200: media("text/plain")}
+    )(stream_reply)

@@ -1,0 +1,131 @@
+"""The routes that OpenAI's clients call."""
+
+import time
+import uuid
+from collections.abc import AsyncGenerator
+from typing import Annotated, Any
+from urllib.parse import unquote_to_bytes
+
+from fastapi import APIRouter, Header, Request, Response
+
+from runtime import Reply
+from runtime.server.caller import Admitted, Caller, RequestId, UntilSent
+from runtime.server.errors import FieldError, to_fault
+from runtime.server.observing import Operation, Reading
+from runtime.server.openai_shapes import (
+    Answer,
+    ChatCompletion,
+    ChatRequest,
+    Choice,
+    CompletionUsage,
+    ModelCard,
+    ModelList,
+)
+from runtime.server.route import report
+from runtime.server.sampling import model_name
+from runtime.server.streaming import EventStream, frame, media, while_connected
+
+_HEADER = "X-Conversation-Id"
+_Conversation = Annotated[
+    str | None,
+    Header(alias=_HEADER, description="The session, percent-encoded. Without it nothing is kept."),
+]
+
+
+async def list_models(caller: Admitted) -> ModelList:
+    agent = await caller.service.agent_for(caller.identity, None)
+    return ModelList(data=[ModelCard(id=model_name(agent))])
+
+
+async def create_completion(
+    caller: Admitted,
+    stack: UntilSent,
+    request: Request,
+    body: ChatRequest,
+    header: _Conversation = None,
+    request_id: RequestId = None,
+) -> ChatCompletion | Response:
+    """With a conversation, the last message is the question and the stored history its context."""
+    service = caller.service
+    body.check_extras()
+    conversation = None if header is None else _conversation(caller, header)
+    messages = [{**dict(message), "content": message.text()} for message in body.messages]
+    options: dict[str, Any] = {}
+    if conversation is not None:
+        if messages[-1]["role"] != "user":
+            raise FieldError("messages", f"With {_HEADER}, the last message must be the user's.")
+        system = [each for each in messages if each["role"] in ("system", "developer")]
+        options["instructions"] = "\n\n".join(each["content"] for each in system) or None
+        messages = [*system, messages[-1]]
+    agent = await service.agent_for(caller.identity, conversation)
+    if sampling := body.sampling():
+        options["agent"] = agent = service.tune(agent, sampling)
+    operation = Operation(
+        route="openai",
+        identity=caller.identity,
+        conversation=conversation,
+        messages=messages,
+        model=model_name(agent),
+        request_id=request_id,
+        sampling=sampling,
+    )
+    head: dict[str, Any] = {
+        "id": f"chatcmpl-{uuid.uuid4().hex}",
+        "created": int(time.time()),
+        "model": operation.model,
+    }
+
+    stack.enter_context(service.streaming())
+    reading = await stack.enter_async_context(service.attend(operation, **options))
+    if body.stream:
+        first = await while_connected(request.receive, lambda: anext(reading, ""))
+        with_usage = bool(body.stream_options and body.stream_options.include_usage)
+        return EventStream(_chunks(head, first, reading, with_usage), service.grace)
+    reply = await while_connected(request.receive, reading.finish)
+    choice = Choice(message=Answer(content=reply.text), finish_reason=_finish_reason(reply))
+    return ChatCompletion(**head, choices=[choice], usage=CompletionUsage.of(reply.usage))
+
+
+def _conversation(caller: Caller, header: str) -> str:
+    try:
+        name = unquote_to_bytes(header.encode("latin-1")).decode()
+    except UnicodeError:
+        raise FieldError(_HEADER, "Send the name as percent-encoded UTF-8.") from None
+    return caller.session(name).key.conversation
+
+
+def _finish_reason(reply: Reply) -> str:
+    # Typed clients refuse a reason that OpenAI does not have.
+    return reply.finish_reason if reply.finish_reason in ("length", "content_filter") else "stop"
+
+
+async def _chunks(
+    head: dict[str, Any], first: str, reading: Reading, with_usage: bool
+) -> AsyncGenerator[bytes]:
+    head = {**head, "object": "chat.completion.chunk"}
+
+    def chunk(delta: dict[str, str], reason: str | None = None) -> bytes:
+        return frame({**head, "choices": [{"index": 0, "delta": delta, "finish_reason": reason}]})
+
+    yield chunk({"role": "assistant", "content": first})
+    try:
+        async for piece in reading:
+            yield chunk({"content": piece})
+    except Exception as error:
+        report(error)
+        yield frame({"error": to_fault(error).problem.model_dump()})
+        return
+    yield chunk({}, _finish_reason(reading.reply))
+    if with_usage:
+        usage = CompletionUsage.of(reading.reply.usage).model_dump()
+        yield frame({**head, "choices": [], "usage": usage})
+    yield b"data: [DONE]\n\n"
+
+
+def add_routes(router: APIRouter) -> None:
+    router.get("/v1/models")(list_models)
+    router.post(
+        "/v1/chat/completions",
+        response_model=ChatCompletion,
+        responses={200: media("text/event-stream")},
+    )(create_completion)

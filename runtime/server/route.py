@@ -1,0 +1,69 @@
+"""What surrounds every route: a cap on the body, and errors in one shape.
+
+A router can bring neither middleware nor exception handlers to its host, so a route class does it.
+"""
+
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Message
+
+from runtime import ClosedError, ModelError, SessionRuntimeError, StorageError
+from runtime.server.errors import INTERNAL, to_fault, to_response
+from runtime.server.observing import log
+
+_CLIENT_LEFT = 499  # Only the access log sees it.
+
+
+def route_class(max_body_bytes: int) -> type[APIRoute]:
+    class ChatRoute(APIRoute):
+        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+            handle = super().get_route_handler()
+
+            async def guarded(request: Request) -> Response:
+                try:
+                    return await handle(_capped(request, max_body_bytes))
+                except ClientDisconnect:
+                    return Response(status_code=_CLIENT_LEFT)
+                except (SessionRuntimeError, RequestValidationError, HTTPException) as error:
+                    report(error)
+                    return to_response(error)
+
+            return guarded
+
+    return ChatRoute
+
+
+def report(error: Exception) -> None:
+    """Log what the caller is not told. A provider's message may quote the prompt, so not that."""
+    if isinstance(error, ModelError):
+        log.warning("A model call failed: %s, HTTP status %s.", error.kind, error.status)
+    elif isinstance(error, StorageError | ClosedError):
+        log.warning("A request failed: %s", error)
+    elif to_fault(error) is INTERNAL:
+        log.error("A request failed.", exc_info=error)
+
+
+def _capped(request: Request, limit: int) -> Request:
+    def check(size: int) -> None:
+        if size > limit:
+            raise HTTPException(413, f"The body is longer than {limit} bytes. Shorten it.")
+
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal():
+        check(int(declared[:20]))
+    size = 0
+
+    async def receive() -> Message:
+        nonlocal size
+        message = await request.receive()
+        size += len(message.get("body", b""))
+        check(size)
+        return message
+
+    return Request(request.scope, receive)

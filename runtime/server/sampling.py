@@ -1,0 +1,33 @@
+"""Give one turn the sampling options that its caller asked for."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+from runtime import Agent, Fallback, InvalidInputError
+
+Tune = Callable[[Agent, Mapping[str, Any]], Agent]
+
+
+def with_sampling(agent: Agent, sampling: Mapping[str, Any]) -> Agent:
+    """Copy `agent`, with these fields set on its models. `max_tokens` can only be lowered."""
+    model = agent.model
+    if isinstance(model, Fallback):
+        models = [_tuned(each, sampling) for each in model.models]
+        return replace(agent, model=replace(model, models=models))
+    return replace(agent, model=_tuned(model, sampling))
+
+
+def _tuned(model: Any, sampling: Mapping[str, Any]) -> Any:
+    known = {each.name for each in fields(model) if each.init} if is_dataclass(model) else set()
+    if unknown := sorted(sampling.keys() - known):
+        raise InvalidInputError(f"This model cannot honour {', '.join(unknown)}. Leave it out.")
+    changes = dict(sampling)
+    if "max_tokens" in changes and model.max_tokens:
+        changes["max_tokens"] = min(changes["max_tokens"], model.max_tokens)
+    return replace(model, **changes)
+
+
+def model_name(agent: Agent) -> str:
+    model = agent.model.models[0] if isinstance(agent.model, Fallback) else agent.model
+    return model.endpoint.model

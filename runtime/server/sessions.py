@@ -1,0 +1,100 @@
+"""The routes that list, read, rename and delete sessions."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from pydantic import BaseModel
+
+from runtime import NotFoundError
+from runtime.server.caller import Admitted
+from runtime.server.views import Body, MessageView, PromptView, SessionView, VerdictView
+
+# A name may hold "/". The method and the last segment still tell every route apart.
+SESSION = "/api/v1/sessions/{conversation:path}"
+_MAX_PAGE = 200
+
+
+class SessionPage(BaseModel):
+    sessions: list[SessionView]
+    next_offset: int | None
+
+
+class MessagePage(BaseModel):
+    messages: list[MessageView]
+    next_before: int | None
+
+
+class Summary(BaseModel):
+    summary: str | None
+
+
+class PreviewView(BaseModel):
+    messages: list[PromptView]
+    verdicts: list[VerdictView]
+
+
+class Renaming(Body):
+    title: str
+
+
+class Question(Body):
+    text: str
+
+
+async def list_sessions(
+    caller: Admitted,
+    limit: Annotated[int, Query(ge=1, le=_MAX_PAGE)] = 50,
+    offset: Annotated[int, Query(ge=0)] = 0,
+) -> SessionPage:
+    """The caller's sessions, the most recently active first."""
+    found = await caller.service.scope(caller.identity).sessions(limit + 1, offset)
+    return SessionPage(
+        sessions=[SessionView.model_validate(each, from_attributes=True) for each in found[:limit]],
+        next_offset=offset + limit if len(found) > limit else None,
+    )
+
+
+async def rename_session(caller: Admitted, conversation: str, body: Renaming) -> None:
+    await caller.session(conversation).rename(body.title)
+
+
+async def delete_session(caller: Admitted, conversation: str) -> None:
+    """Delete the session, and cancel its open turns."""
+    if not await caller.session(conversation).delete():
+        raise NotFoundError("There is no such session.")
+
+
+async def list_messages(
+    caller: Admitted,
+    conversation: str,
+    limit: Annotated[int, Query(ge=1, le=_MAX_PAGE)] = 50,
+    before: Annotated[int | None, Query(ge=1)] = None,
+) -> MessagePage:
+    """The messages, oldest first, of the last `limit` turns before turn `before`."""
+    found = await caller.session(conversation).history(limit, before)
+    return MessagePage(
+        messages=[MessageView.stored(each, caller.service.reveal) for each in found],
+        next_before=found[0].turn if found and found[0].turn > 1 else None,
+    )
+
+
+async def read_summary(caller: Admitted, conversation: str) -> Summary:
+    return Summary(summary=await caller.session(conversation).summary())
+
+
+async def preview_prompt(caller: Admitted, conversation: str, body: Question) -> PreviewView:
+    """The prompt that this question would send now, and the reasons. Nothing is stored."""
+    preview, reveal = await caller.session(conversation).preview(body.text), caller.service.reveal
+    return PreviewView(
+        messages=[PromptView.of(each, reveal) for each in preview.messages],
+        verdicts=[VerdictView.of(each, reveal) for each in preview.verdicts],
+    )
+
+
+def add_routes(router: APIRouter) -> None:
+    router.get("/api/v1/sessions")(list_sessions)
+    router.get(f"{SESSION}/messages")(list_messages)
+    router.get(f"{SESSION}/summary")(read_summary)
+    router.post(f"{SESSION}/preview")(preview_prompt)
+    router.patch(SESSION, status_code=204)(rename_session)
+    router.delete(SESSION, status_code=204)(delete_session)

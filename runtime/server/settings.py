@@ -1,0 +1,77 @@
+"""The settings of the standalone server: flags, then the environment, then a TOML file."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from runtime import InvalidInputError
+
+_PREFIX = "SESSION_RUNTIME_"
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    host: str = Field("127.0.0.1", min_length=1)
+    port: int = Field(8000, ge=0, le=65535)
+    base_url: str | None = Field(None, repr=False)
+    model: str | None = None
+    storage: str = Field("sqlite:///chats.db", repr=False)
+    key: tuple[str, ...] = Field((), repr=False)
+    operator_key: str | None = Field(None, repr=False)
+    workers: int = Field(1, ge=1)
+    grace: float = Field(10, ge=0)
+
+    @field_validator("key", mode="before")
+    @classmethod
+    def _split(cls, value: object) -> object:
+        if isinstance(value, str):
+            return [entry.strip() for entry in re.split(r"[,\n]", value) if entry.strip()]
+        return value
+
+
+def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
+    """`flags` may name the file as `config`. A flag of None and an empty variable are not set."""
+    given: dict[str, Any] = {}
+    for name in (*Settings.model_fields, "config"):
+        if flags.get(name) is not None:
+            given[name] = flags[name]
+        elif value := environment.get(_PREFIX + name.upper()):
+            given[name] = value
+    path = given.pop("config", None)
+    try:
+        settings = Settings.model_validate({**({} if path is None else _read(path)), **given})
+    except ValidationError as error:
+        raise InvalidInputError(" ".join(map(_describe, error.errors()))) from None
+    if settings.workers > 1 and settings.storage.startswith("memory:"):
+        raise InvalidInputError("Workers cannot share memory://. Use a database, or one worker.")
+    if settings.base_url is not None and settings.model is None:
+        raise InvalidInputError("--base-url needs --model, the name of a model on that server.")
+    return settings
+
+
+def _describe(fault: Mapping[str, Any]) -> str:
+    name = fault["loc"][0]
+    if fault["type"] == "extra_forbidden":
+        # Its name is not quoted if it may be a key, written as `KEY = "tenant:user"`.
+        which = "a line" if ":" in str(fault["input"]) and "/" not in str(fault["input"]) else name
+        return f"Unknown setting: {which}. The settings are {', '.join(Settings.model_fields)}."
+    if name == "key":
+        return "key: Give a list of texts, each of the form KEY=TENANT:USER."
+    return f"{name}: {fault['msg']}."
+
+
+def _read(path: str) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InvalidInputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise InvalidInputError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidInputError(f"{path} is not valid TOML: {error}.") from None
+    return {name.replace("-", "_"): value for name, value in table.items()}

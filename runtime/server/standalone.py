@@ -1,0 +1,93 @@
+"""The app that `session-runtime serve` runs."""
+
+import asyncio
+import os
+import signal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from importlib.metadata import version
+
+import anyio
+from anyio.abc import TaskStatus
+from fastapi import FastAPI
+
+from runtime import Agent, Limits, OpenAIChat
+from runtime.server.api import ChatApi
+from runtime.server.keys import Keys
+from runtime.server.sampling import with_sampling
+from runtime.server.settings import Settings
+from runtime.testing import ScriptedModel
+
+# How `serve` hands its settings, as JSON, to the processes that uvicorn starts.
+HANDOVER = "_SESSION_RUNTIME_SETTINGS"
+
+
+def worker_app() -> FastAPI:
+    return build_app(Settings.model_validate_json(os.environ[HANDOVER]))
+
+
+def build_app(settings: Settings) -> FastAPI:
+    keys = Keys(settings.key, settings.operator_key)
+    if settings.model is None:
+        agent = Agent(ScriptedModel(chunk_delay=0.03, record=False))
+    else:
+        agent = Agent(OpenAIChat(settings.model, base_url=settings.base_url))
+    chat = ChatApi(
+        agent,
+        identity=keys.identify,
+        storage=settings.storage,
+        limits=Limits(shutdown_grace=settings.grace),
+        reveal=("system", "tools", "reasoning"),  # Its agent has no prompt or tool to keep secret.
+        # An echo samples nothing, and should not turn a stock client away.
+        tune=with_sampling if settings.model else lambda agent, sampling: agent,
+    )
+    app = FastAPI(
+        title="session-runtime",
+        version=version("session-runtime"),
+        lifespan=partial(_draining, chat),
+        docs_url=None,  # These pages load scripts from other sites.
+        redoc_url=None,
+    )
+    app.include_router(chat.router)
+    app.include_router(chat.probes)
+    return app
+
+
+@asynccontextmanager
+async def _draining(chat: ChatApi, app: FastAPI) -> AsyncIterator[None]:
+    """Drain on a signal, and only then tell uvicorn, which stops listening as soon as it hears.
+
+    Meanwhile /ready answers 503, and clients can still resume and cancel. A second signal goes
+    straight to uvicorn.
+    """
+    loop, stop = asyncio.get_running_loop(), anyio.Event()
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    heard: list[int] = []
+
+    def restore() -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    def hear(number: int, frame: object) -> None:
+        # Not for SIGTERM: a worker can get it twice, from its parent and from the system.
+        signal.signal(signal.SIGINT, handlers[signal.SIGINT])
+        heard.append(number)
+        loop.call_soon_threadsafe(stop.set)
+
+    async def run(*, task_status: TaskStatus[None]) -> None:
+        try:
+            async with chat.lifespan():
+                for number in handlers:
+                    signal.signal(number, hear)
+                task_status.started()
+                await stop.wait()
+        finally:
+            restore()
+        if heard:
+            signal.raise_signal(heard[0])
+
+    async with anyio.create_task_group() as tasks:
+        await tasks.start(run)
+        yield
+        stop.set()

@@ -1,0 +1,102 @@
+"""Responses that are sent piece by piece, and waits that end when the client leaves."""
+
+import json
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import anyio
+from anyio.lowlevel import checkpoint
+from sse_starlette.sse import EventSourceResponse, SendTimeoutError
+from starlette.requests import ClientDisconnect
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+T = TypeVar("T")
+
+KEEP_ALIVE = 15
+# A client that takes nothing for this long is dropped, so that it pins no reply in memory.
+STALL_TIMEOUT = 60
+_BURST = 64
+
+
+def media(media_type: str) -> dict[str, Any]:
+    """Describe a streamed response to OpenAPI."""
+    return {"content": {media_type: {}}}
+
+
+def frame(data: object, name: str | None = None, event_id: str | None = None) -> bytes:
+    """One server-sent event. Its JSON is ASCII, so no client can find a line break in it."""
+    head = "" if name is None else f"id: {event_id}\nevent: {name}\n"
+    return f"{head}data: {json.dumps(data, separators=(',', ':'))}\n\n".encode()
+
+
+async def while_connected(receive: Receive, work: Callable[[], Awaitable[T]]) -> T:
+    """Run `work`. If the client leaves first, cancel it and raise `ClientDisconnect`."""
+
+    async def listen() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        tasks.cancel_scope.cancel()
+
+    failure: Exception = ClientDisconnect()
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(listen)
+        try:
+            return await work()
+        except Exception as error:
+            failure = error  # Raised outside, so that it is not wrapped in a group.
+        finally:
+            tasks.cancel_scope.cancel()
+    raise failure
+
+
+async def _sharing(pieces: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:
+    """Neither reading a backlog nor writing to a fast client ever waits. Let others run."""
+    async with aclosing(pieces):
+        count = 0
+        async for piece in pieces:
+            yield piece
+            count += 1
+            if count % _BURST == 0:
+                await checkpoint()
+
+
+class EventStream(EventSourceResponse):
+    def __init__(self, frames: AsyncGenerator[bytes], grace: float) -> None:
+        super().__init__(
+            _sharing(frames),
+            sep="\n",
+            ping=KEEP_ALIVE,
+            send_timeout=STALL_TIMEOUT,
+            shutdown_grace_period=grace,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(SendTimeoutError):
+            await super().__call__(scope, receive, send)
+
+
+class TextStream(StreamingResponse):
+    """Unlike its base, it hears of a disconnect while it has nothing to send."""
+
+    def __init__(self, pieces: AsyncGenerator[bytes]) -> None:
+        self._pieces = _sharing(pieces)
+        headers = {
+            "Cache-Control": "no-store",
+            "X-Accel-Buffering": "no",
+            "X-Content-Type-Options": "nosniff",
+        }
+        super().__init__(self._pieces, headers=headers, media_type="text/plain")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_in_time(message: Any) -> None:
+            with anyio.fail_after(STALL_TIMEOUT):
+                await send(message)
+
+        async with aclosing(self._pieces):
+            with suppress(ClientDisconnect, OSError):
+                await while_connected(receive, partial(self.stream_response, send_in_time))
+        if self.background is not None:
+            await self.background()

@@ -1,0 +1,131 @@
+"""What callers see of sessions, messages and turns. A part that is not revealed is null."""
+
+from collections.abc import Container, Mapping
+from datetime import datetime
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from runtime import Message, PromptMessage, Role, Turn, TurnStatus, Usage, Verdict
+from runtime.server.errors import Problem, to_fault
+
+# The transcript's own text may be a provider's.
+_ERRORS = {
+    TurnStatus.FAILED: "The turn failed.",
+    TurnStatus.INTERRUPTED: "The turn was interrupted.",
+}
+_PRIVATE: Mapping[str, str] = {Role.SYSTEM: "system", Role.TOOL: "tools"}
+
+
+class Body(BaseModel):
+    """A request's body. An unknown field is refused, so that a misspelt one is not lost."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+def _shown(role: str, text: str, reveal: Container[str]) -> str | None:
+    return text if role not in _PRIVATE or _PRIVATE[role] in reveal else None
+
+
+class SessionView(BaseModel):
+    conversation: str
+    title: str | None
+    turns: int
+    created_at: datetime
+    updated_at: datetime
+
+
+class CallView(BaseModel):
+    id: str
+    name: str
+    arguments: str | None
+
+    @classmethod
+    def of(cls, call: Any, reveal: Container[str]) -> Self:
+        return cls(id=call.id, name=call.name, arguments=_shown(Role.TOOL, call.arguments, reveal))
+
+
+class PromptView(BaseModel):
+    role: Role
+    text: str | None
+    tool_calls: list[CallView]
+    tool_call_id: str | None
+    is_error: bool
+
+    @classmethod
+    def of(cls, message: Message | PromptMessage, reveal: Container[str]) -> Self:
+        return cls(
+            role=message.role,
+            text=_shown(message.role, message.text, reveal),
+            tool_calls=[CallView.of(call, reveal) for call in message.tool_calls],
+            tool_call_id=message.tool_call_id,
+            is_error=message.is_error,
+        )
+
+
+class MessageView(PromptView):
+    """`status` and `error` are those of the message's turn."""
+
+    id: str
+    turn: int
+    status: TurnStatus
+    error: str | None
+    created_at: datetime
+    reasoning: str | None
+
+    @classmethod
+    def stored(cls, message: Message, reveal: Container[str]) -> Self:
+        return cls(
+            **dict(PromptView.of(message, reveal)),
+            id=message.id,
+            turn=message.turn,
+            status=message.status,
+            error=_ERRORS.get(message.status),
+            created_at=message.created_at,
+            reasoning=message.reasoning if "reasoning" in reveal else None,
+        )
+
+
+class VerdictView(BaseModel):
+    """Why a message is in the prompt, or which gate kept it out."""
+
+    id: str | None
+    role: str
+    text: str | None
+    reason: str
+    gate: int | None
+
+    @classmethod
+    def of(cls, verdict: Verdict, reveal: Container[str]) -> Self:
+        return cls(
+            id=None if verdict.id is None else str(verdict.id),
+            role=verdict.role,
+            text=_shown(verdict.role, verdict.text, reveal),
+            reason=verdict.reason,
+            gate=verdict.gate,
+        )
+
+
+class ReplyView(BaseModel):
+    text: str
+    finish_reason: str
+    usage: Usage
+
+
+class TurnView(BaseModel):
+    """A turn that has ended has a `reply` or an `error`."""
+
+    number: int
+    status: TurnStatus
+    reply: ReplyView | None
+    error: Problem | None
+
+    @classmethod
+    async def of(cls, turn: Turn) -> Self:
+        reply = problem = None
+        if not turn.status.is_open:
+            try:
+                reply = ReplyView.model_validate(await turn.result(), from_attributes=True)
+            except Exception as error:
+                problem = to_fault(error).problem
+        return cls(number=turn.number, status=turn.status, reply=reply, error=problem)
