@@ -2,6 +2,10 @@
 
 try:
     from runtime.server.api import ChatApi
+    from runtime.server.console import console_router
+    from runtime.server.metrics import Metrics
+    from runtime.server.operator import operator_router
+    from runtime.server.tracing import Tracing
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"runtime.server needs {error.name}. Run: pip install 'session-runtime[server]'",
@@ -10,4 +14,15 @@ except ModuleNotFoundError as error:
 from runtime.server.identity import Identity
 from runtime.server.observing import Observation, Observer, Operation, Outcome
 
-__all__ = ["ChatApi", "Identity", "Observation", "Observer", "Operation", "Outcome"]
+__all__ = [
+    "ChatApi",
+    "Identity",
+    "Metrics",
+    "Observation",
+    "Observer",
+    "Operation",
+    "Outcome",
+    "Tracing",
+    "console_router",
+    "operator_router",
+]

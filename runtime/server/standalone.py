@@ -11,12 +11,17 @@ from importlib.metadata import version
 import anyio
 from anyio.abc import TaskStatus
 from fastapi import FastAPI
+from fastapi.responses import RedirectResponse
 
 from runtime import Agent, Limits, OpenAIChat
 from runtime.server.api import ChatApi
+from runtime.server.console import console_router
 from runtime.server.keys import Keys
+from runtime.server.metrics import Metrics
+from runtime.server.operator import operator_router
 from runtime.server.sampling import with_sampling
 from runtime.server.settings import Settings
+from runtime.server.tracing import Tracing
 from runtime.testing import ScriptedModel
 
 # How `serve` hands its settings, as JSON, to the processes that uvicorn starts.
@@ -33,6 +38,7 @@ def build_app(settings: Settings) -> FastAPI:
         agent = Agent(ScriptedModel(chunk_delay=0.03, record=False))
     else:
         agent = Agent(OpenAIChat(settings.model, base_url=settings.base_url))
+    metrics = Metrics()
     chat = ChatApi(
         agent,
         identity=keys.identify,
@@ -41,6 +47,7 @@ def build_app(settings: Settings) -> FastAPI:
         reveal=("system", "tools", "reasoning"),  # Its agent has no prompt or tool to keep secret.
         # An echo samples nothing, and should not turn a stock client away.
         tune=with_sampling if settings.model else lambda agent, sampling: agent,
+        observers=[metrics, Tracing(provider_name="openai" if settings.model else None)],
     )
     app = FastAPI(
         title="session-runtime",
@@ -51,6 +58,9 @@ def build_app(settings: Settings) -> FastAPI:
     )
     app.include_router(chat.router)
     app.include_router(chat.probes)
+    app.include_router(operator_router(chat, metrics, operator=keys.require_operator))
+    app.include_router(console_router())
+    app.get("/", include_in_schema=False)(lambda: RedirectResponse("console/"))
     return app
 
 

@@ -1,0 +1,103 @@
+// One turn of a transcript. Stored messages and live events draw the same thing.
+
+import { html, revealed } from "./dom.js";
+
+const ENDINGS = {
+  cancelled: "Stopped.",
+  interrupted: "The server stopped before this reply was complete.",
+};
+
+export class TurnView {
+  #tools = new Map();
+  #text = null;
+  #reasoning = null;
+
+  constructor(number) {
+    this.number = number;
+    this.element = html("article", { class: "turn" });
+  }
+
+  // An open turn shows only its question here: the rest comes from its events.
+  static fromMessages(messages) {
+    const { turn, status, error } = messages[0];
+    const view = new TurnView(turn);
+    const open = status === "queued" || status === "running";
+    for (const message of messages) {
+      if (message.role === "user") view.question(message.text);
+      else if (!open) view.#stored(message);
+    }
+    if (open) view.begin();
+    else view.end({ status, error: error && { message: error } });
+    return view;
+  }
+
+  get open() {
+    return this.element.ariaBusy === "true";
+  }
+
+  #add(node) {
+    this.element.append(node);
+    return node;
+  }
+
+  #fold(kind, label, ...content) {
+    return this.#add(html("details", { class: kind }, html("summary", {}, label), ...content));
+  }
+
+  #stored(message) {
+    this.#text = this.#reasoning = null;
+    if (message.role === "system") {
+      this.#fold("system", "Stored system message", html("pre", {}, revealed(message.text)));
+    } else if (message.role === "tool") {
+      this.toolResult({ ...message, call_id: message.tool_call_id });
+    } else {
+      if (message.reasoning) this.reasoning({ text: message.reasoning });
+      if (message.text) this.text(message);
+      for (const call of message.tool_calls) this.toolCall(call);
+    }
+  }
+
+  question(text) {
+    this.#add(html("p", { class: "message user", dir: "auto" }, text));
+  }
+
+  begin() {
+    this.element.ariaBusy = "true";
+  }
+
+  apply({ kind, data }) {
+    if (kind === "text") this.text(data);
+    else if (kind === "reasoning") this.reasoning(data);
+    else if (kind === "tool_call") this.toolCall(data);
+    else if (kind === "tool_result") this.toolResult(data);
+    else if (kind === "end") this.end(data);
+  }
+
+  text({ text }) {
+    this.#text ??= this.#add(html("p", { class: "message assistant", dir: "auto" }));
+    this.#text.append(text);
+  }
+
+  reasoning({ text }) {
+    this.#reasoning ??= this.#fold("reasoning", "Reasoning", html("pre")).lastChild;
+    this.#reasoning.append(text);
+  }
+
+  toolCall(call) {
+    this.#text = this.#reasoning = null;
+    this.#tools.set(call.id, this.#fold("tool", `Tool: ${call.name}`, html("pre", {}, revealed(call.arguments))));
+  }
+
+  toolResult({ call_id, text, is_error }) {
+    const call = this.#tools.get(call_id) ?? this.#fold("tool", "Tool result");
+    call.append(html("pre", {}, revealed(text)));
+    if (is_error) call.firstChild.append(html("span", { class: "error" }, " failed"));
+  }
+
+  end({ status, error }) {
+    this.element.ariaBusy = "false";
+    this.element.normalize();
+    if (status === "failed") this.#add(html("p", { class: "ending error" }, error.message));
+    else if (status in ENDINGS) this.#add(html("p", { class: "ending muted" }, ENDINGS[status]));
+  }
+}

@@ -1,0 +1,67 @@
+// The panes that are open side by side. The address lists them, so a reload restores them.
+
+import { randomId } from "./api.js";
+import { byId } from "./dom.js";
+import { Pane } from "./pane.js";
+
+const MAX_PANES = 4;
+
+export class Workspace {
+  panes = [];
+  #active = null;
+
+  constructor({ onChange, onLayout }) {
+    this.onChange = onChange;
+    this.onLayout = onLayout;
+  }
+
+  restore() {
+    const conversations = new URLSearchParams(location.hash.slice(1)).getAll("c").filter(Boolean);
+    for (const pane of this.panes.splice(0)) pane.close();
+    for (const conversation of conversations) this.open(conversation, true);
+    if (!conversations.length) this.openNew();
+  }
+
+  openNew(beside = false) {
+    this.open(`chat-${randomId()}`, beside);
+  }
+
+  // It takes the active pane's place, unless it is to go `beside` it and there is room.
+  open(conversation, beside = false) {
+    let pane = this.panes.find((each) => each.conversation === conversation);
+    if (!pane) {
+      pane = new Pane(conversation, {
+        onChange: this.onChange,
+        onClose: () => this.#close(pane),
+        onFocus: () => this.#activate(pane),
+      });
+      if (!this.panes.length || (beside && this.panes.length < MAX_PANES)) {
+        byId("panes").append(pane.element);
+        this.panes.push(pane);
+      } else {
+        this.#active.element.after(pane.element);
+        this.panes.splice(this.panes.indexOf(this.#active), 1, pane)[0].close();
+      }
+    }
+    this.#settle(pane);
+  }
+
+  #close(pane) {
+    this.panes = this.panes.filter((each) => each !== pane);
+    pane.close();
+    if (this.panes.length) this.#settle(this.panes.at(-1));
+    else this.openNew();
+  }
+
+  #activate(pane) {
+    this.#active = pane;
+    for (const each of this.panes) each.element.classList.toggle("active", each === pane);
+  }
+
+  #settle(pane) {
+    history.replaceState(null, "", `#${new URLSearchParams(this.panes.map((each) => ["c", each.conversation]))}`);
+    this.#activate(pane);
+    this.onLayout();
+    pane.focus();
+  }
+}

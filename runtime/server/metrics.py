@@ -1,0 +1,152 @@
+"""Prometheus metrics. No label holds a user or a conversation, and tenants are capped."""
+
+from collections import Counter as Tally
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from anyio import current_time
+from prometheus_client import Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from runtime import InvalidInputError, ModelError, SessionRuntimeError, Statistics, TurnStatus
+from runtime.server.observing import Observation, Operation, Outcome
+
+_PREFIX = "session_runtime"
+_OTHER = "(other)"
+_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300)
+_RECENT_SECONDS = 60
+_RECENT_SAMPLES = 2000
+
+
+def error_type(error: Exception) -> str:
+    """One of a fixed few words. An error's own text may quote a message."""
+    if isinstance(error, ModelError):
+        return str(error.kind)
+    ours = (kind for kind in type(error).__mro__ if kind.__module__.startswith("runtime."))
+    return next(ours).__name__ if isinstance(error, SessionRuntimeError) else "_OTHER"
+
+
+class _Latency:
+    """A histogram for Prometheus, and the latest samples for the console."""
+
+    def __init__(self, name: str, text: str) -> None:
+        self.histogram = Histogram(name, text, ["route"], _PREFIX, registry=None, buckets=_BUCKETS)
+        self._samples: deque[tuple[float, float]] = deque(maxlen=_RECENT_SAMPLES)
+
+    def add(self, route: str, began: float, now: float) -> None:
+        self.histogram.labels(route).observe(now - began)
+        self._samples.append((now, now - began))
+
+    def recent(self) -> list[float]:
+        oldest = current_time() - _RECENT_SECONDS
+        return [seconds for time, seconds in self._samples if time > oldest]
+
+
+class _Stopwatch:
+    def __init__(self, report: Callable[["_Stopwatch", Outcome], None]) -> None:
+        self.began = current_time()
+        self.first_text_at: float | None = None
+        self._report = report
+
+    def first_text(self) -> None:
+        self.first_text_at = current_time()
+
+    def end(self, outcome: Outcome) -> None:
+        self._report(self, outcome)
+
+
+class Metrics:
+    """An observer that counts. Give it to a `ChatApi`, and to `operator_router` to be read.
+
+    The first `max_tenants` tenants that it meets get a label each. The rest share "(other)".
+    """
+
+    def __init__(self, *, max_tenants: int = 100) -> None:
+        if type(max_tenants) is not int or max_tenants < 0:
+            raise InvalidInputError("max_tenants must be a whole number, 0 or more.")
+        self._max_tenants = max_tenants
+        self._tenants: set[str] = set()
+        self._under_way: set[Hashable] = set()
+        self._statuses: Tally[str] = Tally()
+        counter = partial(Counter, namespace=_PREFIX, registry=None)
+        self._turns = counter("turns", "Turns and stateless calls.", ["tenant", "route", "status"])
+        self._errors = counter("errors", "Turns that were refused or failed.", ["type"])
+        self._tokens = counter("tokens", "Tokens of completed turns.", ["tenant", "type"])
+        self._first_text = _Latency("first_text_seconds", "From a request to its first text.")
+        self._duration = _Latency("turn_seconds", "From a request to its completed reply.")
+
+    @contextmanager
+    def __call__(self, operation: Operation) -> Iterator[Observation]:
+        name = (operation.identity, operation.conversation, operation.request_id)
+        # A retry that joins an open turn must not count that turn a second time.
+        joins = name in self._under_way
+        if operation.conversation is not None and operation.request_id is not None:
+            self._under_way.add(name)
+        try:
+            yield _Stopwatch(partial(self._count, operation, joins))
+        finally:
+            if not joins:
+                self._under_way.discard(name)
+
+    def _count(self, operation: Operation, joins: bool, watch: _Stopwatch, end: Outcome) -> None:
+        tenant, route = self._label(operation.identity.tenant), operation.route
+        status = str(end.status or "refused")
+        if end.status is not None and (joins or end.repeat):
+            status = "repeated"
+        self._turns.labels(tenant, route, status).inc()
+        self._statuses[status] += 1
+        if status == "repeated":
+            return
+        if end.error is not None and end.status in (None, TurnStatus.FAILED):
+            self._errors.labels(error_type(end.error)).inc()
+        if watch.first_text_at is not None:
+            self._first_text.add(route, watch.began, watch.first_text_at)
+        if end.reply is not None:
+            self._duration.add(route, watch.began, current_time())
+            self._tokens.labels(tenant, "input").inc(end.reply.usage.input_tokens)
+            self._tokens.labels(tenant, "output").inc(end.reply.usage.output_tokens)
+            self._tokens.labels(tenant, "cached").inc(end.reply.usage.cached_tokens)
+
+    def _label(self, tenant: str) -> str:
+        # A label is never taken back, since a counter must not lose what it has counted.
+        if len(self._tenants) < self._max_tenants:
+            self._tenants.add(tenant)
+        return tenant if tenant in self._tenants else _OTHER
+
+    def _families(self, now: Statistics) -> Iterator[Metric]:
+        for each in (self._turns, self._errors, self._tokens):
+            yield from each.collect()
+        for latency in (self._first_text, self._duration):
+            yield from latency.histogram.collect()
+        yield from self._by_tenant(now, "running", "Slots in use.")
+        yield from self._by_tenant(now, "waiting", "Work that waits for a slot.")
+        for name, text, value in (
+            ("open_turns", "Turns that are queued or running.", now.registry.open_turns),
+            ("sessions", "Sessions in memory.", now.registry.sessions),
+            ("storage_waiting", "Writes that wait for a commit.", now.storage.waiting),
+            ("actors", "Actors that are running.", now.actors.running),
+        ):
+            yield GaugeMetricFamily(f"{_PREFIX}_{name}", text, value)
+        for name, text, total in (
+            ("pool_started", "Work that got a slot.", now.pool.started),
+            ("pool_throttled", "Answers of 429 from models.", now.pool.throttled),
+            ("pool_waited_seconds", "Time spent waiting for a slot.", now.pool.waited),
+            ("evictions", "Sessions evicted from memory.", now.registry.evictions),
+            ("loads", "Turns that read their history from storage.", now.registry.loads),
+            ("storage_writes", "Writes done.", now.storage.writes),
+            ("storage_commits", "Commits that the writes shared.", now.storage.commits),
+            ("storage_failures", "Failures of storage.", now.storage.failures),
+            ("actor_crashes", "Crashes of actors.", now.actors.crashes),
+        ):
+            yield CounterMetricFamily(f"{_PREFIX}_{name}", text, total)
+
+    def _by_tenant(self, now: Statistics, field: str, text: str) -> Iterator[Metric]:
+        totals: Tally[str] = Tally()
+        for tenant, work in now.pool.tenants.items():
+            totals[self._label(tenant)] += getattr(work, field)
+        family = GaugeMetricFamily(f"{_PREFIX}_pool_{field}", text, labels=["tenant"])
+        for label in sorted({*self._tenants, _OTHER}):
+            family.add_metric([label], totals[label])
+        yield family
