@@ -1,5 +1,13 @@
+import os
+from contextlib import ExitStack
+from functools import cache
+
 import pytest
 from hypothesis import settings
+
+from tests import servers
+
+pytest.register_assert_rewrite("runtime.testing.conformance")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -35,3 +43,26 @@ def sqlite(tmp_path):
 @pytest.fixture(params=["memory", "sqlite"])
 def storage(request):
     return "memory://" if request.param == "memory" else request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def server_of():
+    """Gives the shared server of a kind, started on first use."""
+    with ExitStack() as stack:
+
+        @cache
+        def get(kind):
+            try:
+                return stack.enter_context(servers.running(kind))
+            except servers.MissingServerError as error:
+                (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+        yield get
+
+
+@pytest.fixture(params=["sqlite", *servers.KINDS])
+def database(request, server_of):
+    """The URL of an empty database, of each kind that processes can share."""
+    if request.param == "sqlite":
+        return request.getfixturevalue("sqlite")
+    return server_of(request.param).new_database()

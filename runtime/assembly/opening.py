@@ -1,7 +1,7 @@
 """`open_runtime`: the order in which the parts start and stop."""
 
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 
@@ -59,9 +59,9 @@ async def _serve(
     host: Host[Runtime],
 ) -> None:
     # The project's own tests pass a storage object, to share it or to make it fail.
-    storage = url if isinstance(url, Storage) else await open_storage(url)
+    opening = nullcontext(url) if isinstance(url, Storage) else open_storage(url)
     async with (
-        _closing(storage),
+        opening as storage,
         HttpConnections(max_idle=limits.max_concurrency) as connections,
         open_dispatcher(limits) as dispatcher,
         _open_registry(
@@ -88,15 +88,6 @@ async def _serve(
         await portal.stop(cancel_remaining=True)
         # A summary that is cut short loses nothing: the next sweep takes it up.
         jobs.cancel_scope.cancel()
-
-
-@asynccontextmanager
-async def _closing(storage: Storage) -> AsyncIterator[None]:
-    try:
-        yield
-    finally:
-        with anyio.CancelScope(shield=True):
-            await storage.aclose()
 
 
 @asynccontextmanager

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from runtime.storage.base import Storage
+from runtime.storage.base import POLL_INTERVAL, Storage
 from runtime.storage.writes import End, Inspect
 from runtime.values.errors import StorageError
 from runtime.values.keys import SessionKey
@@ -22,7 +22,6 @@ BEAT_INTERVAL = 2.0
 # A longer gap between our own beats means that we were paused, or that storage was down.
 MAX_GAP = 5.0
 SILENCE = 10.0
-POLL_INTERVAL = 0.08
 # A commit whose outcome we never heard can land late, so one look afterwards is not enough.
 _BEATS_OF_DOUBT = 15
 
@@ -101,7 +100,10 @@ class Heartbeat:
             if not registry.runs and not self._in_doubt:
                 self._wake = anyio.Event()
                 await self._wake.wait()
-            await anyio.sleep(POLL_INTERVAL)
+            if self._in_doubt:
+                await anyio.sleep(POLL_INTERVAL)
+            else:
+                await self._storage.wait_for_notice(registry.process)
             in_doubt, self._in_doubt = self._in_doubt, False
             try:
                 changed = await self._storage.take_notices(registry.process)

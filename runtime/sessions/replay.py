@@ -3,9 +3,9 @@
 import anyio
 
 from runtime.sessions import endings
-from runtime.sessions.heartbeat import POLL_INTERVAL
 from runtime.sessions.log import TurnLog
 from runtime.sessions.registry import SessionRegistry
+from runtime.storage.base import POLL_INTERVAL
 from runtime.storage.writes import RequestCancel
 from runtime.values.messages import Role, TurnStatus
 from runtime.values.records import SessionRecord, StoredTurn

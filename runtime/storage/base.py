@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import anyio
+
 from runtime.storage.ledger import Ledger
 from runtime.values.errors import SessionRuntimeError, StorageError
 from runtime.values.keys import SessionKey
@@ -12,6 +14,9 @@ from runtime.values.messages import Usage
 from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, TurnRecord
 
 T = TypeVar("T")
+
+POLL_INTERVAL = 0.08
+_ALL = 2**31 - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,19 +80,26 @@ class RolledBackError(StorageError):
     """A transaction left nothing behind, and its content may be what made it fail."""
 
 
+def newer_schema(name: str, stored: int, known: int) -> StorageError:
+    return StorageError(
+        f"{name} was written by a newer version of session-runtime: its schema is version "
+        f"{stored}, and this release knows up to {known}. Upgrade session-runtime."
+    )
+
+
 class Storage(ABC):
     """Any method may raise `StorageError`. After one from `commit`, the outcome is unknown."""
 
     @abstractmethod
     async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[Outcome]:
-        """Apply `writes` in order, in one durable transaction, and notify other processes."""
+        """Apply `writes` in order, durably and each session's atomically, and notify others."""
 
     @abstractmethod
     async def session(self, key: SessionKey) -> SessionRecord | None: ...
 
     @abstractmethod
     async def turns(self, session_id: int, first: int, last: int) -> list[StoredTurn]:
-        """Read turns `first` to `last`, both included, as of one moment."""
+        """Read turns `first` to `last`, both included. Each is as of one moment."""
 
     @abstractmethod
     async def marks(self, session_id: int) -> Marks:
@@ -96,15 +108,17 @@ class Storage(ABC):
     @abstractmethod
     async def scan(self, scan: Scan) -> list[SessionRecord]: ...
 
-    @abstractmethod
     async def usage(self, owner: tuple[str, ...]) -> Usage:
         """Total the usage of the sessions whose keys begin with the parts in `owner`."""
+        return sum((each.usage for each in await self.scan(Scan(owner, limit=_ALL))), Usage())
 
-    @abstractmethod
     async def recent_sessions(
         self, scope: tuple[str, str, str], limit: int | None, offset: int
     ) -> list[SessionRecord]:
         """List the sessions of a tenant, user and source, the most recently active first."""
+        found = await self.scan(Scan(scope, limit=_ALL))
+        found.sort(key=lambda session: -session.updated_at)
+        return found[offset:][:limit]
 
     @abstractmethod
     async def beat(self, process: int) -> float:
@@ -118,6 +132,10 @@ class Storage(ABC):
     async def claims_of_silent(self, since: float) -> list[tuple[SessionKey, Claim]]:
         """List the open turns whose process has not beaten since then, and forget it."""
 
+    async def wait_for_notice(self, process: int) -> None:
+        """Return when it is worth looking for notices. It never raises `StorageError`."""
+        await anyio.sleep(POLL_INTERVAL)
+
     @abstractmethod
     async def take_notices(self, process: int) -> set[SessionKey]:
         """Return the sessions with turns of `process` that others changed since the last call."""
@@ -127,4 +145,14 @@ class Storage(ABC):
         """Forget `process`, which is closing."""
 
     @abstractmethod
-    async def aclose(self) -> None: ...
+    async def take_lease(self, name: str, process: int, tick: float | None = None) -> bool:
+        """Let `process` run the job `name`, unless another that has not been given up runs it.
+
+        With `tick`, also refuse one that is not past the last tick, and record it.
+        """
+
+    @abstractmethod
+    async def release_lease(self, name: str, process: int) -> None: ...
+
+    @abstractmethod
+    async def last_tick(self, name: str) -> float | None: ...

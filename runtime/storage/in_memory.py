@@ -1,6 +1,7 @@
 """`memory://`: storage for tests. It keeps nothing once the runtime closes."""
 
 import heapq
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,6 @@ from anyio.lowlevel import checkpoint
 from runtime.storage.base import Outcome, Scan, Storage, Write, apply_all
 from runtime.storage.ledger import Ledger, Slot
 from runtime.values.keys import SessionKey
-from runtime.values.messages import Usage
 from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Summary
 
 
@@ -35,6 +35,8 @@ class MemoryStorage(Storage):
         self._claims: dict[SessionKey, list[Claim]] = {}
         self._beats: dict[int, float] = {}
         self._notices: dict[int, set[SessionKey]] = {}
+        self._leases: dict[str, int] = {}
+        self._ticks: dict[str, float] = {}
 
     def __repr__(self) -> str:
         return "<memory:// storage, which keeps nothing>"
@@ -105,23 +107,6 @@ class MemoryStorage(Storage):
         found = (each.record for each in self._by_key.values() if scan.matches(each.record))
         return heapq.nsmallest(scan.limit, found, key=lambda record: record.key)
 
-    async def usage(self, owner: tuple[str, ...]) -> Usage:
-        await checkpoint()
-        records = filter(Scan(owner).matches, (each.record for each in self._by_key.values()))
-        return sum((record.usage for record in records), Usage())
-
-    async def recent_sessions(
-        self, scope: tuple[str, str, str], limit: int | None, offset: int
-    ) -> list[SessionRecord]:
-        await checkpoint()
-        found = [
-            stored.record
-            for key, stored in self._by_key.items()
-            if (key.tenant, key.user, key.source) == scope
-        ]
-        found.sort(key=lambda record: (-record.updated_at, record.key))
-        return found[offset:][:limit]
-
     async def beat(self, process: int) -> float:
         await checkpoint()
         self._beats[process] = anyio.current_time()
@@ -149,5 +134,23 @@ class MemoryStorage(Storage):
         self._beats.pop(process, None)
         self._notices.pop(process, None)
 
-    async def aclose(self) -> None:
+    async def take_lease(self, name: str, process: int, tick: float | None = None) -> bool:
         await checkpoint()
+        holder = self._leases.get(name, process)
+        if holder != process and holder in self._beats:
+            return False
+        if tick is not None:
+            if tick <= self._ticks.get(name, -math.inf):
+                return False
+            self._ticks[name] = tick
+        self._leases[name] = process
+        return True
+
+    async def release_lease(self, name: str, process: int) -> None:
+        await checkpoint()
+        if self._leases.get(name) == process:
+            del self._leases[name]
+
+    async def last_tick(self, name: str) -> float | None:
+        await checkpoint()
+        return self._ticks.get(name)

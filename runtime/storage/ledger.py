@@ -30,7 +30,7 @@ class Ledger:
         self.messages: list[MessageRecord] = []
         self.summaries: dict[Slot, Summary] = {}
         self.dropped: SessionRecord | None = None
-        self._owners = {turn.claim.process for turn in self.turns.values() if turn.claim}
+        self.loaded_claims = {turn.claim for turn in self.turns.values() if turn.claim}
 
     @property
     def is_new(self) -> bool:
@@ -42,7 +42,9 @@ class Ledger:
 
     def to_notify(self, writer: int) -> set[int]:
         """The other processes whose open turns this transaction may affect."""
-        return self._owners - {writer} if self.changed or self.dropped else set()
+        if not self.changed and not self.dropped:
+            return set()
+        return {claim.process for claim in self.loaded_claims} - {writer}
 
     def open_turns(self) -> list[TurnRecord]:
         return sorted(turn for turn in self.turns.values() if turn.claim)

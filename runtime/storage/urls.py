@@ -1,21 +1,62 @@
 """Open the storage that a URL names."""
 
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+
+import anyio
+
 from runtime.storage.base import Storage
 from runtime.storage.in_memory import MemoryStorage
-from runtime.values.errors import InvalidInputError
+from runtime.values.errors import InvalidInputError, StorageError
 
 
-async def open_storage(url: str) -> Storage:
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise StorageError(
+            f"This storage needs the extra '{extra}', and {error.name or 'its driver'} is missing. "
+            f"Install session-runtime with it: pip install '.[{extra}]' in its folder."
+        ) from None
+
+
+def open_storage(url: str) -> AbstractAsyncContextManager[Storage]:
+    """Drivers are imported here, since they are optional or slow to load."""
     scheme, separator, rest = url.partition("://") if isinstance(url, str) else ("", "", "")
-    if separator and scheme == "memory" and not rest:
-        return MemoryStorage()
-    if separator and scheme == "sqlite":
-        # Imported here, since SQLAlchemy takes a good part of a second to load.
-        from runtime.storage.sql.backend import SqlStorage
-        from runtime.storage.sql.sqlite import Sqlite
+    # A host's URL often names its own driver, as in postgresql+asyncpg://.
+    match scheme.lower().partition("+")[0] if separator else None:
+        case "memory" if not rest:
+            return _open_memory()
+        case "sqlite":
+            from runtime.storage.sql.backend import open_sql
+            from runtime.storage.sql.sqlite import Sqlite
 
-        return await SqlStorage.open(Sqlite(rest))
+            return open_sql(Sqlite(rest))
+        case "postgresql" | "postgres":
+            from runtime.storage.sql.backend import open_sql
+
+            with needing("postgresql"):
+                from runtime.storage.sql.postgresql import Postgresql
+            return open_sql(Postgresql(rest))
+        case "mysql" | "mariadb":
+            from runtime.storage.sql.backend import open_sql
+
+            with needing("mysql"):
+                from runtime.storage.sql.mysql import Mysql
+            return open_sql(Mysql(rest))
+        case "redis" | "rediss":
+            with needing("redis"):
+                from runtime.storage.redis.backend import open_redis
+            return open_redis(url)
     # The URL is not quoted: it may hold a password.
     raise InvalidInputError(
-        "storage must be a URL such as 'sqlite:///chats.db', or 'memory://', which keeps nothing."
+        "storage must be a URL such as 'sqlite:///chats.db', 'postgresql://...', 'mysql://...' or "
+        "'redis://...'; or 'memory://', which keeps nothing."
     )
+
+
+@asynccontextmanager
+async def _open_memory() -> AsyncIterator[Storage]:
+    await anyio.lowlevel.checkpoint()
+    yield MemoryStorage()

@@ -37,18 +37,11 @@ async def send(url, text="q"):
 
 async def test_the_migrations_build_the_schema_in_wal_mode_and_commits_are_synced(sqlite):
     async with runtime(sqlite) as rt:
-        with rt._registry.storage._database.engine.connect() as connection:
+        with rt._registry.storage._database.writer.connect() as connection:
             assert connection.exec_driver_sql("PRAGMA synchronous").scalar() == 2
     with create_engine(sqlite, poolclass=NullPool).connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
         assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
-
-
-async def test_many_runtimes_can_start_at_once_on_an_empty_file(sqlite):
-    async with anyio.create_task_group() as tasks:
-        for _ in range(4):
-            tasks.start_soon(send, sqlite)
-    assert len(await send(sqlite)) == 10
 
 
 async def test_a_database_from_a_newer_version_is_refused_and_untouched(sqlite, path):

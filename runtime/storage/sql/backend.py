@@ -1,16 +1,18 @@
 """`Storage` on an SQL database. Statements run on threads, and errors are translated here."""
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar, TypeVarTuple
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, TypeVar, TypeVarTuple
 
 import anyio
-from sqlalchemy import Connection
-from sqlalchemy.exc import StatementError
+from sqlalchemy import Connection, Engine
+from sqlalchemy.exc import DBAPIError, StatementError
 
 from runtime.storage.base import Outcome, Scan, Storage, Write, apply_all
 from runtime.storage.encoding import to_key
-from runtime.storage.sql import batch, liveness, reads
+from runtime.storage.sql import batch, leases, liveness, reads
 from runtime.storage.sql.database import Database
 from runtime.storage.sql.migrations import migrate
 from runtime.values.errors import ClosedError, StorageError
@@ -22,67 +24,86 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 READERS = 4
+_MAX_RACES = 10
 
 
-def _commit(connection: Connection, process: int, writes: Sequence[Write[Any]]) -> list[Outcome]:
-    ledgers = batch.load(connection, writes)
-    outcomes = apply_all(ledgers, writes)
-    batch.save(connection, ledgers.values(), process)
-    return outcomes
+@asynccontextmanager
+async def open_sql(database: Database) -> AsyncIterator[Storage]:
+    storage = SqlStorage(database)
+    try:
+        await storage.migrate()
+        yield storage
+    finally:
+        with anyio.CancelScope(shield=True):
+            await storage.aclose()
 
 
 class SqlStorage(Storage):
     def __init__(self, database: Database) -> None:
         self._database = database
         # Limiters of our own, so that the host's busy threads cannot hold up a commit.
-        self._writer = anyio.CapacityLimiter(1)
+        self._committer = anyio.CapacityLimiter(1)
+        # A commit that waits for a paused process's locks must not stop our heartbeat.
+        self._writer = anyio.CapacityLimiter(2) if database.concurrent_writers else self._committer
         self._readers = anyio.CapacityLimiter(READERS)
         # A native asyncio cancellation frees the limiter while its thread reads on. This does not.
         self._reading = threading.Semaphore(READERS)
         self._closed = False
 
-    @classmethod
-    async def open(cls, database: Database) -> Self:
-        storage = cls(database)
-        try:
-            await storage._read(migrate, database)
-        except BaseException:
-            with anyio.CancelScope(shield=True):
-                await storage.aclose()
-            raise
-        return storage
-
-    def _run(self, writes: bool, work: Callable[[Connection, *Ts], T], *args: *Ts) -> T:
-        if self._closed:
-            raise ClosedError
-        try:
-            with self._database.engine.connect() as connection:
-                if not writes:
-                    return work(connection, *args)
-                self._database.begin(connection)
-                result = work(connection, *args)
-                connection.commit()
-                return result
-        except StorageError:
-            raise
-        except Exception as error:
-            cause = error.orig if isinstance(error, StatementError) and error.orig else error
-            raise self._database.explain(cause) from cause
+    def _run(self, engine: Engine, commits: bool, work: Callable[[Connection], T]) -> T:
+        """Run `work` again if it surely had no effect: it lost a race, or its connection was stale."""
+        database, tries = self._database, 0
+        while not self._closed:
+            may_have_landed = False
+            try:
+                with engine.connect() as connection:
+                    if commits:
+                        database.begin(connection)
+                    result = work(connection)
+                    if commits:
+                        may_have_landed = True
+                        connection.commit()
+                    return result
+            except StorageError:
+                raise
+            except Exception as error:
+                cause = error.orig if isinstance(error, StatementError) and error.orig else error
+                stale = isinstance(error, DBAPIError) and error.connection_invalidated and not tries
+                tries += 1
+                if (
+                    may_have_landed
+                    or tries > _MAX_RACES
+                    or not (stale or database.lost_a_race(cause))
+                ):
+                    raise database.explain(cause) from None
+        raise ClosedError
 
     async def _read(self, work: Callable[[Connection, *Ts], T], *args: *Ts) -> T:
         def read() -> T:
             with self._reading:
-                return self._run(False, work, *args)
+                return self._run(self._database.reader, False, lambda each: work(each, *args))
 
         return await anyio.to_thread.run_sync(read, limiter=self._readers)
 
     async def _write(self, work: Callable[[Connection, *Ts], T], *args: *Ts) -> T:
-        return await anyio.to_thread.run_sync(
-            lambda: self._run(True, work, *args), limiter=self._writer
-        )
+        write = partial(self._run, self._database.writer, True, lambda each: work(each, *args))
+        return await anyio.to_thread.run_sync(write, limiter=self._writer)
+
+    async def migrate(self) -> None:
+        work = partial(migrate, database=self._database)
+        await anyio.to_thread.run_sync(self._run, self._database.writer, False, work)
 
     async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[Outcome]:
-        return await self._write(_commit, process, writes)
+        def work(connection: Connection) -> list[Outcome]:
+            ledgers = batch.load(connection, writes)
+            outcomes = apply_all(ledgers, writes)
+            if notified := batch.save(connection, ledgers.values(), process):
+                self._database.wake(connection, notified)
+            return outcomes
+
+        return await anyio.to_thread.run_sync(
+            self._run, self._database.writer, True, work, limiter=self._committer
+        )
 
     async def session(self, key: SessionKey) -> SessionRecord | None:
         return await self._read(reads.session, key)
@@ -113,6 +134,9 @@ class SqlStorage(Storage):
     async def claims_of_silent(self, since: float) -> list[tuple[SessionKey, Claim]]:
         return await self._write(liveness.claims_of_silent, since)
 
+    async def wait_for_notice(self, process: int) -> None:
+        await self._database.wait_for_notice(process)
+
     async def take_notices(self, process: int) -> set[SessionKey]:
         found = await self._read(liveness.notices_for, process)
         if found:
@@ -121,6 +145,15 @@ class SqlStorage(Storage):
 
     async def retire(self, process: int) -> None:
         await self._write(liveness.retire, process)
+
+    async def take_lease(self, name: str, process: int, tick: float | None = None) -> bool:
+        return await self._write(leases.take, name, process, tick)
+
+    async def release_lease(self, name: str, process: int) -> None:
+        await self._write(leases.release, name, process)
+
+    async def last_tick(self, name: str) -> float | None:
+        return await self._read(leases.last_tick, name)
 
     async def aclose(self) -> None:
         self._closed = True
@@ -131,4 +164,4 @@ class SqlStorage(Storage):
         for _ in range(READERS):
             self._reading.acquire()
         self._reading.release(READERS)
-        self._database.engine.dispose()
+        self._database.dispose()

@@ -23,7 +23,7 @@ from runtime.values.records import TurnRecord
 _IDS = bindparam("ids", expanding=True, type_=sessions.c.id.type)
 _LOCK = (
     select(sessions)
-    .where(sessions.c.path.in_(bindparam("paths", expanding=True)))
+    .where(sessions.c.path.in_(bindparam("paths", expanding=True, type_=sessions.c.path.type)))
     .order_by(sessions.c.id)
     .with_for_update()
 )
@@ -33,7 +33,8 @@ _TAILS = (
     .where(sessions.c.id.in_(_IDS))
 )
 _REQUESTED = select(turns).where(
-    turns.c.session_id.in_(_IDS), turns.c.request_id.in_(bindparam("requests", expanding=True))
+    turns.c.session_id.in_(_IDS),
+    turns.c.request_id.in_(bindparam("requests", expanding=True, type_=turns.c.request_id.type)),
 )
 _DROP = (
     summaries.delete().where(summaries.c.session_id.in_(_IDS)),
@@ -97,7 +98,8 @@ def load(connection: Connection, writes: Sequence[Write[Any]]) -> dict[SessionKe
     }
 
 
-def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> None:
+def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> set[int]:
+    """Return the processes that were left a notice."""
     if dropped := [ledger.dropped.id for ledger in ledgers if ledger.dropped]:
         for statement in _DROP:
             connection.execute(statement, {"ids": dropped})
@@ -115,7 +117,8 @@ def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> N
             _INSERT_NOTICE,
         )
     }
-    for ledger in ledgers:
+    # In order of key, so that two batches which make the same sessions cannot deadlock.
+    for ledger in sorted(ledgers, key=lambda ledger: ledger.key):
         rows[_INSERT_NOTICE] += [(each, to_path(ledger.key)) for each in ledger.to_notify(process)]
         session = ledger.session
         if session is None:
@@ -134,3 +137,4 @@ def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> N
             rows[_INSERT_SUMMARY].append((session.id, slot.value, *summary))
     for each, values in rows.items():
         each.run(connection, values)
+    return {row[0] for row in rows[_INSERT_NOTICE]}

@@ -1,27 +1,70 @@
 """What differs between SQL databases."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Engine
+import anyio
+from sqlalchemy import ColumnElement, Connection, Engine, create_engine
 
+from runtime.storage.base import POLL_INTERVAL
 from runtime.values.errors import StorageError
+
+# A server ends a transaction that is idle for this long, so a paused process frees its locks.
+IDLE_TIMEOUT = 5
+LOCK_TIMEOUT = 15
+NETWORK_TIMEOUT = 5
 
 
 class Database(ABC):
     # Safe to show: it holds no password.
     name: str
-    engine: Engine
+    reader: Engine
+    writer: Engine
     # The database's clock, in seconds since the Unix epoch.
     clock: ColumnElement[float]
+    concurrent_writers: bool = True
 
-    @abstractmethod
-    def prepare(self, connection: Connection) -> None:
+    def prepare(self, connection: Connection) -> None:  # noqa: B027
         """Set the database up, once it is known not to come from a newer version."""
 
+    def begin(self, connection: Connection) -> None:  # noqa: B027
+        """Begin a transaction that will write, where the first statement does not."""
+
     @abstractmethod
-    def begin(self, connection: Connection) -> None:
-        """Begin a transaction that will write."""
+    def migrating(self, connection: Connection) -> AbstractContextManager[None]:
+        """Keep other processes from migrating. The caller commits inside it."""
 
     @abstractmethod
     def explain(self, error: BaseException) -> StorageError:
         """Name the cause of a driver's error, and the mend."""
+
+    def lost_a_race(self, error: BaseException) -> bool:
+        """Whether the transaction was rolled back in favour of another, and can run again."""
+        return False
+
+    def wake(self, connection: Connection, processes: Collection[int]) -> None:  # noqa: B027
+        """Make these processes look at their notices when the transaction commits."""
+
+    async def wait_for_notice(self, process: int) -> None:
+        await anyio.sleep(POLL_INTERVAL)
+
+    def dispose(self) -> None:
+        self.reader.dispose()
+        self.writer.dispose()
+
+
+def server_engines(url: str, connect: Callable[[bool], Any]) -> Iterator[Engine]:
+    """Give the reader, then the writer. `connect` is told whether its connection will write."""
+    for writes in (False, True):
+        yield create_engine(
+            url,
+            creator=lambda writes=writes: connect(writes),
+            # Each statement after the row locks must see what their last holder committed.
+            isolation_level="READ COMMITTED" if writes else "AUTOCOMMIT",
+            skip_autocommit_rollback=True,
+            pool_reset_on_return=None,
+            pool_use_lifo=True,
+            hide_parameters=True,
+        )

@@ -3,7 +3,7 @@
 from sqlalchemy import ColumnElement, Connection, bindparam, select
 
 from runtime.storage.encoding import to_key
-from runtime.storage.sql.schema import notices, processes, sessions, turns
+from runtime.storage.sql.schema import leases, notices, processes, sessions, turns
 from runtime.values.keys import SessionKey
 from runtime.values.records import Claim
 
@@ -34,6 +34,9 @@ def claims_of_silent(connection: Connection, since: float) -> list[tuple[Session
     living = select(processes.c.id)
     connection.execute(processes.delete().where(processes.c.beat_at < since))
     connection.execute(notices.delete().where(notices.c.process.not_in(living)))
+    connection.execute(
+        leases.delete().where(leases.c.tick.is_(None), leases.c.process.not_in(living))
+    )
     # Ids are never negative. Unlike IS NOT NULL, a range makes every planner use the index.
     return _claims(connection, turns.c.process >= 0, turns.c.process.not_in(living))
 

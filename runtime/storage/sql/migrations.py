@@ -4,9 +4,9 @@ from importlib import import_module
 
 from sqlalchemy import Connection, func, inspect, select
 
+from runtime.storage.base import newer_schema
 from runtime.storage.sql.database import Database
 from runtime.storage.sql.schema import versions
-from runtime.values.errors import StorageError
 
 # Version N is made from the one before by `upgrade` in `versions/vN.py`.
 VERSION = 1
@@ -17,16 +17,14 @@ def _stored_version(connection: Connection, database: Database) -> int:
         return 0
     version: int = connection.scalar(select(func.max(versions.c.version))) or 0
     if version > VERSION:
-        raise StorageError(
-            f"{database.name} was written by a newer version of session-runtime: its schema is "
-            f"version {version}, and this release knows up to {VERSION}. Upgrade session-runtime."
-        )
+        raise newer_schema(database.name, version, VERSION)
     return version
 
 
 def migrate(connection: Connection, database: Database) -> None:
     version = _stored_version(connection, database)
     database.prepare(connection)
+    connection.rollback()
     if version == VERSION:
         return
 
@@ -34,10 +32,12 @@ def migrate(connection: Connection, database: Database) -> None:
     from alembic.migration import MigrationContext
     from alembic.operations import Operations
 
-    database.begin(connection)
-    operations = Operations(MigrationContext.configure(connection))
-    # Read again under the lock: another process may have got here first.
-    for step in range(_stored_version(connection, database) + 1, VERSION + 1):
-        import_module(f"runtime.storage.sql.versions.v{step}").upgrade(operations)
-        connection.execute(versions.insert().values(version=step))
-    connection.commit()
+    # Imported before the lock too, so that the transaction is never idle for long.
+    steps = {n: import_module(f"runtime.storage.sql.versions.v{n}") for n in range(1, VERSION + 1)}
+    with database.migrating(connection):
+        operations = Operations(MigrationContext.configure(connection))
+        # Read again under the lock: another process may have got here first.
+        for step in range(_stored_version(connection, database) + 1, VERSION + 1):
+            steps[step].upgrade(operations)
+            connection.execute(versions.insert().values(version=step))
+        connection.commit()

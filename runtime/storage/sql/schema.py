@@ -1,5 +1,7 @@
 """The tables as they are now. A change here needs a step in `migrations`."""
 
+from typing import Any
+
 from sqlalchemy import (
     BigInteger,
     Boolean,
@@ -12,14 +14,17 @@ from sqlalchemy import (
     MetaData,
     String,
     Table,
-    Text,
     text,
 )
 
-# On SQLite only a column of type INTEGER can be the row id.
-Id = BigInteger().with_variant(Integer(), "sqlite")
+from runtime.storage.sql.types import ID, PART, PATH, TEXT
 
 metadata = MetaData()
+
+
+def _where(condition: str) -> dict[str, Any]:
+    """Make an index partial, where the database can."""
+    return {"sqlite_where": text(condition), "postgresql_where": text(condition)}
 
 
 def _usage() -> list[Column[int]]:
@@ -34,11 +39,11 @@ versions = Table(
 sessions = Table(
     "runtime_sessions",
     metadata,
-    Column("id", Id, primary_key=True, autoincrement=False),
-    Column("path", Text, nullable=False),
+    Column("id", ID, primary_key=True, autoincrement=False),
+    Column("path", PATH, nullable=False),
     Column("created_at", BigInteger, nullable=False),
     Column("updated_at", BigInteger, nullable=False),
-    Column("title", Text),
+    Column("title", TEXT),
     Column("last_turn", Integer, nullable=False),
     Column("head", Integer, nullable=False),
     Column("revision", Integer, nullable=False),
@@ -47,7 +52,9 @@ sessions = Table(
     Column("latest_summary", Integer, nullable=False),
     *_usage(),
     Index("runtime_sessions_path", "path", unique=True),
-    Index("runtime_sessions_behind", "path", sqlite_where=text("cut > latest_summary")),
+    Index(
+        "runtime_sessions_behind", "path", "cut", "latest_summary", **_where("cut > latest_summary")
+    ),
 )
 
 turns = Table(
@@ -61,23 +68,23 @@ turns = Table(
     Column("process", BigInteger),
     Column("run", BigInteger),
     Column("cancel_requested", Boolean, nullable=False),
-    Column("request_id", Text),
+    Column("request_id", PART),
     Column("fingerprint", LargeBinary),
     Column("refused", Boolean, nullable=False),
-    Column("finish_reason", Text),
-    Column("failure", Text),
+    Column("finish_reason", TEXT),
+    Column("failure", TEXT),
     *_usage(),
-    Column("metadata", Text),
+    Column("metadata", TEXT),
     CheckConstraint(
         "(status IN ('queued', 'running')) = (process IS NOT NULL)", name="runtime_turns_owned"
     ),
-    Index("runtime_turns_open", "process", sqlite_where=text("process IS NOT NULL")),
+    Index("runtime_turns_open", "process", **_where("process IS NOT NULL")),
     Index(
         "runtime_turns_request",
         "session_id",
         "request_id",
         unique=True,
-        sqlite_where=text("request_id IS NOT NULL"),
+        **_where("request_id IS NOT NULL"),
     ),
     sqlite_with_rowid=False,
 )
@@ -91,9 +98,9 @@ messages = Table(
     Column("attempt", Integer, nullable=False),
     Column("created_at", BigInteger, nullable=False),
     Column("role", String(16), nullable=False),
-    Column("text", Text, nullable=False),
-    Column("parts", Text),
-    Column("metadata", Text),
+    Column("text", TEXT, nullable=False),
+    Column("parts", TEXT),
+    Column("metadata", TEXT),
 )
 
 summaries = Table(
@@ -102,20 +109,28 @@ summaries = Table(
     Column("session_id", BigInteger, primary_key=True, autoincrement=False),
     Column("slot", String(16), primary_key=True),
     Column("through", Integer, nullable=False),
-    Column("text", Text, nullable=False),
+    Column("text", TEXT, nullable=False),
 )
 
 processes = Table(
     "runtime_processes",
     metadata,
-    Column("id", Id, primary_key=True, autoincrement=False),
+    Column("id", ID, primary_key=True, autoincrement=False),
     Column("beat_at", Double, nullable=False),
 )
 
 notices = Table(
     "runtime_notices",
     metadata,
-    Column("id", Id, primary_key=True),
+    Column("id", ID, primary_key=True),
     Column("process", BigInteger, nullable=False),
-    Column("path", Text, nullable=False),
+    Column("path", PATH, nullable=False),
+)
+
+leases = Table(
+    "runtime_leases",
+    metadata,
+    Column("name", PATH, primary_key=True),
+    Column("process", BigInteger),
+    Column("tick", Double),
 )

@@ -2,6 +2,8 @@
 
 import sqlite3
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from sqlalchemy import Connection, Double, QueuePool, create_engine, literal_column
@@ -31,6 +33,7 @@ def _code(error: BaseException | None) -> int:
 
 
 class Sqlite(Database):
+    concurrent_writers = False
     clock = literal_column("(julianday('now') - 2440587.5) * 86400.0", Double)
 
     def __init__(self, location: str) -> None:
@@ -46,7 +49,7 @@ class Sqlite(Database):
             )
         self._path = Path(location[1:]).expanduser().absolute()
         self.name = f"The SQLite file {self._path}"
-        self.engine = create_engine(
+        self.reader = self.writer = create_engine(
             "sqlite://", creator=self._connect, poolclass=QueuePool, hide_parameters=True
         )
 
@@ -77,6 +80,11 @@ class Sqlite(Database):
 
     def begin(self, connection: Connection) -> None:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    @contextmanager
+    def migrating(self, connection: Connection) -> Iterator[None]:
+        self.begin(connection)
+        yield
 
     def explain(self, error: BaseException) -> StorageError:
         code = _code(error)

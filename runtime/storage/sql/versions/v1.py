@@ -1,113 +1,113 @@
-"""The first schema."""
+"""The first schema.
+
+MySQL commits each statement of it alone, so a step passes over what a crashed run already made.
+"""
+
+from typing import Any
 
 import sqlalchemy as sa
 from alembic.operations import Operations
 
-_ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+from runtime.storage.sql.types import ID, PART, PATH, TEXT
 
 
 def upgrade(op: Operations) -> None:
-    op.create_table(
-        "runtime_messages",
-        sa.Column("session_id", sa.BigInteger(), autoincrement=False),
-        sa.Column("turn", sa.Integer(), autoincrement=False),
-        sa.Column("seq", sa.Integer(), autoincrement=False),
-        sa.Column("attempt", sa.Integer(), nullable=False),
-        sa.Column("created_at", sa.BigInteger(), nullable=False),
-        sa.Column("role", sa.String(length=16), nullable=False),
-        sa.Column("text", sa.Text(), nullable=False),
-        sa.Column("parts", sa.Text(), nullable=True),
-        sa.Column("metadata", sa.Text(), nullable=True),
-        sa.PrimaryKeyConstraint("session_id", "turn", "seq"),
-    )
-    op.create_table(
-        "runtime_notices",
-        sa.Column("id", _ID, nullable=False),
-        sa.Column("process", sa.BigInteger(), nullable=False),
-        sa.Column("path", sa.Text(), nullable=False),
-        sa.PrimaryKeyConstraint("id"),
-    )
-    op.create_table(
-        "runtime_processes",
-        sa.Column("id", _ID, autoincrement=False),
-        sa.Column("beat_at", sa.Double(), nullable=False),
-        sa.PrimaryKeyConstraint("id"),
-    )
-    op.create_table(
-        "runtime_schema",
-        sa.Column("version", sa.Integer(), autoincrement=False),
-        sa.PrimaryKeyConstraint("version"),
-    )
-    op.create_table(
+    def table(name: str, *parts: Any, **options: Any) -> None:
+        op.create_table(name, *parts, if_not_exists=True, **options)
+
+    def index(name: str, on: str, columns: str, where: str = "", unique: bool = False) -> None:
+        if not sa.inspect(op.get_bind()).has_index(on, name):
+            partial = sa.text(where) if where else None
+            op.create_index(
+                name,
+                on,
+                columns.split(),
+                unique=unique,
+                sqlite_where=partial,
+                postgresql_where=partial,
+            )
+
+    def key(name: str, kind: Any) -> sa.Column[Any]:
+        return sa.Column(name, kind, primary_key=True, autoincrement=False)
+
+    def required(kind: Any, names: str) -> list[sa.Column[Any]]:
+        return [sa.Column(name, kind, nullable=False) for name in names.split()]
+
+    table("runtime_schema", key("version", sa.Integer))
+    table(
         "runtime_sessions",
-        sa.Column("id", _ID, autoincrement=False),
-        sa.Column("path", sa.Text(), nullable=False),
-        sa.Column("created_at", sa.BigInteger(), nullable=False),
-        sa.Column("updated_at", sa.BigInteger(), nullable=False),
-        sa.Column("title", sa.Text(), nullable=True),
-        sa.Column("last_turn", sa.Integer(), nullable=False),
-        sa.Column("head", sa.Integer(), nullable=False),
-        sa.Column("revision", sa.Integer(), nullable=False),
-        sa.Column("cut", sa.Integer(), nullable=False),
-        sa.Column("summary_in_use", sa.Integer(), nullable=False),
-        sa.Column("latest_summary", sa.Integer(), nullable=False),
-        sa.Column("input_tokens", sa.BigInteger(), nullable=False),
-        sa.Column("output_tokens", sa.BigInteger(), nullable=False),
-        sa.Column("cached_tokens", sa.BigInteger(), nullable=False),
-        sa.PrimaryKeyConstraint("id"),
+        key("id", ID),
+        *required(PATH, "path"),
+        *required(sa.BigInteger, "created_at updated_at"),
+        sa.Column("title", TEXT),
+        *required(sa.Integer, "last_turn head revision cut summary_in_use latest_summary"),
+        *required(sa.BigInteger, "input_tokens output_tokens cached_tokens"),
     )
-    op.create_index(
+    index(
         "runtime_sessions_behind",
         "runtime_sessions",
-        ["path"],
-        unique=False,
-        sqlite_where=sa.text("cut > latest_summary"),
+        "path cut latest_summary",
+        "cut > latest_summary",
     )
-    op.create_index("runtime_sessions_path", "runtime_sessions", ["path"], unique=True)
-    op.create_table(
-        "runtime_summaries",
-        sa.Column("session_id", sa.BigInteger(), autoincrement=False),
-        sa.Column("slot", sa.String(length=16), nullable=False),
-        sa.Column("through", sa.Integer(), nullable=False),
-        sa.Column("text", sa.Text(), nullable=False),
-        sa.PrimaryKeyConstraint("session_id", "slot"),
-    )
-    op.create_table(
+    index("runtime_sessions_path", "runtime_sessions", "path", unique=True)
+    table(
         "runtime_turns",
-        sa.Column("session_id", sa.BigInteger(), autoincrement=False),
-        sa.Column("number", sa.Integer(), autoincrement=False),
-        sa.Column("status", sa.String(length=16), nullable=False),
-        sa.Column("attempt", sa.Integer(), nullable=False),
-        sa.Column("size", sa.Integer(), nullable=False),
-        sa.Column("process", sa.BigInteger(), nullable=True),
-        sa.Column("run", sa.BigInteger(), nullable=True),
-        sa.Column("cancel_requested", sa.Boolean(), nullable=False),
-        sa.Column("request_id", sa.Text(), nullable=True),
-        sa.Column("fingerprint", sa.LargeBinary(), nullable=True),
-        sa.Column("refused", sa.Boolean(), nullable=False),
-        sa.Column("finish_reason", sa.Text(), nullable=True),
-        sa.Column("failure", sa.Text(), nullable=True),
-        sa.Column("input_tokens", sa.BigInteger(), nullable=False),
-        sa.Column("output_tokens", sa.BigInteger(), nullable=False),
-        sa.Column("cached_tokens", sa.BigInteger(), nullable=False),
-        sa.Column("metadata", sa.Text(), nullable=True),
+        key("session_id", sa.BigInteger),
+        key("number", sa.Integer),
+        *required(sa.String(16), "status"),
+        *required(sa.Integer, "attempt size"),
+        sa.Column("process", sa.BigInteger),
+        sa.Column("run", sa.BigInteger),
+        *required(sa.Boolean, "cancel_requested"),
+        sa.Column("request_id", PART),
+        sa.Column("fingerprint", sa.LargeBinary),
+        *required(sa.Boolean, "refused"),
+        sa.Column("finish_reason", TEXT),
+        sa.Column("failure", TEXT),
+        *required(sa.BigInteger, "input_tokens output_tokens cached_tokens"),
+        sa.Column("metadata", TEXT),
         sa.CheckConstraint(
             "(status IN ('queued', 'running')) = (process IS NOT NULL)", name="runtime_turns_owned"
         ),
-        sa.PrimaryKeyConstraint("session_id", "number"),
         sqlite_with_rowid=False,
     )
-    op.create_index(
-        "runtime_turns_open",
-        "runtime_turns",
-        ["process"],
-        unique=False,
-        sqlite_where=sa.text("process IS NOT NULL"),
-    )
-    op.create_index(
+    index("runtime_turns_open", "runtime_turns", "process", "process IS NOT NULL")
+    index(
         "runtime_turns_request",
         "runtime_turns",
-        ["session_id", "request_id"],
+        "session_id request_id",
+        "request_id IS NOT NULL",
         unique=True,
-        sqlite_where=sa.text("request_id IS NOT NULL"),
+    )
+    table(
+        "runtime_messages",
+        key("session_id", sa.BigInteger),
+        key("turn", sa.Integer),
+        key("seq", sa.Integer),
+        *required(sa.Integer, "attempt"),
+        *required(sa.BigInteger, "created_at"),
+        *required(sa.String(16), "role"),
+        *required(TEXT, "text"),
+        sa.Column("parts", TEXT),
+        sa.Column("metadata", TEXT),
+    )
+    table(
+        "runtime_summaries",
+        key("session_id", sa.BigInteger),
+        key("slot", sa.String(16)),
+        *required(sa.Integer, "through"),
+        *required(TEXT, "text"),
+    )
+    table("runtime_processes", key("id", ID), *required(sa.Double, "beat_at"))
+    table(
+        "runtime_notices",
+        sa.Column("id", ID, primary_key=True),
+        *required(sa.BigInteger, "process"),
+        *required(PATH, "path"),
+    )
+    table(
+        "runtime_leases",
+        key("name", PATH),
+        sa.Column("process", sa.BigInteger),
+        sa.Column("tick", sa.Double),
     )

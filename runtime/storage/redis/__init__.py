@@ -1,0 +1,1 @@
+"""Storage in Redis, through coredis and atomic scripts."""

@@ -1,0 +1,172 @@
+"""`Storage` in Redis. A commit loads, decides, and saves each session that has not changed since."""
+
+import json
+import logging
+import re
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from importlib.resources import files
+from typing import Any
+
+from coredis.exceptions import RedisError
+
+from runtime.storage.base import Outcome, Scan, Storage, Write, apply_all, newer_schema
+from runtime.storage.encoding import decode_message, path_range, to_key, to_path
+from runtime.storage.ledger import Ledger
+from runtime.storage.redis import rows
+from runtime.storage.redis.link import Link, Value, open_link
+from runtime.values.errors import StorageError
+from runtime.values.keys import SessionKey
+from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Summary
+
+logger = logging.getLogger("runtime")
+
+VERSION = 1
+_MAX_RACES = 50
+# A script blocks Redis, so none reads more than this many sessions or turns.
+_PAGE = 1000
+
+_COMMON, *_parts = re.split(
+    r"\n--- (\w+)\n", (files(__package__) / "scripts.lua").read_text("utf-8")
+)
+_SCRIPTS = {name: _COMMON + body for name, body in zip(_parts[::2], _parts[1::2], strict=True)}
+
+
+@asynccontextmanager
+async def open_redis(url: str) -> AsyncIterator[Storage]:
+    async with open_link(url) as link:
+        version = int(await link.run(_SCRIPTS["stored_version"], VERSION))
+        if version > VERSION:
+            raise newer_schema(link.name, version, VERSION)
+        await _warn_of_loss(link)
+        yield RedisStorage(link)
+
+
+async def _warn_of_loss(link: Link) -> None:
+    try:
+        # INFO, since hosted services often forbid CONFIG.
+        info = await link.client.info()
+    except (RedisError, OSError):
+        return
+    # Our keys never expire, so the `volatile` policies leave them alone.
+    if str(info.get("maxmemory_policy")).startswith("allkeys"):
+        logger.warning("%s may evict conversations. Set maxmemory-policy noeviction.", link.name)
+    if not info.get("aof_enabled"):
+        logger.warning(
+            "%s can lose accepted messages. Set appendonly yes and appendfsync always.", link.name
+        )
+
+
+class RedisStorage(Storage):
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def _run(self, name: str, *arguments: Value) -> Any:
+        return await self._link.run(_SCRIPTS[name], *arguments, repeatable=name != "save")
+
+    async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[Outcome]:
+        outcomes: dict[int, Outcome] = {}
+        todo = dict(enumerate(writes))
+        for _ in range(_MAX_RACES):
+            batch = list(todo.values())
+            ledgers, versions = await self._load(batch)
+            outcomes.update(zip(todo, apply_all(ledgers, batch), strict=True))
+            arguments: list[Value] = []
+            for key, ledger in ledgers.items():
+                commands = rows.commands(ledger, process)
+                if words := [word for each in commands for word in (len(each), *each)]:
+                    arguments += (to_path(key), versions.get(key, ""), len(words), *words)
+            paths = await self._run("save", *arguments) if arguments else ()
+            stale = {to_key(path.decode()) for path in paths}
+            todo = {index: write for index, write in todo.items() if write.key in stale}
+            if not todo:
+                return [outcomes[index] for index in range(len(writes))]
+        raise StorageError(f"{self._link.name} has too many writers to one session. Try again.")
+
+    async def _load(
+        self, writes: Sequence[Write[Any]]
+    ) -> tuple[dict[SessionKey, Ledger], dict[SessionKey, bytes]]:
+        wanted: dict[SessionKey, set[str]] = {write.key: set() for write in writes}
+        for write in writes:
+            if write.wanted is not None:
+                wanted[write.key].add(write.wanted)
+        arguments: list[Value] = []
+        for key, ids in wanted.items():
+            arguments += (to_path(key), len(ids), *ids)
+        ledgers, versions = {}, {}
+        for key, found in zip(wanted, await self._run("load", *arguments), strict=True):
+            session = rows.read_session(found[0]) if found else None
+            ledgers[key] = Ledger(key, session, map(rows.read_turn, found[1:]))
+            if found:
+                versions[key] = rows.read_version(found[0])
+        return ledgers, versions
+
+    async def session(self, key: SessionKey) -> SessionRecord | None:
+        value = await self._run("session", to_path(key))
+        return rows.read_session(value) if value else None
+
+    async def turns(self, session_id: int, first: int, last: int) -> list[StoredTurn]:
+        turns: list[StoredTurn] = []
+        for start in range(max(first, 1), last + 1, _PAGE):
+            page = await self._run("turns", session_id, start, min(start + _PAGE - 1, last))
+            for turn, *messages in page:
+                said = tuple(decode_message(json.loads(message)) for message in messages)
+                turns.append(StoredTurn(rows.read_turn(turn), said))
+            if len(page) < _PAGE:
+                break
+        return turns
+
+    async def marks(self, session_id: int) -> Marks:
+        cut, *summaries = await self._run("marks", session_id)
+        return Marks(int(cut or 0), *(each and Summary(*json.loads(each)) for each in summaries))
+
+    async def scan(self, scan: Scan) -> list[SessionRecord]:
+        low, high = "-", "+"
+        if scan.owner:
+            start, stop = path_range(scan.owner)
+            low, high = f"[{start}", f"({stop}"
+        if scan.after is not None and to_path(scan.after) >= low[1:]:
+            low = f"({to_path(scan.after)}"
+        found: list[SessionRecord] = []
+        size = _PAGE if scan.idle_before is not None else min(scan.limit, _PAGE)
+        while len(found) < scan.limit:
+            values = await self._run("range", "behind" if scan.behind else "paths", low, high, size)
+            page = [rows.read_session(value) for value in values]
+            found += filter(scan.matches, page)
+            if len(page) < size:
+                break
+            low = f"({to_path(page[-1].key)}"
+        return found[: scan.limit]
+
+    async def beat(self, process: int) -> float:
+        return float(await self._run("beat", process))
+
+    async def claims_of(self, process: int) -> list[tuple[SessionKey, Claim]]:
+        return _claims(process, await self._run("claims_of", process))
+
+    async def claims_of_silent(self, since: float) -> list[tuple[SessionKey, Claim]]:
+        found = await self._run("claims_of_silent", repr(since))
+        return [each for process, flat in found for each in _claims(int(process), flat)]
+
+    async def take_notices(self, process: int) -> set[SessionKey]:
+        # Not repeated: the caller must hear that notices may have been lost.
+        paths = await self._link.run(_SCRIPTS["take_notices"], process, repeatable=False)
+        return {to_key(path.decode()) for path in paths}
+
+    async def retire(self, process: int) -> None:
+        await self._run("retire", process)
+
+    async def take_lease(self, name: str, process: int, tick: float | None = None) -> bool:
+        return bool(await self._run("take_lease", name, process, *([] if tick is None else [tick])))
+
+    async def release_lease(self, name: str, process: int) -> None:
+        await self._run("release_lease", name, process)
+
+    async def last_tick(self, name: str) -> float | None:
+        tick = await self._run("last_tick", name)
+        return None if tick is None else float(tick)
+
+
+def _claims(process: int, flat: Sequence[bytes]) -> list[tuple[SessionKey, Claim]]:
+    pairs = zip(flat[::2], flat[1::2], strict=True)
+    return [(to_key(path.decode()), Claim(process, int(run))) for run, path in pairs]

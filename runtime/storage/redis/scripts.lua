@@ -1,0 +1,120 @@
+-- The scripts of Redis storage. Each is atomic, and runs after this first part.
+--
+-- A session's value in `sessions` is "version id head last_turn row". The version is random and
+-- changes with each save, so a save can check that nobody came between it and its load.
+
+local P = 'runtime:'
+local function now() local t = redis.call('TIME') return t[1] .. '.' .. string.format('%06d', t[2]) end
+local function alive(process) return redis.call('ZSCORE', P .. 'beats', process) end
+
+--- load
+-- Arguments: for each session its path, a count, and that many request ids.
+local found, i = {}, 1
+while i <= #ARGV do
+  local value, count = redis.call('HGET', P .. 'sessions', ARGV[i]), tonumber(ARGV[i + 1])
+  local rows = {}
+  if value then
+    rows[1] = value
+    local id, head, last = string.match(value, '^%S+ (%S+) (%S+) (%S+)')
+    local body = P .. 'session:' .. id
+    for n = tonumber(head), tonumber(last) do rows[#rows + 1] = redis.call('HGET', body, 't' .. n) end
+    for j = i + 2, i + 1 + count do
+      local n = redis.call('HGET', body, 'r' .. ARGV[j])
+      if n then rows[#rows + 1] = redis.call('HGET', body, 't' .. n) end
+    end
+  end
+  found[#found + 1] = rows
+  i = i + 2 + count
+end
+return found
+
+--- save
+-- Arguments: for each session its path, the version loaded, a count of words, and commands, each
+-- its length and then its words. Returns the paths that had changed, and were not saved.
+local stale, i = {}, 1
+while i <= #ARGV do
+  local value = redis.call('HGET', P .. 'sessions', ARGV[i])
+  local j, stop = i + 3, i + 3 + tonumber(ARGV[i + 2])
+  if (value and string.match(value, '^%S+') or '') ~= ARGV[i + 1] then
+    stale[#stale + 1] = ARGV[i]
+  else
+    while j < stop do
+      local length = tonumber(ARGV[j])
+      redis.call(unpack(ARGV, j + 1, j + length))
+      j = j + 1 + length
+    end
+  end
+  i = stop
+end
+return stale
+
+--- session
+return redis.call('HGET', P .. 'sessions', ARGV[1])
+
+--- turns
+local body, turns = P .. 'session:' .. ARGV[1], {}
+for n = tonumber(ARGV[2]), tonumber(ARGV[3]) do
+  local rows = {redis.call('HGET', body, 't' .. n)}
+  if not rows[1] then break end
+  for seq = 0, cjson.decode(rows[1])[4] - 1 do
+    rows[seq + 2] = redis.call('HGET', body, 'm' .. n .. '.' .. seq)
+  end
+  turns[#turns + 1] = rows
+end
+return turns
+
+--- marks
+return redis.call('HMGET', P .. 'session:' .. ARGV[1], 'cut', 'in_use', 'latest')
+
+--- range
+-- Arguments: the index, the two ends of a range of paths, and a limit.
+local paths = redis.call('ZRANGEBYLEX', P .. ARGV[1], ARGV[2], ARGV[3], 'LIMIT', 0, ARGV[4])
+if #paths == 0 then return {} end
+return redis.call('HMGET', P .. 'sessions', unpack(paths))
+
+--- beat
+local t = now() redis.call('ZADD', P .. 'beats', t, ARGV[1]) return t
+
+--- claims_of
+return redis.call('HGETALL', P .. 'claims:' .. ARGV[1])
+
+--- claims_of_silent
+redis.call('ZREMRANGEBYSCORE', P .. 'beats', '-inf', '(' .. ARGV[1])
+local found = {}
+for _, process in ipairs(redis.call('SMEMBERS', P .. 'owners')) do
+  if not alive(process) then
+    local claims = redis.call('HGETALL', P .. 'claims:' .. process)
+    redis.call('DEL', P .. 'notices:' .. process)
+    if #claims == 0 then redis.call('SREM', P .. 'owners', process) end
+    found[#found + 1] = {process, claims}
+  end
+end
+return found
+
+--- take_notices
+local paths = redis.call('SMEMBERS', P .. 'notices:' .. ARGV[1])
+if #paths > 0 then redis.call('DEL', P .. 'notices:' .. ARGV[1]) end
+return paths
+
+--- retire
+redis.call('ZREM', P .. 'beats', ARGV[1])
+redis.call('DEL', P .. 'notices:' .. ARGV[1])
+if redis.call('EXISTS', P .. 'claims:' .. ARGV[1]) == 0 then redis.call('SREM', P .. 'owners', ARGV[1]) end
+
+--- take_lease
+-- Arguments: the name, the process, and a tick or nothing.
+local holder, last = redis.call('HGET', P .. 'leases', ARGV[1]), redis.call('HGET', P .. 'ticks', ARGV[1])
+if ARGV[3] and last and tonumber(ARGV[3]) <= tonumber(last) then return 0 end
+if holder and holder ~= ARGV[2] and alive(holder) then return 0 end
+redis.call('HSET', P .. 'leases', ARGV[1], ARGV[2])
+if ARGV[3] then redis.call('HSET', P .. 'ticks', ARGV[1], ARGV[3]) end
+return 1
+
+--- release_lease
+if redis.call('HGET', P .. 'leases', ARGV[1]) == ARGV[2] then redis.call('HDEL', P .. 'leases', ARGV[1]) end
+
+--- last_tick
+return redis.call('HGET', P .. 'ticks', ARGV[1])
+
+--- stored_version
+return redis.call('GET', P .. 'schema') or (redis.call('SET', P .. 'schema', ARGV[1]) and ARGV[1])

@@ -1,0 +1,107 @@
+"""PostgreSQL, through psycopg."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import anyio
+import psycopg
+from sqlalchemy import Connection, Double, func, literal_column, select
+
+from runtime.storage.addresses import Address
+from runtime.storage.base import POLL_INTERVAL, RolledBackError
+from runtime.storage.sql.database import (
+    IDLE_TIMEOUT,
+    LOCK_TIMEOUT,
+    NETWORK_TIMEOUT,
+    Database,
+    server_engines,
+)
+from runtime.values.errors import StorageError
+
+_MIGRATION_LOCK = int.from_bytes(b"runtime_")
+# A unique violation, a serialization failure and a deadlock.
+_RACES = {"23505", "40001", "40P01"}
+# The classes of bad data, broken constraints and a limit passed.
+_OF_CONTENT = ("22", "23", "54")
+# How long to trust LISTEN before looking anyway.
+_BACKSTOP = 1.0
+
+
+class Postgresql(Database):
+    clock = literal_column("extract(epoch FROM clock_timestamp())::float8", Double)
+
+    def __init__(self, location: str) -> None:
+        self._address = Address.parse(location)
+        self.name = f"PostgreSQL at {self._address!r}"
+        self.reader, self.writer = server_engines("postgresql+psycopg://", self._connect)
+        self._listener: psycopg.Connection[Any] | None = None
+
+    def _connect(self, writes: bool) -> "psycopg.Connection[Any]":
+        host, port, user, password, database, options = self._address
+        settings: dict[str, Any] = {
+            "host": host,
+            "port": port,
+            "user": user,
+            "password": password,
+            "dbname": database or None,
+            "application_name": "session-runtime",
+            "connect_timeout": NETWORK_TIMEOUT,
+            "keepalives_idle": NETWORK_TIMEOUT,
+            "keepalives_interval": NETWORK_TIMEOUT,
+            "tcp_user_timeout": LOCK_TIMEOUT * 1000,
+            **options,
+        }
+        connection = psycopg.connect(**settings, autocommit=True)
+        if writes:
+            connection.execute(
+                f"SET idle_in_transaction_session_timeout = '{IDLE_TIMEOUT}s';"
+                f"SET lock_timeout = '{LOCK_TIMEOUT}s'"
+            )
+        return connection
+
+    @contextmanager
+    def migrating(self, connection: Connection) -> Iterator[None]:
+        connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+        yield
+
+    def lost_a_race(self, error: BaseException) -> bool:
+        return getattr(error, "sqlstate", None) in _RACES
+
+    def explain(self, error: BaseException) -> StorageError:
+        of_content = (getattr(error, "sqlstate", None) or "").startswith(_OF_CONTENT)
+        kind = (
+            RolledBackError if of_content or not isinstance(error, psycopg.Error) else StorageError
+        )
+        return kind(f"{self.name} reported an error: {self._address.redact(error)}.")
+
+    def wake(self, connection: Connection, processes: Collection[int]) -> None:
+        connection.execute(select(*(func.pg_notify(f"runtime_{each}", "") for each in processes)))
+
+    async def wait_for_notice(self, process: int) -> None:
+        try:
+            if self._listener is None:
+                await anyio.to_thread.run_sync(self._listen, process)
+                return  # A notice may have come before we listened.
+            link = self._listener.pgconn
+            with anyio.move_on_after(_BACKSTOP):
+                await anyio.wait_readable(link.socket)
+            link.consume_input()
+            while link.notifies():
+                pass
+        except psycopg.Error:
+            self._stop_listening()
+            await anyio.sleep(POLL_INTERVAL)
+
+    def _listen(self, process: int) -> None:
+        self._listener = self._connect(False)
+        self._listener.execute(f"LISTEN runtime_{process:d}")
+
+    def _stop_listening(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
+            self._listener = None
+
+    def dispose(self) -> None:
+        self._stop_listening()
+        super().dispose()

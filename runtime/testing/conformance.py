@@ -1,0 +1,242 @@
+"""One suite for every storage. It needs pytest, and runs on anyio's plugin.
+
+Subclass `StorageConformance` under a name that begins with `Test`, and give it a fixture
+`storage_url`. It touches only sessions and jobs of its own, and erases its sessions.
+"""
+
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+import pytest
+
+from runtime.agent.agent import Agent
+from runtime.assembly.handle import Runtime
+from runtime.assembly.opening import open_runtime
+from runtime.memory.window import RollingSummary
+from runtime.sessions.session import Session
+from runtime.storage.accept import Accept, OnBusy
+from runtime.storage.base import Scan
+from runtime.storage.urls import open_storage
+from runtime.storage.writes import Delete, End
+from runtime.testing.model import ScriptedModel
+from runtime.testing.script import Part, Thought
+from runtime.values.errors import ModelError, SessionBusyError, TurnCancelledError
+from runtime.values.keys import SessionKey
+from runtime.values.messages import PromptMessage, Role, ToolCall, TurnStatus, Usage
+from runtime.values.records import Claim
+
+_AWKWARD = "a\0b 订单 😀 \\ ' \" %s ? \u2028 "
+
+
+class _World:
+    """A tenant of its own, in runtimes that share the storage."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.tenant = f"conformance-{secrets.token_hex(8)}"
+        self.shared = not url.startswith("memory:")
+
+    @asynccontextmanager
+    async def open(self, agent: Agent) -> AsyncIterator[tuple[Runtime, Runtime]]:
+        async with open_runtime(agent, storage=self.url) as one:
+            try:
+                if self.shared:
+                    async with open_runtime(agent, storage=self.url) as two:
+                        yield one, two
+                else:
+                    yield one, one
+            finally:
+                await one.erase_tenant(self.tenant)
+
+    def chat(self, rt: Runtime, name: str = "chat") -> Session:
+        return rt.scope(self.tenant, "u").session(name)
+
+
+def _questions(count: int) -> list[dict[str, str]]:
+    return [{"role": "user", "content": f"q{number}"} for number in range(count)]
+
+
+async def _texts(chat: Session) -> list[str]:
+    return [message.text for message in await chat.history()]
+
+
+class StorageConformance:
+    pytestmark = pytest.mark.anyio
+
+    @pytest.fixture
+    def world(self, storage_url: str) -> _World:
+        return _World(storage_url)
+
+    async def test_everything_comes_back_unchanged(self, world: _World) -> None:
+        def echo() -> str:
+            return _AWKWARD
+
+        big = "😀" * (1 << 18)
+        step: list[Part] = [Thought(_AWKWARD), _AWKWARD, ToolCall("c1", "echo", "{}")]
+        model = ScriptedModel([step, "done", ModelError(_AWKWARD, kind="quota")])
+        async with world.open(Agent(model, tools=[echo])) as (one, two):
+            reply = await world.chat(one).send(big, metadata={"k": _AWKWARD}, request_id="😀" * 128)
+            await world.chat(one).rename(_AWKWARD)
+            with pytest.raises(ModelError):
+                await world.chat(one).send(_AWKWARD)
+            history = await world.chat(two).history()
+            assert [each.text for each in history] == [big, _AWKWARD, _AWKWARD, "done", _AWKWARD]
+            assert (history[0].metadata, history[1].reasoning) == ({"k": _AWKWARD}, _AWKWARD)
+            assert (history[1].tool_calls, history[2].tool_call_id) == ((step[2],), "c1")
+            assert (history[4].status, history[4].error) == ("failed", _AWKWARD)
+            assert await world.chat(two).send(big, request_id="😀" * 128) == reply
+            assert [each.title for each in await two.scope(world.tenant, "u").sessions()] == [
+                _AWKWARD
+            ]
+            assert await two.usage(world.tenant) == reply.usage != Usage()
+
+    async def test_keys_are_compared_exactly(self, world: _World) -> None:
+        names = ["e", "E", "é", "e\u0301", "e ", "ee", "%", "_", "ß", "ss", "😀" * 128, "😁" * 128]
+        async with world.open(Agent(ScriptedModel())) as (one, two):
+            for name in names:
+                await one.scope(world.tenant, name, name).session(name).send(f"<{name}>")
+                await world.chat(one, name).send(f"<{name}>", request_id=name)
+            for name in names:
+                (listed,) = await two.scope(world.tenant, name, name).sessions()
+                assert listed.key == SessionKey(world.tenant, name, name, name)
+                assert listed.turns == 1
+                assert len(await world.chat(two, name).history()) == (4 if name in "eE" else 2)
+            keys = [key async for key in two.session_keys(world.tenant)]
+            assert keys == sorted(set(keys))
+            assert len(keys) == 2 * len(names) - 1
+            assert await two.erase_user(world.tenant, "e") == 1
+
+    async def test_turns_from_two_runtimes_run_in_order(self, world: _World) -> None:
+        model = ScriptedModel()
+        async with world.open(Agent(model)) as runtimes:
+            async with anyio.create_task_group() as tasks:
+                for number in range(8):
+                    tasks.start_soon(world.chat(runtimes[number % 2]).send, f"q{number}")
+            history = await _texts(world.chat(runtimes[0]))
+        assert len(history) == 16
+        for index, prompt in enumerate(model.prompts):
+            assert [each.text for each in prompt.messages] == history[: 2 * index + 1]
+
+    async def test_racing_first_messages_make_each_session_and_request_once(
+        self, world: _World
+    ) -> None:
+        model = ScriptedModel()
+        async with world.open(Agent(model)) as runtimes:
+
+            async def send(rt: Runtime, name: str) -> None:
+                assert (await world.chat(rt, name).send("q", request_id="r")).turn == 1
+
+            async with anyio.create_task_group() as tasks:
+                for number in range(30):
+                    tasks.start_soon(send, runtimes[0], f"c{number}")
+                    tasks.start_soon(send, runtimes[1], f"c{29 - number}")
+        assert len(model.prompts) == 30
+
+    async def test_another_runtime_can_reject_interrupt_cancel_and_delete(
+        self, world: _World
+    ) -> None:
+        stall: list[Part] = ["so", anyio.Event()]
+        model = ScriptedModel(lambda prompt: stall)
+        async with world.open(Agent(model)) as (one, two):
+            here, there = world.chat(one), world.chat(two)
+            await anext((await here.start("q1")).text())
+            with pytest.raises(SessionBusyError):
+                await there.send("no", on_busy="reject")
+            await anext((await there.start("q2", on_busy="interrupt")).text())
+            await (await here.turn(2)).cancel()
+            assert await _texts(here) == ["q1", "so", "q2", "so"]
+            turn = await here.start("q3")
+            assert await there.delete()
+            with pytest.raises(TurnCancelledError, match="deleted"):
+                await turn.result()
+            await there.append(_questions(1))
+            await anext((await here.start("q4")).text())
+            assert [each.text for each in model.prompts[-1].messages] == ["q0\n\nq4"]
+            await here.delete()
+
+    async def test_a_cached_turn_is_not_used_after_another_runtime_retried_it(
+        self, world: _World
+    ) -> None:
+        model = ScriptedModel([["half", ModelError("down", kind="timeout")], "a1", "a2"])
+        async with world.open(Agent(model)) as (one, two):
+            with pytest.raises(ModelError):
+                await world.chat(one).send("q1", request_id="r")
+            await world.chat(two).send("q1", request_id="r")
+            await world.chat(one).send("q2")
+        assert [each.text for each in model.prompts[-1].messages] == ["q1", "a1", "q2"]
+
+    async def test_long_histories_are_paged_cut_and_summarized(self, world: _World) -> None:
+        writer, model = ScriptedModel(_AWKWARD), ScriptedModel("a")
+        memory = RollingSummary(model=writer, piece_chars=10**6)
+        async with world.open(Agent(model, memory=memory)) as (one, two):
+            await world.chat(one).append(_questions(1200))
+            assert await _texts(world.chat(two)) == [f"q{number}" for number in range(1200)]
+            assert [each.turn for each in await world.chat(two).history(2, 1001)] == [999, 1000]
+            assert await world.chat(one).summarize() == _AWKWARD.strip()
+            await world.chat(two).send("next")
+            preview = await world.chat(one).preview("last")
+            assert preview.messages[0] == model.prompts[0].messages[0]
+            assert preview.verdicts[0].reason == "summary"
+
+    async def test_scans_find_idle_sessions_and_those_behind(self, world: _World) -> None:
+        async with world.open(Agent(ScriptedModel())) as (rt, _):
+            for name in "abc":
+                await world.chat(rt, name).append(_questions(30))
+            await world.chat(rt, "b").send("cut")
+            storage, owner = rt._registry.storage, (world.tenant,)
+            first, second, _ = await storage.scan(Scan(owner))
+            for scan, names in (
+                (Scan(owner, behind=True), "b"),
+                (Scan(owner, idle_before=second.updated_at), "ac"),
+                (Scan(owner, after=first.key, limit=1), "b"),
+            ):
+                assert [each.key.conversation for each in await storage.scan(scan)] == list(names)
+            recent = await rt.scope(world.tenant, "u").sessions(limit=2, offset=1)
+            assert [each.conversation for each in recent] == ["c", "a"]
+
+    async def test_only_the_run_that_claims_a_turn_can_end_it(self, world: _World) -> None:
+        key = SessionKey(world.tenant, "u", "s", "c")
+        owner, other = secrets.randbits(63), secrets.randbits(63)
+        claim, question = Claim(owner, 1), PromptMessage(Role.USER, "q")
+        async with open_storage(world.url) as storage:
+            since = await storage.beat(owner) - 3600
+            await storage.commit(
+                owner, [Accept(key, claim, question, None, None, OnBusy.QUEUE, 9, (), 0)]
+            )
+            assert await storage.claims_of(owner) == [(key, claim)]
+            assert (key, claim) not in await storage.claims_of_silent(since)
+            await storage.retire(owner)
+            assert (key, claim) in await storage.claims_of_silent(since)
+
+            await storage.beat(owner)
+            await storage.commit(other, [End(key, claim, TurnStatus.INTERRUPTED, 0)])
+            assert [await storage.take_notices(owner) for _ in range(2)] == [{key}, set()]
+            late = End(key, claim, TurnStatus.COMPLETED, 0, PromptMessage(Role.ASSISTANT, "late"))
+            (outcome,) = await storage.commit(owner, [late])
+            assert outcome.result is None
+            assert outcome.session is not None
+            (turn,) = await storage.turns(outcome.session.id, 1, 9)
+            assert (turn.record.status, len(turn.rows)) == ("interrupted", 1)
+
+            await storage.commit(owner, [Delete(key)])
+            assert await storage.turns(outcome.session.id, 1, 9) == []
+            assert await storage.claims_of(owner) == []
+            await storage.retire(owner)
+
+    async def test_a_job_has_one_process_at_a_time_and_each_tick_once(self, world: _World) -> None:
+        name, one, two = world.tenant, secrets.randbits(63), secrets.randbits(63)
+        tick = 1_800_000_000.25
+        async with open_storage(world.url) as storage:
+            await storage.beat(one)
+            assert await storage.last_tick(name) is None
+            assert await storage.take_lease(name, one, tick)
+            await storage.release_lease(name, two)
+            assert not await storage.take_lease(name, two, tick + 1)
+            await storage.release_lease(name, one)
+            assert not await storage.take_lease(name, two, tick)
+            assert await storage.take_lease(name, one)
+            await storage.retire(one)
+            assert await storage.take_lease(name, two, tick + 1)
+            assert await storage.last_tick(name) == tick + 1

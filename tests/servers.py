@@ -1,0 +1,166 @@
+"""Real database servers, each in a scratch folder on a free port."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import closing, contextmanager
+from glob import glob
+from itertools import count
+from pathlib import Path
+
+import psycopg
+import pymysql
+
+_PATH = os.pathsep.join([os.environ["PATH"], "/usr/sbin", *glob("/usr/lib/postgresql/*/bin")])
+
+
+class MissingServerError(Exception):
+    pass
+
+
+def _program(*names):
+    for name in names:
+        if found := shutil.which(name, path=_PATH):
+            return found
+    raise MissingServerError(f"{names[0]} is not installed")
+
+
+class Server:
+    """`start` and `stop` can be repeated: the data stays."""
+
+    # A signal that is a crash to the clients, and leaves no child behind.
+    crash = signal.SIGKILL
+
+    def __init__(self, folder):
+        self.folder = folder
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self._names = (f"db{number}" for number in count())
+        self._process = None
+        # The servers refuse to run as root.
+        self._options = {"cwd": folder, "user": "nobody" if os.geteuid() == 0 else None}
+        if os.geteuid() == 0:
+            shutil.chown(folder, "nobody")
+
+    def install(self):
+        pass
+
+    def _check_call(self, *command):
+        subprocess.run(command, check=True, capture_output=True, **self._options)
+
+    def start(self):
+        with (self.folder / "log").open("ab") as log:
+            self._process = subprocess.Popen(
+                self.command(), stdout=log, stderr=log, **self._options
+            )
+        for _ in range(600):
+            try:
+                return self.ping()
+            except (OSError, psycopg.Error, pymysql.Error):
+                if self._process.poll() is not None:
+                    break
+                time.sleep(0.05)
+        raise RuntimeError((self.folder / "log").read_text())
+
+    def stop(self):
+        if self._process is not None:
+            self._process.send_signal(self.crash)
+            self._process.wait()
+
+
+class Postgresql(Server):
+    crash = signal.SIGQUIT
+
+    def install(self):
+        self._check_call(_program("initdb"), "-N", "-U", "app", "-A", "trust", "-E", "UTF8", "data")
+
+    def command(self):
+        # Beside initdb, since a wrapper on PATH may be of another version.
+        postgres = Path(_program("initdb")).resolve().with_name("postgres")
+        return [postgres, "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+
+    def execute(self, statement, database="postgres"):
+        with psycopg.connect(self.url(database), autocommit=True) as connection:
+            cursor = connection.execute(statement)
+            return cursor.fetchall() if cursor.description else None
+
+    def ping(self):
+        self.execute("SELECT 1")
+
+    def url(self, database):
+        return f"postgresql://app@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self):
+        name = next(self._names)
+        # A collation that does not order by bytes, as most hosts have.
+        self.execute(
+            f"CREATE DATABASE {name} TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en'"
+        )
+        return self.url(name)
+
+
+class Mysql(Server):
+    def _settings(self):
+        return ["--no-defaults", f"--datadir={self.folder}/data", "--innodb-log-file-size=16M"]
+
+    def install(self):
+        installer = _program("mariadb-install-db")
+        self._check_call(installer, *self._settings(), "--auth-root-authentication-method=normal")
+
+    def command(self):
+        address = ["--bind-address=127.0.0.1", f"--port={self.port}", f"--socket={self.folder}/s"]
+        return [_program("mariadbd"), *self._settings(), *address]
+
+    def execute(self, statement, database=None):
+        connection = pymysql.connect(
+            host="127.0.0.1", port=self.port, user="root", database=database, autocommit=True
+        )
+        with closing(connection), connection.cursor() as cursor:
+            cursor.execute(statement)
+            return cursor.fetchall()
+
+    def ping(self):
+        self.execute("SELECT 1")
+
+    def new_database(self):
+        name = next(self._names)
+        # The worst case: it ignores case, accents and trailing spaces, and cannot hold emoji.
+        self.execute(f"CREATE DATABASE {name} COLLATE latin1_swedish_ci")
+        return f"mysql://root@127.0.0.1:{self.port}/{name}"
+
+
+class Redis(Server):
+    def command(self):
+        durable = ["--appendonly", "yes", "--appendfsync", "always", "--databases", "4096"]
+        return [_program("redis-server"), "--bind", "127.0.0.1", "--port", str(self.port), *durable]
+
+    def execute(self, command):
+        with socket.create_connection(("127.0.0.1", self.port)) as connection:
+            connection.sendall(f"{command}\r\n".encode())
+            return connection.recv(65536).decode()
+
+    def ping(self):
+        if not self.execute("PING").startswith("+"):
+            raise ConnectionError("Still loading.")
+
+    def new_database(self):
+        return f"redis://127.0.0.1:{self.port}/{next(self._names).removeprefix('db')}"
+
+
+KINDS = {"postgresql": Postgresql, "mysql": Mysql, "redis": Redis}
+
+
+@contextmanager
+def running(kind):
+    with tempfile.TemporaryDirectory(prefix=f"runtime-{kind}-") as folder:
+        server = KINDS[kind](Path(folder))
+        try:
+            server.install()
+            server.start()
+            yield server
+        finally:
+            server.stop()
