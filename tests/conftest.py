@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-from tests import servers
+from tests import databases
 
 pytest.register_assert_rewrite("runtime.testing.conformance")
 
@@ -53,14 +53,14 @@ def server_of():
         @cache
         def get(kind):
             try:
-                return stack.enter_context(servers.running(kind))
-            except servers.MissingServerError as error:
+                return stack.enter_context(databases.running(kind))
+            except databases.MissingServerError as error:
                 (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
 
         yield get
 
 
-@pytest.fixture(params=["sqlite", *servers.KINDS])
+@pytest.fixture(params=["sqlite", *databases.KINDS])
 def database(request, server_of):
     """The URL of an empty database, of each kind that processes can share."""
     if request.param == "sqlite":

@@ -2,11 +2,14 @@
 
 import logging
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+from typing import Protocol, cast
 from weakref import WeakValueDictionary
 
 import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from runtime.agent.health import OUTAGES, Health
 from runtime.agent.retry import MAX_EXCUSED, retry_delay
@@ -30,7 +33,26 @@ class Draft(Sink, Protocol):
 class _Traffic:
     """Lives as long as some call to its endpoint does."""
 
-    successes = 0
+    def __init__(self) -> None:
+        self.successes = 0
+        # Calls that wait for a slot, and have another model to turn to.
+        self.impatient: dict[anyio.CancelScope, None] = {}
+
+
+class _Watched:
+    """A model that says when a call to it has left the queue."""
+
+    def __init__(self, model: Model, on_start: Callable[[], object]) -> None:
+        self._model = model
+        self._on_start = on_start
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._model, name)
+
+    async def run(self, call: LlmCall, connections: Connections, sink: Sink) -> Completion:
+        await checkpoint_if_cancelled()
+        self._on_start()
+        return await self._model.run(call, connections, sink)
 
 
 class Switchboard:
@@ -42,7 +64,12 @@ class Switchboard:
         # For sync tools. They neither wait for the host's threads nor use them up.
         self.threads = anyio.CapacityLimiter(threads)
         self.health = Health()
-        self.traffic: WeakValueDictionary[Endpoint, _Traffic] = WeakValueDictionary()
+        self._traffic: WeakValueDictionary[Endpoint, _Traffic] = WeakValueDictionary()
+
+    def traffic_of(self, model: Model) -> _Traffic:
+        return self._traffic.get(model.endpoint) or self._traffic.setdefault(
+            model.endpoint, _Traffic()
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,25 +90,46 @@ class Caller:
         for index, each in enumerate((*fit, *skipped), 1):
             try:
                 # An outage is waited out only where no fit model is left to turn to.
-                completion = await self._ask_one(each, prompt, draft, patient=index == len(fit))
+                if index < len(fit):
+                    completion = await self._ask_unless_skipped(each, prompt, draft)
+                else:
+                    completion = await self._ask_one(each, prompt, draft, index == len(fit))
             except ModelError as error:
-                if error.kind in OUTAGES:
-                    health.failed(model, each, error, anyio.current_time())
+                if error.kind in OUTAGES and health.failed(
+                    model, each, error, anyio.current_time()
+                ):
+                    for waiting in self.board.traffic_of(each).impatient:
+                        waiting.cancel()
                 if error.kind not in OUTAGES or draft.shown or index == len(model.models):
                     raise
-                logger.warning(
-                    "Falling back from the model %s: %s", each.endpoint.model, error.kind
-                )
+                logger.warning("Falling back from %s: %s", each.endpoint.model, error.kind)
             else:
-                health.succeeded(each)
-                break
-        return completion
+                if completion is not None:
+                    health.succeeded(each)
+                    return completion
+        raise AssertionError("The last model answers or raises.")
+
+    async def _ask_unless_skipped(
+        self, model: Model, prompt: Prompt, draft: Draft
+    ) -> Completion | None:
+        """Return None if the model comes to be skipped while this call still waits for a slot."""
+        traffic = self.board.traffic_of(model)
+        with anyio.CancelScope() as scope:
+            traffic.impatient[scope] = None
+            started = partial(traffic.impatient.pop, scope, None)
+            try:
+                return await self._ask_one(
+                    cast(Model, _Watched(model, started)), prompt, draft, False
+                )
+            finally:
+                started()
+        return None
 
     async def _ask_one(
         self, model: Model, prompt: Prompt, draft: Draft, patient: bool
     ) -> Completion:
         call = LlmCall(self.session_id, model.render(prompt))
-        traffic = self.board.traffic.setdefault(model.endpoint, _Traffic())
+        traffic = self.board.traffic_of(model)
         successes = traffic.successes
         retries = excused = 0
         while True:

@@ -40,7 +40,8 @@ class Health:
                 skipped.append(model)
         return (fit, skipped) if fit else (skipped, ())
 
-    def failed(self, fallback: Fallback, model: Model, error: ModelError, now: float) -> None:
+    def failed(self, fallback: Fallback, model: Model, error: ModelError, now: float) -> bool:
+        """Return whether the model is now skipped."""
         trouble = self._troubles.setdefault(model.endpoint, _Trouble())
         self._troubles.move_to_end(model.endpoint)
         if len(self._troubles) > _MAX_ENDPOINTS:
@@ -51,6 +52,7 @@ class Health:
             trouble.skip_until = now + (error.retry_after or fallback.skip_seconds)
         elif trouble.failures >= fallback.skip_after:
             trouble.skip_until = now + fallback.skip_seconds
+        return trouble.skip_until is not None and trouble.skip_until > now
 
     def succeeded(self, model: Model) -> None:
         self._troubles.pop(model.endpoint, None)

@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Annotated, Any, get_args
+from types import SimpleNamespace
+from typing import Annotated, Any, get_args, get_type_hints
 
 import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
@@ -40,14 +41,33 @@ class Parameters:
 
 def parameters_of(function: Callable[..., Any], name: str) -> Parameters:
     try:
-        signature = inspect.signature(function, eval_str=True)
+        free = dict(inspect.signature(function).parameters)
         if isinstance(function, partial):
             # What the host has bound is not the model's to see or change.
-            free = (p for p in signature.parameters.values() if p.name not in function.keywords)
-            signature, function = signature.replace(parameters=list(free)), function.func
+            free = {key: each for key, each in free.items() if key not in function.keywords}
+            function = function.func
+        inner = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            raise TypeError("it is a generator. Return the whole result.")
+        if next(iter(free), None) == "self":
+            raise TypeError("it is a method with no object. Pass `instance.method`.")
+        # Only these annotations are resolved, so the others may name what is never imported.
+        written = {key: p.annotation for key, p in free.items() if p.annotation is not p.empty}
+        hints = get_type_hints(
+            SimpleNamespace(__annotations__=written),
+            getattr(inner, "__globals__", {}),
+            include_extras=True,
+        )
+        signature = inspect.Signature(
+            [each.replace(annotation=hints.get(key, Any)) for key, each in free.items()]
+        )
         build = _build if _is_hashable(signature) else _build.__wrapped__
-        return build(signature, inspect.getdoc(function) or "")
-    except (NameError, TypeError, ValueError, PydanticUserError) as error:
+        return build(signature, inspect.getdoc(function) or inspect.cleandoc(inner.__doc__ or ""))
+    except NameError as error:
+        raise InvalidInputError(
+            f"{name} cannot be a tool: {error}. Import or define that type at module level."
+        ) from None
+    except (TypeError, ValueError, PydanticUserError) as error:
         raise InvalidInputError(f"{name} cannot be a tool: {str(error).splitlines()[0]}") from None
 
 
@@ -71,10 +91,9 @@ def _build(signature: inspect.Signature, docstring: str) -> Parameters:
         if ToolContext in (each.annotation, *get_args(each.annotation)):
             context_names.append(each.name)
             continue
-        annotation = Any if each.annotation is each.empty else each.annotation
         # Under an alias, since pydantic keeps names such as `schema` and `_id` for itself.
         fields[f"field{len(names)}"] = (
-            Annotated[annotation, Field(validation_alias=each.name)],
+            Annotated[each.annotation, Field(validation_alias=each.name)],
             ... if each.default is each.empty else each.default,
         )
         names.append(each.name)

@@ -34,6 +34,14 @@ def error_result(call: ToolCall, text: str) -> PromptMessage:
     return PromptMessage(Role.TOOL, text, tool_call_id=call.id, is_error=True)
 
 
+def _to_text(value: object) -> str:
+    try:
+        return value if isinstance(value, str) else to_json(value, inf_nan_mode="null").decode()
+    except ValueError:
+        logger.exception("A tool's result is neither text nor JSON")
+        raise ToolError("The tool ran, but its result could not be read.") from None
+
+
 class Tool:
     """A plain function with options. Without options, give the `Agent` the function itself."""
 
@@ -79,8 +87,7 @@ class Tool:
         try:
             with anyio.move_on_after(self._timeout), contain_cancellation():
                 value = await self._invoke(self._bind(call, context), threads)
-                text = value if isinstance(value, str) else to_json(value).decode()
-                return PromptMessage(Role.TOOL, self._fit(text), tool_call_id=call.id)
+                return PromptMessage(Role.TOOL, self._fit(_to_text(value)), tool_call_id=call.id)
         except ToolError as error:
             return error_result(call, self._fit(str(error)))
         except (Exception, SystemExit):

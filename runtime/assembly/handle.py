@@ -13,6 +13,7 @@ from runtime.sessions.scanning import SessionKeys, SessionPages, erase
 from runtime.sessions.scope import Scope
 from runtime.storage.base import Scan
 from runtime.storage.group_commit import StorageStatistics
+from runtime.values.errors import InvalidInputError
 from runtime.values.keys import SessionKey, check_part
 from runtime.values.messages import Usage
 
@@ -63,7 +64,9 @@ class Runtime:
         self, tenant: str | None = None, user: str | None = None
     ) -> AsyncIterator[SessionKey]:
         """Give the key of every stored session, in order. It is for jobs, not for requests."""
-        owner = () if tenant is None and user is None else _owner(tenant or "", user)
+        if tenant is None and user is not None:
+            raise InvalidInputError("user needs tenant, since each tenant names its own users.")
+        owner = () if tenant is None else _owner(tenant, user)
         return SessionKeys(SessionPages(self._registry, Scan(owner)))
 
     async def usage(self, tenant: str, user: str | None = None) -> Usage:

@@ -11,7 +11,8 @@ from typing import IO
 
 import anyio
 
-from runtime.cli.stored import database_file, existing, opened, owner_of
+from runtime.cli.stored import database_file, existing, owner_of
+from runtime.storage.urls import open_storage
 from runtime.transfer.exporting import export
 from runtime.values.errors import InvalidInputError
 
@@ -26,7 +27,7 @@ def run(args: Namespace) -> int:
 
 
 async def _export(url: str, file: IO[bytes], owner: tuple[str, ...]) -> int:
-    async with opened(url) as storage:
+    async with open_storage(url) as storage:
         return await export(storage, file, owner)
 
 

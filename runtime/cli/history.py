@@ -6,9 +6,10 @@ from textwrap import indent
 
 import anyio
 
-from runtime.cli.stored import existing, label, opened, print_json
+from runtime.cli.stored import existing, label, print_json
 from runtime.cli.terminal import one_line, printable
 from runtime.sessions.transcript import to_messages
+from runtime.storage.urls import open_storage
 from runtime.values.errors import NotFoundError
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Message, Role, TurnStatus
@@ -23,7 +24,7 @@ def run(args: Namespace) -> int:
 
 async def _print_history(args: Namespace) -> None:
     key = SessionKey(args.tenant, args.user, args.source, args.conversation)
-    async with opened(existing(args.storage)) as storage:
+    async with open_storage(existing(args.storage)) as storage:
         if (session := await storage.session(key)) is None:
             raise NotFoundError(f"There is no session {label(key)}. `sessions` lists them.")
         last = session.last_turn

@@ -12,8 +12,9 @@ from typing import cast
 
 import anyio
 
-from runtime.cli.stored import label, opened
+from runtime.cli.stored import label
 from runtime.cli.terminal import complain
+from runtime.storage.urls import open_storage
 from runtime.transfer.importing import Incoming, read_sessions, restore
 from runtime.transfer.plain import Destination, PlainSession
 from runtime.values.errors import ConflictError
@@ -33,7 +34,7 @@ def run(args: Namespace) -> int:
 
 async def _import(url: str, sessions: Iterable[Incoming]) -> int:
     counts: Counter[str] = Counter()
-    async with opened(url) as storage:
+    async with open_storage(url) as storage:
         try:
             for incoming in sessions:
                 try:

@@ -6,8 +6,9 @@ from dataclasses import asdict
 import anyio
 from rich.cells import cell_len, set_cell_size
 
-from runtime.cli.stored import existing, opened, owner_of, print_json
+from runtime.cli.stored import existing, owner_of, print_json
 from runtime.cli.terminal import one_line
+from runtime.storage.urls import open_storage
 from runtime.transfer.snapshots import scan_all
 from runtime.values.records import to_datetime
 
@@ -21,7 +22,7 @@ def run(args: Namespace) -> int:
 
 async def _list(owner: tuple[str, ...], url: str, as_json: bool) -> None:
     rows: list[tuple[str, ...]] = [_HEADINGS]
-    async with opened(url) as storage:
+    async with open_storage(url) as storage:
         async for session in scan_all(storage, owner):
             key, updated_at = asdict(session.key), to_datetime(session.updated_at)
             if as_json:

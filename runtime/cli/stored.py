@@ -2,15 +2,9 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-import anyio
-
-from runtime.storage.base import Storage
-from runtime.storage.urls import open_storage
 from runtime.transfer.lines import to_json
 from runtime.values.errors import InvalidInputError, StorageError
 from runtime.values.keys import SessionKey
@@ -26,16 +20,6 @@ def existing(url: str) -> str:
     if (path := database_file(url)) and not path.exists():
         raise StorageError(f"There is no database at {path}. Name one with --storage.")
     return url
-
-
-@asynccontextmanager
-async def opened(url: str) -> AsyncIterator[Storage]:
-    storage = await open_storage(url)
-    try:
-        yield storage
-    finally:
-        with anyio.CancelScope(shield=True):
-            await storage.aclose()
 
 
 def owner_of(args: Namespace) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 from runtime.agent.caller import Caller
 from runtime.memory.budget import Meter, estimate_tokens
 from runtime.memory.cleaning import CleanTurn, clean_backwards
-from runtime.memory.pieces import split, summary_prompt
+from runtime.memory.pieces import Piece, split, summary_prompt
 from runtime.memory.window import RollingSummary
 from runtime.sessions.log import TurnLog
 from runtime.sessions.registry import SessionRegistry
@@ -12,7 +12,7 @@ from runtime.storage.summary_writes import ProposeSummary
 from runtime.values.errors import ErrorKind, ModelError
 from runtime.values.fallback import Fallback
 from runtime.values.limits import Priority
-from runtime.values.model import Model, Prompt
+from runtime.values.model import Model
 from runtime.values.records import Marks, SessionRecord, Summary
 
 _PAGE = 500
@@ -49,14 +49,17 @@ async def summarize(
         try:
             for piece in split(span, piece_chars):
                 if piece.text:
-                    prompt = summary_prompt(memory, text, piece)
-                    text = (await _ask(registry, caller, model, prompt))[: memory.summary_chars]
-                if piece.through is not None:
-                    summary = Summary(piece.through, text)
-                    proposal = ProposeSummary(session.key, session.id, stored.through, summary)
-                    if not await registry.submit(proposal).wait():
-                        break
-                    stored = summary
+                    text = await _fold(registry, caller, memory, model, text, piece)
+                if piece.through is None:
+                    current = await registry.storage.session(session.key)
+                    if current is None or current.id != session.id:
+                        return
+                    continue
+                summary = Summary(piece.through, text)
+                proposal = ProposeSummary(session.key, session.id, stored.through, summary)
+                if not await registry.submit(proposal).wait():
+                    break
+                stored = summary
         except ModelError as error:
             if error.kind is not ErrorKind.CONTEXT_LENGTH or piece_chars <= _SMALLEST_PIECE:
                 raise
@@ -75,10 +78,21 @@ async def _read_span(
     return [turn for turn in reversed(clean) if turn.number <= last]
 
 
-async def _ask(
-    registry: SessionRegistry, caller: Caller, model: Model | Fallback, prompt: Prompt
+async def _fold(
+    registry: SessionRegistry,
+    caller: Caller,
+    memory: RollingSummary,
+    model: Model | Fallback,
+    so_far: str,
+    piece: Piece,
 ) -> str:
-    completion = await caller.ask(model, prompt, TurnLog(registry.limits.max_reply_bytes))
+    prompt = summary_prompt(memory, so_far, piece)
+    try:
+        completion = await caller.ask(model, prompt, TurnLog(registry.limits.max_reply_bytes))
+    except ModelError as error:
+        if error.kind is ErrorKind.CONTENT_FILTER:
+            return so_far  # It would be refused for good, and hold up all that follows.
+        raise
     if not (text := completion.message.text.strip()):
         raise ModelError("The model wrote no summary.", kind=ErrorKind.INCOMPLETE)
-    return text
+    return text[: memory.summary_chars]

@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections import Counter
+from collections import Counter, OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -32,8 +32,10 @@ SWEEP_AT_ONCE = 16
 # Past these a session is left to the sweep.
 MAX_JOBS = 1000
 MAX_JOBS_OF_TENANT = 500
-MAX_FAILURES = 12
-MAX_BACKOFF = 900.0
+# Longer waits are left to the sweep.
+MAX_TIMED_BACKOFF = 32.0
+MAX_BACKOFF = 3600.0
+MAX_RESTING = 100_000
 
 
 class Due(NamedTuple):
@@ -56,7 +58,13 @@ class _Job:
     """One session's attempts. The next one takes in everything that falls due meanwhile."""
 
     next: Attempt | None
-    rest: anyio.CancelScope | None = None
+
+
+class _Rest(NamedTuple):
+    """The sweep passes over a session until then."""
+
+    until: float = 0.0
+    backoff: float = 0.5
 
 
 class Summarizer(Actor[Due | None, Attempt | None]):
@@ -68,13 +76,14 @@ class Summarizer(Actor[Due | None, Attempt | None]):
         self._jobs: dict[int, _Job] = {}
         self._by_tenant: Counter[str] = Counter()
         self._may_be_needed = may_be_needed
-        self._sweeps = False
+        self._resting: OrderedDict[int, _Rest] = OrderedDict()
         self._sweeping = False
         self._swept_to: SessionKey | None = None
 
     async def on_start(self) -> None:
         if self._may_be_needed:
             self.ref.tell_nowait(None)
+            self.ref.every(SWEEP_INTERVAL, None)
 
     async def receive(self, due: Due | None) -> Attempt | None:
         if due is None:
@@ -94,29 +103,37 @@ class Summarizer(Actor[Due | None, Attempt | None]):
             job.next = Attempt(due)
         elif due.demanded or not job.next.due.demanded:
             job.next.due = due
-        if due.demanded and job.rest is not None:
-            job.rest.cancel()
         return job.next
 
     async def _work(self, job: _Job, session: SessionRecord) -> None:
-        failures = 0
         try:
             while (attempt := job.next) is not None:
                 job.next = None
                 await self._run(attempt)
-                failures = failures + 1 if attempt.error and not attempt.due.demanded else 0
-                if 0 < failures < MAX_FAILURES:
+                if attempt.error and not attempt.due.demanded:
                     logger.warning("A summary of %r failed: %r", session.key, attempt.error)
-                    job.next = job.next or Attempt(attempt.due)
-                    if not job.next.due.demanded:
-                        with anyio.CancelScope() as job.rest:
-                            backoff = min(2.0 ** (failures - 1), MAX_BACKOFF)
-                            await anyio.sleep(backoff * random.uniform(0.75, 1))
+                    self._try_later(attempt.due)
         finally:
             del self._jobs[session.id]
             self._by_tenant -= Counter([session.key.tenant])
             if job.next is not None:
                 job.next.ended.set()
+
+    def _try_later(self, due: Due) -> None:
+        """A session that waits holds no job, so one tenant's bad key stalls no other tenant."""
+        rest = self._resting.get(due.session.id, _Rest())
+        if rest.until > anyio.current_time():
+            return  # An earlier failure has seen to it.
+        backoff = min(2 * rest.backoff, MAX_BACKOFF)
+        self._rest(due.session.id, backoff)
+        if backoff <= MAX_TIMED_BACKOFF:
+            with suppress(ClosedError):
+                self.ref.after(backoff * random.uniform(1.01, 1.2), due)
+
+    def _rest(self, session_id: int, seconds: float) -> None:
+        self._resting[session_id] = _Rest(anyio.current_time() + seconds, seconds)
+        if len(self._resting) > MAX_RESTING:
+            self._resting.popitem(last=False)
 
     async def _run(self, attempt: Attempt) -> None:
         try:
@@ -137,14 +154,13 @@ class Summarizer(Actor[Due | None, Attempt | None]):
                     "No model writes this session's summaries. "
                     "Give its Agent memory=RollingSummary(model=...)."
                 )
+            self._rest(due.session.id, MAX_BACKOFF)
             return
-        if not self._sweeps:  # So a runtime that never summarizes never wakes to sweep.
-            self._sweeps = True
-            self.ref.every(SWEEP_INTERVAL, None)
         session = await registry.storage.session(due.session.key)
         if session is not None and session.id == due.session.id:
             last = await due_cut(registry, session, memory) if due.demanded else session.cut
             await summarize(registry, session, memory, memory.model, last)
+        self._resting.pop(due.session.id, None)
 
     async def _sweep(self) -> None:
         """Take up the next sessions that are behind, in memory or not."""
@@ -152,7 +168,12 @@ class Summarizer(Actor[Due | None, Attempt | None]):
             scan = Scan(after=self._swept_to, limit=SWEEP_SIZE, behind=True)
             behind = await self._registry.storage.scan(scan)
             self._swept_to = behind[-1].key if len(behind) == SWEEP_SIZE else None
-            todo = (session for session in behind if session.id not in self._jobs)
+            todo = (
+                session
+                for session in behind
+                if session.id not in self._jobs
+                and self._resting.get(session.id, _Rest()).until <= anyio.current_time()
+            )
 
             async def take_up() -> None:
                 for session in todo:

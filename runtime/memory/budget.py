@@ -38,7 +38,9 @@ class TokenBudget:
     def __post_init__(self) -> None:
         check_count("max_tokens", self.max_tokens or 0, 1)
         check_count("reply_tokens", self.reply_tokens)
-        if not callable(self.count):
+        if (self.reply_tokens or 0) >= self.max_tokens:
+            raise InvalidInputError("reply_tokens must be less than max_tokens, which includes it.")
+        if not callable(self.count) or not isinstance(self.count("a"), int):
             raise InvalidInputError("count must be a function from a text to its number of tokens.")
 
     def for_prompt(self, model_cap: int | None) -> int:

@@ -23,6 +23,7 @@ class Frame(NamedTuple):
 
     memory: Memory
     budget: TokenBudget | None = None
+    # The agent's system prompt, and then the turn's instructions.
     system: Sequence[str | None] = ()
     tools: tuple[ToolSpec, ...] = ()
     reply_cap: int | None = None
@@ -41,12 +42,15 @@ class Composer:
         self._frame = frame
         self._meter = Meter(frame.budget.count if frame.budget else estimate_tokens)
         self._room: int | None = None
+        lasting = None
         if frame.budget is not None:
             heading = self._meter.heading(frame.system, frame.tools)
             self._room = frame.budget.for_prompt(frame.reply_cap) - heading
+            # A cut is stored, so what is only this turn's must not bring one about.
+            lasting = self._room + heading - self._meter.heading(frame.system[:1], frame.tools)
         self._shrinks = 0
         self.turns = list(clean_backwards(past, refused))[::-1]
-        self.window = frame.memory.select(self.turns, marks, self._meter, self._room)
+        self.window = frame.memory.select(self.turns, marks, self._meter, lasting)
         self.start = self.window.start
         self.notes = self._notes(None if self._room is None else self._share(self._room))
 
@@ -58,7 +62,7 @@ class Composer:
             if room < 0:
                 raise ModelError(
                     f"This turn is {-room} tokens over its budget even with no history. "
-                    "Shorten the message, or raise the TokenBudget.",
+                    "Shorten the message, raise the TokenBudget, or lower its reply_tokens.",
                     kind=ErrorKind.CONTEXT_LENGTH,
                 )
             if self._history_tokens() > room:

@@ -69,7 +69,11 @@ class Preview:
 
 def is_unanswered(turn: PastTurn, question: PromptMessage) -> bool:
     """Gate 4: whether `turn` is this very question, saved beforehand."""
-    return turn.status is TurnStatus.COMPLETED and turn.messages == (question,)
+    return (
+        turn.status is TurnStatus.COMPLETED
+        and turn.messages[:1] == (question,)
+        and all(message.is_placeholder for message in turn.messages[1:])
+    )
 
 
 def explain(
@@ -94,7 +98,9 @@ def explain(
                 reasons.append(Reason.SUMMARY)
             else:
                 reasons.append(Reason.BUDGET if index >= composer.window.start else Reason.WINDOW)
-    return messages, reasons + [Reason.DOUBLED] * doubled, composer.window.cut
+    if doubled:
+        reasons += [Reason.DOUBLED] + [Reason.EMPTY] * (len(past[-1].messages) - 1)
+    return messages, reasons, composer.window.cut
 
 
 def _faults(turn: PastTurn, clean: CleanTurn) -> Iterator[tuple[PromptMessage, Reason | None]]:

@@ -67,7 +67,10 @@ def build_prompt(
     turns: list[_Turn] = []
     for index, row in enumerate(rows):
         try:
-            # Anything with `keys()` will do, such as an sqlite3.Row.
+            if not hasattr(row, "keys"):
+                raise InvalidInputError(
+                    "A row must have named fields, as a dict or sqlite3.Row has."
+                )
             row = dict(row)
             ids.append(row.get("id", index))
             if foreign := _foreign(key, row):
@@ -78,6 +81,8 @@ def build_prompt(
         except (TypeError, ValueError) as error:
             raise InvalidInputError(f"rows[{index}]: {error}") from None
 
+    if cut > len(turns):
+        raise InvalidInputError("cut is past the last turn. Begin rows at the same row each time.")
     past = [turn.to_past(number) for number, turn in enumerate(turns, 1)]
     messages, reasons, cut = explain(Frame(memory, budget, (system,)), past, Marks(cut), asked)
     own = (each for turn in turns for each in turn.messages.items())

@@ -93,7 +93,9 @@ class RollingSummary:
         for name in ("max_messages", "digest_message_chars", "summary_chars", "piece_chars"):
             check_count(name, getattr(self, name) or 0, 1)
         if self.keep_messages > self.max_messages:
-            raise InvalidInputError("keep_messages cannot be more than max_messages.")
+            raise InvalidInputError(
+                f"Set keep_messages, now {self.keep_messages}, to max_messages or less."
+            )
         if not isinstance(self.prompt, str) or is_blank(self.prompt):
             raise InvalidInputError("prompt must be the text that asks for a summary.")
         if self.model is not None:
@@ -116,7 +118,11 @@ class RollingSummary:
             # One turn more than what falls short of `keep_messages`, if `max_messages` allows.
             short = newest_within(turns, self.keep_messages - 1, _length)
             start = max(short - 1, most) if self.keep_messages else len(turns)
-        if room is not None and sum(map(tokens, turns[start:])) > room * _VERBATIM_SHARE:
+        if (
+            room is not None
+            and room > 0
+            and sum(map(tokens, turns[start:])) > room * _VERBATIM_SHARE
+        ):
             kept = room * _VERBATIM_SHARE * self.keep_messages / self.max_messages
             start = max(start, newest_within(turns, kept, tokens))
         if start == held:

@@ -50,4 +50,5 @@ async def erase(registry: SessionRegistry, owner: tuple[str, ...]) -> int:
     erased = 0
     async for page in SessionPages(registry, Scan(owner, limit=100)):
         erased += sum(await registry.submit_all([Delete(session.key) for session in page]))
+    await registry.storage.scrub()
     return erased

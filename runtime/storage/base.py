@@ -120,6 +120,9 @@ class Storage(ABC):
         found.sort(key=lambda session: -session.updated_at)
         return found[offset:][:limit]
 
+    async def scrub(self) -> None:  # noqa: B027
+        """Remove what is left of deleted rows from our own files, where we have any."""
+
     @abstractmethod
     async def beat(self, process: int) -> float:
         """Record that `process` lives. Return the database's clock, in seconds."""

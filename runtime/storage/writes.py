@@ -30,17 +30,18 @@ class Append(Write[None]):
             turn = None
         else:  # The answer to a question that was appended before.
             ledger.revise()
-        for content, created_at, metadata in self.messages:
+        asks = (at for at, each in enumerate(self.messages) if each.content.role is Role.USER)
+        last_question = max(asks, default=None)
+        for index, (content, created_at, metadata) in enumerate(self.messages):
             if turn is None or content.role is Role.USER:
                 number += 1
-                turn = TurnRecord(number, TurnStatus.COMPLETED)
-            elif turn.fingerprint:
+                asked = fingerprint(content) if index == last_question else None
+                turn = TurnRecord(number, TurnStatus.COMPLETED, fingerprint=asked)
+            elif turn.fingerprint and not content.is_placeholder:
                 turn = turn._replace(fingerprint=None)
             turn = ledger.add(
                 turn, content, self.at if created_at is None else created_at, metadata
             )
-        if turn is not None and content.role is Role.USER:
-            ledger.put(turn._replace(fingerprint=fingerprint(content)))
         ledger.advance(self.at)
 
 

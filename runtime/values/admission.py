@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from runtime.values.errors import OverloadedError
+from runtime.values.errors import InvalidInputError, OverloadedError
 from runtime.values.limits import Limits
 
 
@@ -17,6 +17,11 @@ class Admission:
 
     def check(self, tenant: str, count: int = 1) -> None:
         limits = self._limits
+        if count > max(1, limits.tenant_share * limits.max_pending + 1e-9):
+            raise InvalidInputError(
+                f"{count} {self._noun} are more than a tenant can ever have open. "
+                "Send fewer at a time, or raise Limits.max_pending."
+            )
         more = "" if count == 1 else f", and no room for {count} more"
         if self.total + count > limits.max_pending:
             raise OverloadedError(

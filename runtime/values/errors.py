@@ -9,6 +9,7 @@ SessionRuntimeError
 ├── TurnCancelledError    someone cancelled the turn, or deleted its session
 ├── ClosedError           the runtime closed, or the one that ran the turn died
 ├── WrongThreadError      a handle was used outside the runtime's thread
+├── TaskError             a task's process died (in `pool.errors`, as is TaskCancelledError)
 ├── StorageError          the database failed
 └── ModelError            the model server failed or refused; see `kind`
 """

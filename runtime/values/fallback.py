@@ -23,7 +23,9 @@ class Fallback:
     def __post_init__(self) -> None:
         models = self.models
         if not (isinstance(models, list | tuple) and models and all(map(_is_model, models))):
-            raise InvalidInputError("A Fallback takes a list of models, the first choice first.")
+            raise InvalidInputError(
+                "A Fallback takes a flat list of models, the first choice first."
+            )
         check_count("skip_after", self.skip_after or 0, 1)
         if not (isinstance(self.skip_seconds, int | float) and self.skip_seconds >= 0):
             raise InvalidInputError("skip_seconds must be a number of 0 or more.")

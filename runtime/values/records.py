@@ -118,15 +118,16 @@ class PastTurn(NamedTuple):
     number: int
     status: TurnStatus
     messages: tuple[PromptMessage, ...]
-    # Its last attempt was refused, so its own content is withheld.
-    withheld: bool = False
-    # Some attempt was refused, so the unfinished turns just before it are withheld.
+    # Some attempt was refused, so the unanswered turns just before it are withheld.
     refused: bool = False
+
+    @property
+    def withheld(self) -> bool:
+        return self.refused and self.status is not TurnStatus.COMPLETED
 
     @classmethod
     def of(cls, record: TurnRecord, messages: tuple[PromptMessage, ...]) -> "PastTurn":
-        withheld = record.failure is not None and record.failure.is_refusal
-        return cls(record.number, record.status, messages, withheld, record.refused)
+        return cls(record.number, record.status, messages, record.refused)
 
 
 class Summary(NamedTuple):

@@ -1,7 +1,7 @@
 import anyio
 import pytest
 
-from runtime import Agent, Fallback, ModelError, open_runtime
+from runtime import Agent, Fallback, Limits, ModelError, open_runtime
 from runtime.testing import ScriptedModel
 from tests.kit import session
 
@@ -47,3 +47,11 @@ async def test_a_skipped_model_is_the_last_resort(autojump_clock):
     _, factory = pair([down] * 3 + ["back"], lambda prompt: answers.pop(0))
     async with open_runtime(factory, storage="memory://") as rt:
         assert [(await session(rt).send("q")).text for _ in range(4)] == ["backup"] * 3 + ["back"]
+
+
+async def test_calls_that_wait_for_a_model_move_on_when_it_is_rate_limited(autojump_clock):
+    _, factory = pair(lambda prompt: [1, ModelError("busy", kind="rate_limit", retry_after=100)])
+    async with open_runtime(factory, storage="memory://", limits=Limits(max_concurrency=2)) as rt:
+        turns = [await session(rt, f"c{number}").start("q") for number in range(8)]
+        assert {(await turn.result()).text for turn in turns} == {"backup"}
+        assert anyio.current_time() < 3

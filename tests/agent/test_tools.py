@@ -1,6 +1,7 @@
 import json
 import threading
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Literal
 
 import anyio
@@ -51,6 +52,10 @@ def ship(
 
 async def double(n: int) -> int:
     return 2 * n
+
+
+def countdown():
+    yield 1
 
 
 async def results(tool, *calls, **options):
@@ -273,6 +278,8 @@ async def test_a_tool_that_waits_for_its_own_session_gets_an_error(how):
         ([lambda: 1], "cannot name a tool"),
         ([double, double], "Two tools"),
         ([print], "by name|cannot be a tool"),
+        ([Path.exists], "no object"),
+        ([countdown], "generator"),
         (["double"], "must be a function"),
         (double, "must be a list"),
     ],
@@ -280,3 +287,12 @@ async def test_a_tool_that_waits_for_its_own_session_gets_an_error(how):
 def test_what_cannot_be_a_tool_is_refused_at_once(tools, cause):
     with pytest.raises(InvalidInputError, match=cause):
         Agent(ScriptedModel(), tools=tools)
+
+
+async def test_only_the_annotations_that_the_model_fills_are_resolved():
+    def count(to: "Address", db: "Unknown") -> "Unknown":  # noqa: F821
+        return f"{to.city} {db}"
+
+    assert texts(await results(partial(count, db=7), call("count", to={"city": "Oslo"}))) == [
+        "Oslo 7"
+    ]

@@ -48,4 +48,4 @@ async def test_erasure_takes_exactly_one_user_or_tenant_with_summaries_and_open_
         assert len([key async for key in rt.session_keys("a", "U")]) == 2
         assert (await rt.erase_tenant("a"), await rt.erase_tenant("%")) == (4, 2)
         assert await left() == [("A", "u"), ("ab", "u")]
-    assert not any(b"SECRET" in file.read_bytes() for file in tmp_path.iterdir())
+        assert not any(b"SECRET" in file.read_bytes() for file in tmp_path.iterdir())

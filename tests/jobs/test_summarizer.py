@@ -156,3 +156,41 @@ async def test_a_summary_waits_behind_its_tenants_turns(autojump_clock):
         await session(rt, "other").send("urgent")
         await model.wait_for_calls(3)
     assert [request(model, n)[:6] for n in range(3)] == ["cut", "urgent", "The su"]
+
+
+async def test_failing_sessions_hold_no_job_and_are_asked_about_less_and_less(
+    autojump_clock, monkeypatch
+):
+    monkeypatch.setattr("runtime.jobs.summarizer.MAX_JOBS", 2)
+    revoked = ScriptedModel(lambda prompt: ModelError("revoked", kind="auth"), name="revoked")
+
+    def factory(key):
+        writer = ScriptedModel("S") if key.tenant == "good" else revoked
+        return Agent(ScriptedModel(), memory=RollingSummary(model=writer))
+
+    async with open_runtime(factory, storage="memory://") as rt:
+        for tenant in ("bad1", "bad2", "good"):
+            await cut(session(rt, tenant=tenant))
+            await anyio.sleep(0.1)
+        assert await session(rt, tenant="good").summary() == "S"
+        await anyio.sleep(1000)
+    assert 2 * 9 <= len(revoked.prompts) <= 2 * 11
+
+
+async def test_a_piece_that_is_refused_is_passed_over(autojump_clock):
+    steps = [ModelError("no", kind="content_filter")]
+    writer = ScriptedModel(lambda prompt: steps.pop() if steps else "S")
+    async with runtime(writer, piece_chars=60) as rt:
+        await session(rt).append(dialogue(20))
+        assert await session(rt).summarize() == "S"
+
+
+async def test_no_more_of_a_long_turn_is_sent_once_its_session_is_deleted(autojump_clock):
+    writer = ScriptedModel("S", delay=1)
+    async with runtime(writer, piece_chars=100) as rt:
+        await session(rt).append([{"role": "user", "content": "x" * 5000}])
+        await cut(session(rt))
+        await writer.wait_for_calls(2)
+        await session(rt).delete()
+        await anyio.sleep(100)
+    assert len(writer.prompts) == 2

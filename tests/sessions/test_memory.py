@@ -102,6 +102,8 @@ async def test_a_budget_holds_and_a_question_past_it_costs_the_session_nothing(m
         before = await session(rt).preview("next")
         with pytest.raises(ModelError, match="TokenBudget") as failure:
             await session(rt).send("x" * 1300)
+        with pytest.raises(ModelError, match="TokenBudget"):
+            await session(rt).send("x", instructions="x" * 1180)
         await session(rt).send("next")
     assert failure.value.kind == "context_length"
     assert model.prompts[-1].messages == before.messages
@@ -128,3 +130,14 @@ async def test_a_prompt_that_the_server_finds_too_long_is_shrunk_a_bounded_numbe
 def test_the_estimate_errs_high_for_chinese():
     assert estimate_tokens("我的订单什么时候发货") > 20
     assert estimate_tokens("When will my order ship?") == 8
+
+
+async def test_a_blank_placeholder_does_not_answer_a_saved_question(storage):
+    model = ScriptedModel("a")
+    async with open_runtime(Agent(model), storage=storage) as rt:
+        await session(rt).append([{"role": "user", "content": "q"}])
+        await session(rt).append([{"role": "assistant", "content": ""}])
+        assert texts(await session(rt).preview("q")) == ["q"]
+        await session(rt).send("q")
+        await session(rt).send("next")
+    assert [texts(prompt) for prompt in model.prompts] == [["q"], ["q", "a", "next"]]

@@ -8,7 +8,7 @@ import pytest
 from runtime import Agent, InvalidInputError, StorageError, open_runtime
 from runtime.storage.sql import postgresql
 from runtime.testing import ScriptedModel
-from tests import servers
+from tests import databases
 from tests.kit import session, texts
 
 pytestmark = pytest.mark.anyio
@@ -31,7 +31,7 @@ async def test_many_runtimes_can_start_at_once_on_an_empty_database(database):
     assert len(await send(database)) == 10
 
 
-@pytest.mark.parametrize("kind", servers.KINDS)
+@pytest.mark.parametrize("kind", databases.KINDS)
 async def test_a_newer_schema_is_refused(kind, server_of):
     server = server_of(kind)
     await send(url := server.new_database())
@@ -55,7 +55,7 @@ async def test_a_first_migration_that_died_half_way_is_finished_on_mysql(server_
     assert len(await send(url)) == 4
 
 
-@pytest.mark.parametrize("kind", servers.KINDS)
+@pytest.mark.parametrize("kind", databases.KINDS)
 @pytest.mark.parametrize("password", ["hunter2", "hun/ter2", "hun?ter2", "hun%2Fter2"])
 async def test_a_refused_login_never_shows_the_password(kind, password, server_of):
     url = server_of(kind).new_database().rpartition("@")[2].removeprefix("redis://")
@@ -79,7 +79,7 @@ async def test_a_missing_extra_is_named(kind, driver, ours, monkeypatch):
         await send(f"{kind}://127.0.0.1:1/0")
 
 
-@pytest.mark.parametrize("kind", servers.KINDS)
+@pytest.mark.parametrize("kind", databases.KINDS)
 async def test_a_restart_of_the_server_loses_nothing_and_needs_no_new_runtime(kind, server_of):
     server = server_of(kind)
     async with runtime(server.new_database()) as rt:

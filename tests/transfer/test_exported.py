@@ -82,8 +82,8 @@ async def everything():
 
 
 async def test_every_field_survives_and_a_second_export_is_the_same(storage):
-    source, target = await everything(), await open_storage(storage)
-    try:
+    source = await everything()
+    async with open_storage(storage) as target:
         data = await dump(source)
         assert await load(target, data) == ["new", "new"]
         assert await load(target, data) == await load(source, data) == ["unchanged"] * 2
@@ -95,8 +95,6 @@ async def test_every_field_survives_and_a_second_export_is_the_same(storage):
         assert await target.claims_of(1) == []
         assert len(data.decode().splitlines()) == 10
         assert b'"interrupted"' in data
-    finally:
-        await target.aclose()
 
 
 @pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
@@ -118,15 +116,13 @@ async def test_how_an_export_was_saved_changes_nothing(save):
     ids=["turns", "answered", "adopted", "was_open", "summary"],
 )
 async def test_a_later_export_adds_what_is_new_and_an_earlier_one_nothing(before, after, storage):
-    source, target = await holding(*before), await open_storage(storage)
-    try:
+    source = await holding(*before)
+    async with open_storage(storage) as target:
         await load(target, earlier := await dump(source))
         await source.commit(1, after)
         assert await load(target, later := await dump(source)) == ["updated"]
         assert await load(target, earlier) == ["unchanged"]
         assert await dump(target) == later
-    finally:
-        await target.aclose()
 
 
 @pytest.mark.parametrize(

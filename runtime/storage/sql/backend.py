@@ -125,6 +125,9 @@ class SqlStorage(Storage):
     ) -> list[SessionRecord]:
         return await self._read(reads.recent_sessions, scope, limit, offset)
 
+    async def scrub(self) -> None:
+        await self._read(self._database.scrub)
+
     async def beat(self, process: int) -> float:
         return await self._write(liveness.beat, process, self._database.clock)
 

@@ -44,6 +44,9 @@ class Database(ABC):
         """Whether the transaction was rolled back in favour of another, and can run again."""
         return False
 
+    def scrub(self, connection: Connection) -> None:  # noqa: B027
+        """See `Storage.scrub`."""
+
     def wake(self, connection: Connection, processes: Collection[int]) -> None:  # noqa: B027
         """Make these processes look at their notices when the transaction commits."""
 

@@ -86,6 +86,9 @@ class Sqlite(Database):
         self.begin(connection)
         yield
 
+    def scrub(self, connection: Connection) -> None:
+        connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").close()
+
     def explain(self, error: BaseException) -> StorageError:
         code = _code(error)
         kind = RolledBackError if code in _OF_CONTENT or not code else StorageError
