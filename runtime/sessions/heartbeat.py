@@ -90,7 +90,9 @@ class Heartbeat:
                     await self._interrupt(await self._storage.claims_of_silent(at - SILENCE))
                 if self._beats_of_doubt:
                     self._beats_of_doubt -= 1
-                    await self._interrupt_own_orphans()
+                    # A late commit of our own leaves us no notice, so look at every session.
+                    self._in_doubt = True
+                    self._wake.set()
             except StorageError as error:
                 logger.warning("The heartbeat failed: %s", error)
 
