@@ -1,4 +1,4 @@
-"""Bugs to plant, two for each line of the checker. A run with no race shows none of them."""
+"""Bugs to plant, two for each line of the checker. Each needs an unlucky order of events."""
 
 import trio
 

@@ -25,7 +25,7 @@ SESSIONS = {
 
 
 async def connect(world, name):
-    while not (up := [each for each in world.processes if each.is_up]):
+    while not (up := [each for each in world.processes if each.is_up]):  # noqa: ASYNC110
         await trio.sleep(0.5)
     tenant, user, conversation = SESSIONS[name]
     runtime = world.random.choice(up).runtime

@@ -7,6 +7,7 @@ import trio
 
 from runtime import StorageError
 from runtime.storage.base import RolledBackError, Storage
+from runtime.storage.writes import Delete, RequestCancel
 
 
 @Storage.register
@@ -45,7 +46,9 @@ class Link:
         await self._travel()
         if world.happens("failed commit", 0.02):
             raise world.random.choice((StorageError, RolledBackError))("The commit failed.")
-        if world.happens("late commit", 0.01):
+        # These are rare, and end others' turns, so they get more than their share.
+        drastic = any(isinstance(write, Delete | RequestCancel) for write in writes)
+        if world.happens("late commit", 0.015) or (drastic and world.happens("late end", 0.2)):
             world.tasks.start_soon(self._land_late, process, writes)
             raise StorageError("The connection was lost with the commit on its way.")
         outcomes = await self._land(process, writes)

@@ -28,7 +28,7 @@ class Process:
 
     async def is_alive(self):
         """Asked at each contact with the outside, which is where a pause holds the process."""
-        while trio.current_time() < self.pause_ends:
+        if trio.current_time() < self.pause_ends:
             await trio.sleep_until(self.pause_ends)
         return not self._body.cancel_called
 

@@ -120,7 +120,7 @@ async def _use(world, names):
         "save_then_ask": choice((0, 1)),
         "attach": choice((0, 2)),
         "summarize": choice((0, 1)),
-        "delete": choice((0, 0, 1.5)),
+        "delete": choice((0, 0, 1, 2.5)),
     }
     gaps = choice(((0, 0, 0.1, 0.5), (0, 0.1, 0.5, 1), (0.1, 1, 2)))
     async with trio.open_nursery() as callers:

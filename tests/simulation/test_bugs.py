@@ -1,0 +1,38 @@
+"""The simulation must be able to fail."""
+
+import pytest
+
+from tests.simulation import bugs
+from tests.simulation.checker import Line
+from tests.simulation.run import report, simulate
+
+# A change to the runtime reshuffles the seeds. The search then takes longer, but still ends.
+SEARCH = 1500
+
+
+@pytest.mark.timeout(240)
+@pytest.mark.parametrize(
+    ("plant", "line", "first"),
+    [
+        (bugs.cache_outlives_a_deletion_elsewhere, Line.PROMPTS, 60),
+        (bugs.cancel_between_two_results_leaves_a_call_unanswered, Line.PROMPTS, 11),
+        (bugs.fenced_reply_is_acknowledged, Line.ACKS, 82),
+        (bugs.cache_misses_a_retry_elsewhere, Line.ACKS, 55),
+        (bugs.tool_starts_while_its_call_is_committed, Line.TOOLS, 5),
+        (bugs.retry_runs_the_call_that_was_cut_short, Line.TOOLS, 11),
+        (bugs.doubt_ends_before_a_late_commit_lands, Line.ENDS, 135),
+        (bugs.notice_is_lost_between_reading_and_clearing, Line.ENDS, 57),
+    ],
+)
+def test_a_planted_bug_is_caught_and_its_seed_replays_it(plant, line, first):
+    with pytest.MonkeyPatch.context() as patch:
+        plant(patch)
+        for seed in range(first, first + SEARCH):
+            _, violations = simulate(seed)
+            if any(each.line is line for each in violations):
+                break
+        else:
+            pytest.fail(f"None of {SEARCH} seeds caught it.")
+        assert f"--seed {seed}\n" in report(seed, violations)
+        assert simulate(seed)[1] == violations
+    assert not simulate(seed)[1]
