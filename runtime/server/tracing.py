@@ -12,7 +12,7 @@ from runtime.server.metrics import error_type
 from runtime.server.observing import Observation, Operation, Outcome
 
 # A list, and not all of `sampling`: stop sequences are the caller's own text.
-_SAMPLING = ("temperature", "top_p", "max_tokens", "seed", "frequency_penalty", "presence_penalty")
+_SAMPLING = ("temperature", "top_p", "max_tokens", "seed")
 
 
 class Tracing:

@@ -208,7 +208,7 @@ async def test_delete_asks_first(browser):
         await button(page, "Delete").click()
         await button(page.get_by_role("dialog"), "Delete").click()
         await expect(page.get_by_text("No conversations yet.")).to_be_visible()
-        await shows(page)
+        await expect(page.get_by_text("Start a conversation")).to_be_visible()
         assert await rt.scope(*ANN).sessions() == []
 
 
@@ -223,8 +223,10 @@ async def test_a_phone_pages_history_and_sees_why_messages_are_left_out(browser)
         await button(page, "Conversations").click()
         await page.get_by_text("订单 #1?").click()
         await shows(page, *texts[10:])
+        await expect(page.locator(".message").last).to_be_in_viewport()
         await button(page, "Show older messages").click()
         await shows(page, *texts)
+        await expect(page.get_by_text("user 5", exact=True)).to_be_in_viewport()
         await expect(button(page, "Show older messages")).to_be_hidden()
 
         await button(page, "Inspect the prompt").click()

@@ -10,7 +10,9 @@ export const forgetKey = () => sessionStorage.removeItem(KEY);
 
 // `crypto.randomUUID` is missing on plain HTTP.
 export const randomId = () =>
-  Array.from(crypto.getRandomValues(new Uint8Array(8)), (byte) => byte.toString(16).padStart(2, "0")).join("");
+  Array.from(crypto.getRandomValues(new Uint8Array(8)), (byte) =>
+    byte.toString(16).padStart(2, "0"),
+  ).join("");
 
 class ApiError extends Error {
   constructor(message, status) {
@@ -22,13 +24,22 @@ class ApiError extends Error {
 async function explain(response) {
   const body = await response.json().catch(() => null);
   const said = [body?.error?.message, body?.detail].find((each) => typeof each === "string");
-  return new ApiError(said ?? `The server answered with status ${response.status}.`, response.status);
+  return new ApiError(
+    said ?? `The server answered with status ${response.status}.`,
+    response.status,
+  );
 }
 
 async function request(method, path, { body, headers = {}, signal } = {}) {
   if (hasKey()) headers.Authorization = `Bearer ${sessionStorage.getItem(KEY)}`;
   if (body) headers["Content-Type"] = "application/json";
-  const options = { method, headers, signal, cache: "no-store", body: body && JSON.stringify(body) };
+  const options = {
+    method,
+    headers,
+    signal,
+    cache: "no-store",
+    body: body && JSON.stringify(body),
+  };
   const response = await fetch(new URL(path, ROOT), options).catch(() => {
     throw new ApiError("The server cannot be reached. Check your connection, and try again.", 0);
   });
@@ -42,10 +53,13 @@ const at = (conversation) => `sessions/${encodeURIComponent(conversation)}`;
 export const statistics = () => json("GET", "operator/statistics");
 export const sessions = async (limit, offset) =>
   (await json("GET", `sessions?limit=${limit}&offset=${offset}`)).sessions;
-export const rename = (conversation, title) => request("PATCH", at(conversation), { body: { title } });
+export const rename = (conversation, title) =>
+  request("PATCH", at(conversation), { body: { title } });
 export const remove = (conversation) => request("DELETE", at(conversation));
-export const preview = (conversation, text) => json("POST", `${at(conversation)}/preview`, { body: { text } });
-export const cancel = (conversation, turn) => request("POST", `${at(conversation)}/turns/${turn}/cancel`);
+export const preview = (conversation, text) =>
+  json("POST", `${at(conversation)}/preview`, { body: { text } });
+export const cancel = (conversation, turn) =>
+  request("POST", `${at(conversation)}/turns/${turn}/cancel`);
 
 export async function messages(conversation, limit, before) {
   const query = new URLSearchParams(before ? { limit, before } : { limit });
@@ -62,7 +76,7 @@ async function* parse(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   let fields = {};
-  for (let chunk; !(chunk = await reader.read()).done; ) {
+  for (let chunk; !(chunk = await reader.read()).done;) {
     const lines = (rest + chunk.value).split(/\r?\n/);
     rest = lines.pop();
     for (const line of lines) {
@@ -80,7 +94,10 @@ export async function* follow(conversation, turn, signal, onConnection) {
   const headers = {};
   for (let pause = 250; !signal.aborted; pause = Math.min(pause * 2, MAX_PAUSE)) {
     try {
-      const response = await request("GET", `${at(conversation)}/turns/${turn}/events`, { headers, signal });
+      const response = await request("GET", `${at(conversation)}/turns/${turn}/events`, {
+        headers,
+        signal,
+      });
       onConnection(true);
       for await (const event of parse(response)) {
         headers["Last-Event-ID"] = event.id;

@@ -35,7 +35,11 @@ export const icon = (name) =>
   svg("svg", { viewBox: "0 0 24 24", "aria-hidden": "true" }, svg("path", { d: ICONS[name] }));
 
 export const iconButton = (name, label, click) =>
-  html("button", { type: "button", class: `icon ${name}`, title: label, "aria-label": label, click }, icon(name));
+  html(
+    "button",
+    { type: "button", class: `icon ${name}`, title: label, "aria-label": label, click },
+    icon(name),
+  );
 
 // Shows a modal form. It stays open, with the error, if `action` throws.
 export function ask({ heading, content, verb, danger = false, action }) {
@@ -56,7 +60,14 @@ export function ask({ heading, content, verb, danger = false, action }) {
   const dialog = html(
     "dialog",
     { class: "card", "aria-label": heading, close: () => dialog.remove() },
-    html("form", { submit }, html("h2", {}, heading), content, error, html("footer", {}, cancel, confirm)),
+    html(
+      "form",
+      { submit },
+      html("h2", {}, heading),
+      content,
+      error,
+      html("footer", {}, cancel, confirm),
+    ),
   );
   document.body.append(dialog);
   dialog.showModal();

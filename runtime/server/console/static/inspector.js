@@ -5,13 +5,14 @@ import { html, revealed } from "./dom.js";
 
 const STAND_IN = "(your next message)";
 const TYPING_PAUSE = 300;
+const TOOLTIP_CHARACTERS = 500;
 const REASONS = {
   question: "The question",
   verbatim: "Word for word",
   digest: "Quoted in the digest",
   summary: "In the summary",
   empty: "Blank",
-  error: "An error notice",
+  error: "Its turn failed",
   unfinished: "Its turn did not finish",
   withheld: "Withheld after a refusal",
   stored_system: "A stored system message",
@@ -21,17 +22,23 @@ const REASONS = {
   budget: "Over the token budget",
 };
 
-const row = (role, text, badge, kind = "") =>
-  html("li", { class: kind }, html("header", {}, html("b", {}, role), badge), html("p", { dir: "auto" }, revealed(text)));
-
 function verdictRow({ role, text, reason, gate }) {
   const label = (REASONS[reason] ?? reason) + (gate ? ` · gate ${gate}` : "");
-  return row(role, text, html("span", { class: `badge ${reason}` }, label), gate ? "out" : "in");
+  // An assistant's message with no text is kept only for its calls.
+  const shown = text === "" && role === "assistant" && !gate ? "(calls a tool)" : revealed(text);
+  return html(
+    "li",
+    { class: gate ? "out" : "in", title: shown.slice(0, TOOLTIP_CHARACTERS) },
+    html("b", {}, role),
+    html("p", { dir: "auto" }, shown),
+    html("span", { class: `badge ${reason}` }, label),
+  );
 }
 
 function promptRow({ role, text, tool_calls }) {
   const calls = tool_calls.map((call) => `${call.name} ${revealed(call.arguments)}`);
-  return row(role, [revealed(text), ...calls].filter(Boolean).join("\n"));
+  const whole = [revealed(text), ...calls].filter(Boolean).join("\n");
+  return html("li", {}, html("b", {}, role), html("p", { dir: "auto" }, whole));
 }
 
 export class Inspector {
@@ -68,7 +75,11 @@ export class Inspector {
   async refresh() {
     if (this.element.hidden) return;
     const mine = ++this.#latest;
-    const { verdicts = [], messages = [], message } = await api
+    const {
+      verdicts = [],
+      messages = [],
+      message,
+    } = await api
       .preview(this.conversation, this.draft().trim() ? this.draft() : STAND_IN)
       .catch((error) => error);
     if (mine !== this.#latest) return;

@@ -69,7 +69,8 @@ byId("sign-in").onsubmit = (event) => {
 };
 byId("sign-out").onclick = () => {
   api.forgetKey();
-  for (const name of Object.keys(sessionStorage)) if (name.startsWith("draft ")) sessionStorage.removeItem(name);
+  for (const name of Object.keys(sessionStorage))
+    if (name.startsWith("draft ")) sessionStorage.removeItem(name);
   location.replace(location.pathname);
 };
 byId("menu").append(icon("menu"));

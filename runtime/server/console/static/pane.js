@@ -8,17 +8,19 @@ import { TurnView } from "./turn.js";
 
 const PAGE_TURNS = 20;
 const TITLE_CHARACTERS = 60;
-const NEAR_END = 60;
+const NEAR_END = 16;
 
 function toViews(messages) {
   const turns = new Map();
-  for (const message of messages) turns.set(message.turn, [...(turns.get(message.turn) ?? []), message]);
+  for (const message of messages)
+    turns.set(message.turn, [...(turns.get(message.turn) ?? []), message]);
   return [...turns.values()].map(TurnView.fromMessages);
 }
 
 export class Pane {
   #views = [];
   #title = null;
+  #pinned = true;
   #closed = new AbortController();
 
   constructor(conversation, { onChange, onClose, onFocus }) {
@@ -26,12 +28,26 @@ export class Pane {
     this.onChange = onChange;
     this.onClose = onClose;
     this.heading = html("h2", { dir: "auto" });
-    this.older = html("button", { class: "quiet older", hidden: true, click: () => this.#loadOlder() }, "Show older messages");
+    this.older = html(
+      "button",
+      { class: "quiet older", hidden: true, click: () => this.#loadOlder() },
+      "Show older messages",
+    );
     this.turns = html("div", { role: "log" });
-    this.empty = html("div", { class: "empty", hidden: true },
+    this.empty = html(
+      "div",
+      { class: "empty", hidden: true },
       html("h3", {}, "Start a conversation"),
-      html("p", { class: "muted" }, "It remembers what you say here, and nothing from any other."));
-    this.scroller = html("div", { class: "transcript", tabindex: 0 }, this.older, this.turns, this.empty);
+      html("p", { class: "muted" }, "It remembers what you say here, and nothing from any other."),
+    );
+    this.scroller = html(
+      "div",
+      { class: "transcript", tabindex: 0 },
+      this.older,
+      this.turns,
+      this.empty,
+    );
+    this.#keepAtEnd();
     this.notice = html("p", { class: "notice", role: "alert" });
     this.composer = new Composer(conversation, {
       onSend: (text, id) => this.#send(text, id),
@@ -39,13 +55,34 @@ export class Pane {
       onInput: () => this.inspector.refreshSoon(),
     });
     this.inspector = new Inspector(conversation, () => this.composer.input.value);
-    const inspect = iconButton("inspect", "Inspect the prompt", () => (inspect.ariaPressed = this.inspector.toggle()));
+    const inspect = iconButton(
+      "inspect",
+      "Inspect the prompt",
+      () => (inspect.ariaPressed = this.inspector.toggle()),
+    );
     inspect.ariaPressed = false;
     this.rename = iconButton("rename", "Rename", () => this.#askToRename());
     this.remove = iconButton("delete", "Delete", () => this.#askToDelete());
-    this.element = html("section", { class: "pane", focusin: onFocus, pointerdown: onFocus },
-      html("header", {}, this.heading, inspect, this.rename, this.remove, iconButton("close", "Close", onClose)),
-      html("div", { class: "body" }, this.scroller, this.inspector.element, html("footer", {}, this.notice, this.composer.element)));
+    this.element = html(
+      "section",
+      { class: "pane", focusin: onFocus, pointerdown: onFocus },
+      html(
+        "header",
+        {},
+        this.heading,
+        inspect,
+        this.rename,
+        this.remove,
+        iconButton("close", "Close", onClose),
+      ),
+      html(
+        "div",
+        { class: "body" },
+        this.scroller,
+        this.inspector.element,
+        html("footer", {}, this.notice, this.composer.element),
+      ),
+    );
     this.#draw();
     this.#load();
   }
@@ -65,6 +102,23 @@ export class Pane {
     this.element.remove();
   }
 
+  // The latest text stays in view as things grow or shrink, unless the reader has scrolled up.
+  #keepAtEnd() {
+    const { scroller } = this;
+    let last = 0;
+    scroller.onscroll = () => {
+      const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END;
+      if (atEnd || scroller.scrollTop < last) this.#pinned = atEnd;
+      last = scroller.scrollTop;
+    };
+    const sizes = new ResizeObserver(() => {
+      if (this.#pinned) scroller.scrollTop = scroller.scrollHeight;
+    });
+    sizes.observe(scroller);
+    sizes.observe(this.turns);
+    this.#closed.signal.addEventListener("abort", () => sizes.disconnect());
+  }
+
   #draw() {
     const stored = this.#views.length > 0;
     const name = this.#title ?? (stored ? this.conversation : "New conversation");
@@ -78,7 +132,7 @@ export class Pane {
     this.turns.replaceChildren(...views.map((view) => view.element));
     this.empty.hidden = views.length > 0;
     this.#draw();
-    this.scroller.scrollTop = this.scroller.scrollHeight;
+    this.#pinned = true;
   }
 
   #fail(error) {
@@ -100,7 +154,9 @@ export class Pane {
   async #loadOlder() {
     this.older.disabled = true;
     try {
-      const views = toViews(await api.messages(this.conversation, PAGE_TURNS, this.#views[0].number));
+      const views = toViews(
+        await api.messages(this.conversation, PAGE_TURNS, this.#views[0].number),
+      );
       const fromEnd = this.scroller.scrollHeight - this.scroller.scrollTop;
       this.#views.unshift(...views);
       this.turns.prepend(...views.map((view) => view.element));
@@ -144,19 +200,22 @@ export class Pane {
 
   // One stream at a time: a browser has only six connections to a server.
   async #followOpenTurns() {
-    const { scroller, notice } = this;
     const { signal } = this.#closed;
-    const onConnection = (up) => (notice.textContent = up ? "" : "The connection was lost. Reconnecting…");
-    for (let view; !signal.aborted && (view = this.#views.find((each) => each.open)); ) {
+    const onConnection = (up) =>
+      (this.notice.textContent = up ? "" : "The connection was lost. Reconnecting…");
+    for (let view; !signal.aborted && (view = this.#views.find((each) => each.open));) {
       this.composer.show({ busy: true, replying: true });
       let attempt;
       try {
-        for await (const event of api.follow(this.conversation, view.number, signal, onConnection)) {
+        for await (const event of api.follow(
+          this.conversation,
+          view.number,
+          signal,
+          onConnection,
+        )) {
           // The turn was started again after a crash, so the text on show is void.
           if (event.data.attempt !== (attempt ??= event.data.attempt)) return void this.#load();
-          const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END;
           view.apply(event);
-          if (atEnd) scroller.scrollTop = scroller.scrollHeight;
         }
       } catch (error) {
         return this.#fail(error);
@@ -168,11 +227,19 @@ export class Pane {
 
   async #stop() {
     const view = this.#views.find((each) => each.open);
-    if (view) await api.cancel(this.conversation, view.number).catch((error) => (this.notice.textContent = error.message));
+    if (view)
+      await api
+        .cancel(this.conversation, view.number)
+        .catch((error) => (this.notice.textContent = error.message));
   }
 
   #askToRename() {
-    const input = html("input", { "aria-label": "Title", required: true, maxlength: 1000, value: this.#title ?? "" });
+    const input = html("input", {
+      "aria-label": "Title",
+      required: true,
+      maxlength: 1000,
+      value: this.#title ?? "",
+    });
     const action = async () => {
       await api.rename(this.conversation, input.value);
       this.title = input.value;
@@ -183,7 +250,13 @@ export class Pane {
   }
 
   #askToDelete() {
-    const content = html("p", {}, "All messages of ", html("b", {}, this.heading.textContent), " will be deleted for good.");
+    const content = html(
+      "p",
+      {},
+      "All messages of ",
+      html("b", {}, this.heading.textContent),
+      " will be deleted for good.",
+    );
     const action = async () => {
       await api.remove(this.conversation).catch((error) => {
         if (error.status !== 404) throw error;

@@ -19,7 +19,9 @@ export class Sidebar {
   constructor(workspace) {
     this.workspace = workspace;
     byId("new").onclick = () => workspace.openNew();
-    byId("new").after(iconButton("beside", "New conversation beside", () => workspace.openNew(true)));
+    byId("new").after(
+      iconButton("beside", "New conversation beside", () => workspace.openNew(true)),
+    );
     byId("more").onclick = () => {
       this.#pages += 1;
       this.refresh();
@@ -30,7 +32,8 @@ export class Sidebar {
     const mine = ++this.#latest;
     const sessions = [];
     try {
-      for (let page = 0; page < this.#pages; page++) sessions.push(...(await api.sessions(PAGE, page * PAGE)));
+      for (let page = 0; page < this.#pages; page++)
+        sessions.push(...(await api.sessions(PAGE, page * PAGE)));
     } catch (error) {
       byId("sessions-note").textContent = error.message;
       return;
@@ -50,17 +53,33 @@ export class Sidebar {
       const title = this.#sessions.get(pane.conversation)?.title;
       if (title) pane.title = title;
     }
-    byId("sessions").replaceChildren(...[...this.#sessions.values()].map((session) => this.#row(session)));
+    byId("sessions").replaceChildren(
+      ...[...this.#sessions.values()].map((session) => this.#row(session)),
+    );
   }
 
   #row({ conversation, title, turns, updated_at }) {
     const { workspace } = this;
     const name = title ?? conversation;
     const isOpen = workspace.panes.some((pane) => pane.conversation === conversation);
-    return html("li", { class: isOpen && "open" },
-      html("button", { class: "session", "aria-current": isOpen && "true", click: () => workspace.open(conversation) },
+    return html(
+      "li",
+      { class: isOpen && "open" },
+      html(
+        "button",
+        {
+          class: "session",
+          "aria-current": isOpen && "true",
+          click: () => workspace.open(conversation),
+        },
         html("span", { dir: "auto" }, name),
-        html("small", { class: "muted" }, `${turns} ${turns === 1 ? "turn" : "turns"} · ${when(updated_at)}`)),
-      iconButton("beside", `Open beside: ${name}`, () => workspace.open(conversation, true)));
+        html(
+          "small",
+          { class: "muted" },
+          `${turns} ${turns === 1 ? "turn" : "turns"} · ${when(updated_at)}`,
+        ),
+      ),
+      iconButton("beside", `Open beside: ${name}`, () => workspace.open(conversation, true)),
+    );
   }
 }

@@ -85,7 +85,10 @@ export class TurnView {
 
   toolCall(call) {
     this.#text = this.#reasoning = null;
-    this.#tools.set(call.id, this.#fold("tool", `Tool: ${call.name}`, html("pre", {}, revealed(call.arguments))));
+    this.#tools.set(
+      call.id,
+      this.#fold("tool", `Tool: ${call.name}`, html("pre", {}, revealed(call.arguments))),
+    );
   }
 
   toolResult({ call_id, text, is_error }) {

@@ -59,7 +59,11 @@ export class Workspace {
   }
 
   #settle(pane) {
-    history.replaceState(null, "", `#${new URLSearchParams(this.panes.map((each) => ["c", each.conversation]))}`);
+    history.replaceState(
+      null,
+      "",
+      `#${new URLSearchParams(this.panes.map((each) => ["c", each.conversation]))}`,
+    );
     this.#activate(pane);
     this.onLayout();
     pane.focus();
