@@ -67,6 +67,8 @@ def parser() -> ArgumentParser:
     for name, about in SUMMARY_SIZES.items():
         summarize.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=about)
 
+    _add_storage(command("migrate", "Create or upgrade the schema, and do nothing else."))
+
     _add_serve(command("serve", "Serve the HTTP API, OpenAI's routes and the console."))
     return root
 

@@ -27,7 +27,7 @@ def run(args: Namespace) -> int:
 
 
 async def _export(url: str, file: IO[bytes], owner: tuple[str, ...]) -> int:
-    async with open_storage(url) as storage:
+    async with open_storage(url, create=False) as storage:
         return await export(storage, file, owner)
 
 

@@ -24,7 +24,7 @@ def run(args: Namespace) -> int:
 
 async def _print_history(args: Namespace) -> None:
     key = SessionKey(args.tenant, args.user, args.source, args.conversation)
-    async with open_storage(existing(args.storage)) as storage:
+    async with open_storage(existing(args.storage), create=False) as storage:
         if (session := await storage.session(key)) is None:
             raise NotFoundError(f"There is no session {label(key)}. `sessions` lists them.")
         last = session.last_turn

@@ -22,7 +22,7 @@ def run(args: Namespace) -> int:
 
 async def _list(owner: tuple[str, ...], url: str, as_json: bool) -> None:
     rows: list[tuple[str, ...]] = [_HEADINGS]
-    async with open_storage(url) as storage:
+    async with open_storage(url, create=False) as storage:
         async for session in scan_all(storage, owner):
             key, updated_at = asdict(session.key), to_datetime(session.updated_at)
             if as_json:

@@ -19,6 +19,7 @@ from runtime import (
 from runtime.cli.arguments import SUMMARY_SIZES
 from runtime.cli.stored import existing, label, owner_of
 from runtime.cli.terminal import complain, open_console
+from runtime.storage.urls import open_storage
 
 
 def run(args: Namespace) -> int:
@@ -35,6 +36,8 @@ def run(args: Namespace) -> int:
 
 
 async def _summarize(agent: Agent, owner: tuple[str, ...], url: str, jobs: int) -> int:
+    async with open_storage(url, create=False):
+        pass  # A runtime would set up a database that is not ours.
     bystander = Agent(agent.model)
     counts: Counter[str] = Counter()
     console = open_console(stderr=True)

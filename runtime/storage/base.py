@@ -76,6 +76,20 @@ class Scan(NamedTuple):
         )
 
 
+class Migration(NamedTuple):
+    """The schema's version before and after opening. 0 is none."""
+
+    found: int
+    reached: int
+
+
+def no_schema(name: str) -> StorageError:
+    return StorageError(
+        f"{name} holds nothing of session-runtime. "
+        "Name another database, or set this one up with `session-runtime migrate`."
+    )
+
+
 class RolledBackError(StorageError):
     """A transaction left nothing behind, and its content may be what made it fail."""
 
@@ -89,6 +103,8 @@ def newer_schema(name: str, stored: int, known: int) -> StorageError:
 
 class Storage(ABC):
     """Any method may raise `StorageError`. After one from `commit`, the outcome is unknown."""
+
+    migration: Migration | None = None
 
     @abstractmethod
     async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[Outcome]:

@@ -21,8 +21,11 @@ def needing(extra: str) -> Iterator[None]:
         ) from None
 
 
-def open_storage(url: str) -> AbstractAsyncContextManager[Storage]:
-    """Drivers are imported here, since they are optional or slow to load."""
+def open_storage(url: str, *, create: bool = True) -> AbstractAsyncContextManager[Storage]:
+    """Without `create`, a database that does not have our schema is refused, and left as it is.
+
+    Drivers are imported here, since they are optional or slow to load.
+    """
     scheme, separator, rest = url.partition("://") if isinstance(url, str) else ("", "", "")
     # A host's URL often names its own driver, as in postgresql+asyncpg://.
     match scheme.lower().partition("+")[0] if separator else None:
@@ -32,23 +35,23 @@ def open_storage(url: str) -> AbstractAsyncContextManager[Storage]:
             from runtime.storage.sql.backend import open_sql
             from runtime.storage.sql.sqlite import Sqlite
 
-            return open_sql(Sqlite(rest))
+            return open_sql(Sqlite(rest), create)
         case "postgresql" | "postgres":
             from runtime.storage.sql.backend import open_sql
 
             with needing("postgresql"):
                 from runtime.storage.sql.postgresql import Postgresql
-            return open_sql(Postgresql(rest))
+            return open_sql(Postgresql(rest), create)
         case "mysql" | "mariadb":
             from runtime.storage.sql.backend import open_sql
 
             with needing("mysql"):
                 from runtime.storage.sql.mysql import Mysql
-            return open_sql(Mysql(rest))
+            return open_sql(Mysql(rest), create)
         case "redis" | "rediss":
             with needing("redis"):
                 from runtime.storage.redis.backend import open_redis
-            return open_redis(url)
+            return open_redis(url, create)
     # The URL is not quoted: it may hold a password.
     raise InvalidInputError(
         "storage must be a URL such as 'sqlite:///chats.db', 'postgresql://...', 'mysql://...' or "

@@ -10,7 +10,16 @@ from typing import Any
 
 from coredis.exceptions import RedisError
 
-from runtime.storage.base import Outcome, Scan, Storage, Write, apply_all, newer_schema
+from runtime.storage.base import (
+    Migration,
+    Outcome,
+    Scan,
+    Storage,
+    Write,
+    apply_all,
+    newer_schema,
+    no_schema,
+)
 from runtime.storage.encoding import decode_message, path_range, to_key, to_path
 from runtime.storage.ledger import Ledger
 from runtime.storage.redis import rows
@@ -33,13 +42,17 @@ _SCRIPTS = {name: _COMMON + body for name, body in zip(_parts[::2], _parts[1::2]
 
 
 @asynccontextmanager
-async def open_redis(url: str) -> AsyncIterator[Storage]:
+async def open_redis(url: str, create: bool) -> AsyncIterator[Storage]:
     async with open_link(url) as link:
-        version = int(await link.run(_SCRIPTS["stored_version"], VERSION))
+        version = int(await link.run(_SCRIPTS["stored_version"], *([VERSION] if create else [])))
+        if not version and not create:
+            raise no_schema(link.name)
         if version > VERSION:
             raise newer_schema(link.name, version, VERSION)
         await _warn_of_loss(link)
-        yield RedisStorage(link)
+        storage = RedisStorage(link)
+        storage.migration = Migration(version, VERSION)
+        yield storage
 
 
 async def _warn_of_loss(link: Link) -> None:

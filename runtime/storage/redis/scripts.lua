@@ -117,4 +117,7 @@ if redis.call('HGET', P .. 'leases', ARGV[1]) == ARGV[2] then redis.call('HDEL',
 return redis.call('HGET', P .. 'ticks', ARGV[1])
 
 --- stored_version
-return redis.call('GET', P .. 'schema') or (redis.call('SET', P .. 'schema', ARGV[1]) and ARGV[1])
+-- Gives the version found, or 0. With none, it stores the argument, if there is one.
+local found = redis.call('GET', P .. 'schema')
+if not found and ARGV[1] then redis.call('SET', P .. 'schema', ARGV[1]) end
+return found or 0

@@ -28,10 +28,10 @@ _MAX_RACES = 10
 
 
 @asynccontextmanager
-async def open_sql(database: Database) -> AsyncIterator[Storage]:
+async def open_sql(database: Database, create: bool) -> AsyncIterator[Storage]:
     storage = SqlStorage(database)
     try:
-        await storage.migrate()
+        await storage.migrate(create)
         yield storage
     finally:
         with anyio.CancelScope(shield=True):
@@ -89,9 +89,11 @@ class SqlStorage(Storage):
         write = partial(self._run, self._database.writer, True, lambda each: work(each, *args))
         return await anyio.to_thread.run_sync(write, limiter=self._writer)
 
-    async def migrate(self) -> None:
-        work = partial(migrate, database=self._database)
-        await anyio.to_thread.run_sync(self._run, self._database.writer, False, work)
+    async def migrate(self, create: bool) -> None:
+        work = partial(migrate, database=self._database, create=create)
+        self.migration = await anyio.to_thread.run_sync(
+            self._run, self._database.writer, False, work
+        )
 
     async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[Outcome]:
         def work(connection: Connection) -> list[Outcome]:

@@ -4,7 +4,7 @@ from importlib import import_module
 
 from sqlalchemy import Connection, func, inspect, select
 
-from runtime.storage.base import newer_schema
+from runtime.storage.base import Migration, newer_schema, no_schema
 from runtime.storage.sql.database import Database
 from runtime.storage.sql.schema import versions
 
@@ -21,12 +21,14 @@ def _stored_version(connection: Connection, database: Database) -> int:
     return version
 
 
-def migrate(connection: Connection, database: Database) -> None:
+def migrate(connection: Connection, database: Database, create: bool) -> Migration:
     version = _stored_version(connection, database)
+    if not version and not create:
+        raise no_schema(database.name)
     database.prepare(connection)
     connection.rollback()
     if version == VERSION:
-        return
+        return Migration(version, VERSION)
 
     # Alembic is slow to import, and most starts need no migration.
     from alembic.migration import MigrationContext
@@ -37,7 +39,9 @@ def migrate(connection: Connection, database: Database) -> None:
     with database.migrating(connection):
         operations = Operations(MigrationContext.configure(connection))
         # Read again under the lock: another process may have got here first.
-        for step in range(_stored_version(connection, database) + 1, VERSION + 1):
+        version = _stored_version(connection, database)
+        for step in range(version + 1, VERSION + 1):
             steps[step].upgrade(operations)
             connection.execute(versions.insert().values(version=step))
         connection.commit()
+    return Migration(version, VERSION)
