@@ -13,6 +13,7 @@ from runtime.assembly.handle import Runtime, Statistics
 from runtime.assembly.opening import open_runtime
 from runtime.memory.budget import TokenBudget
 from runtime.memory.preview import Preview, Verdict
+from runtime.memory.recall import Recall
 from runtime.memory.rows import build_prompt
 from runtime.memory.window import RollingSummary, SlidingWindow
 from runtime.models.anthropic_messages import AnthropicMessages
@@ -22,6 +23,7 @@ from runtime.pool.execution import current_task
 from runtime.pool.handle import TaskHandle
 from runtime.pool.pool import TaskPool, TaskRunner, open_pool
 from runtime.pool.task import TaskCall, task
+from runtime.recall.finder import Hit
 from runtime.sessions.scope import Scope
 from runtime.sessions.session import Session
 from runtime.sessions.turn import ReplyStream, Turn
@@ -70,6 +72,7 @@ __all__ = [
     "EndEvent",
     "Event",
     "Fallback",
+    "Hit",
     "InvalidInputError",
     "Limits",
     "LlmCall",
@@ -84,6 +87,7 @@ __all__ = [
     "PromptMessage",
     "RateLimit",
     "ReasoningEvent",
+    "Recall",
     "Reply",
     "ReplyStream",
     "RestartPolicy",

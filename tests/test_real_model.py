@@ -5,8 +5,8 @@ import os
 import anyio
 import pytest
 
-from runtime import Agent, OpenAIChat, RollingSummary, open_runtime
-from tests.kit import session
+from runtime import Agent, OpenAIChat, Recall, RollingSummary, SlidingWindow, open_runtime
+from tests.kit import dialogue, session
 
 URL = os.environ.get("REAL_MODEL_URL")
 pytestmark = [
@@ -87,3 +87,14 @@ async def test_a_tool_is_called_and_answered(sqlite):
     print(f"Called with {asked}: {reply.text!r}")
     assert asked == ["Berlin"]
     assert "snowy" in reply.text
+
+
+async def test_a_fact_from_a_hundred_turns_ago_is_in_the_prompt(sqlite):
+    agent = Agent(model(), memory=SlidingWindow(3), recall=Recall(max_chars=120, timeout=30))
+    async with open_runtime(agent, storage=sqlite) as rt:
+        await session(rt).send("My dog is called Rex.")
+        await session(rt).append(dialogue(100))
+        preview = await session(rt).preview("What is my dog called?")
+        reply = await session(rt).send("What is my dog called?")
+    assert "My dog is called Rex." in preview.messages[-1].text
+    print(f"Used the fact: {'Rex' in reply.text}: {reply.text!r}")

@@ -8,6 +8,7 @@ from typing import Any
 from runtime.agent.tool import Tool
 from runtime.memory.budget import TokenBudget
 from runtime.memory.composer import Frame
+from runtime.memory.recall import Recall
 from runtime.memory.window import Memory, RollingSummary, check_memory
 from runtime.values.errors import InvalidInputError
 from runtime.values.fallback import Fallback, check_model
@@ -29,6 +30,7 @@ class Agent:
     tools: Sequence[Tool | Callable[..., Any]] = ()
     memory: Memory = _DEFAULT_MEMORY
     budget: TokenBudget | None = None
+    recall: Recall | None = None
     max_tool_rounds: int = 10
     max_parallel_tools: int = 8
     _toolbox: Mapping[str, Tool] = field(init=False, repr=False, compare=False)
@@ -40,6 +42,8 @@ class Agent:
             if not isinstance(self.system, str):
                 raise InvalidInputError("system must be a str.")
             object.__setattr__(self, "system", mend_surrogates(self.system))
+        if self.recall is not None and not isinstance(self.recall, Recall):
+            raise InvalidInputError("recall must be a Recall, such as Recall(max_chars=6000).")
         check_count("max_tool_rounds", self.max_tool_rounds or 0, 1)
         check_count("max_parallel_tools", self.max_parallel_tools or 0, 1)
         if not isinstance(self.tools, list | tuple):

@@ -8,6 +8,7 @@ from anyio.from_thread import BlockingPortal
 from runtime.actors.supervisor import ActorStatistics, Supervisor
 from runtime.pool.pool import TaskPool
 from runtime.pool.statistics import PoolStatistics
+from runtime.recall.finder import RecallStatistics
 from runtime.sessions.registry import RegistryStatistics, SessionRegistry
 from runtime.sessions.scanning import SessionKeys, SessionPages, erase
 from runtime.sessions.scope import Scope
@@ -24,6 +25,7 @@ class Statistics:
     registry: RegistryStatistics
     actors: ActorStatistics
     storage: StorageStatistics
+    recall: RecallStatistics
 
 
 def _owner(tenant: str, user: str | None) -> tuple[str, ...]:
@@ -88,4 +90,5 @@ class Runtime:
             registry.statistics(),
             self._actors.statistics(),
             registry.commits.statistics(),
+            registry.finder.statistics(),
         )

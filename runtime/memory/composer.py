@@ -1,13 +1,16 @@
 """The prompts of one turn."""
 
+import math
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from runtime.memory.budget import Meter, TokenBudget, estimate_tokens
 from runtime.memory.cleaning import CleanTurn, clean_backwards, well_formed
 from runtime.memory.digest import Notes
 from runtime.memory.prompt import arrange
+from runtime.memory.recall import Found, choose, quote
 from runtime.memory.window import Memory, newest_within
 from runtime.values.errors import ErrorKind, ModelError
 from runtime.values.messages import PromptMessage
@@ -49,14 +52,26 @@ class Composer:
             # A cut is stored, so what is only this turn's must not bring one about.
             lasting = self._room + heading - self._meter.heading(frame.system[:1], frame.tools)
         self._shrinks = 0
+        self._offered: tuple[Sequence[Found], int] | None = None
+        self.recalled: Sequence[Found] = ()
         self.turns = list(clean_backwards(past, refused))[::-1]
         self.window = frame.memory.select(self.turns, marks, self._meter, lasting)
         self.start = self.window.start
         self.notes = self._notes(None if self._room is None else self._share(self._room))
 
+    def shown(self, last_turn: int) -> tuple[int, set[str]]:
+        """The first turn that is sent verbatim, and the older texts that are there in full."""
+        first = self.turns[self.start].number if self.start < len(self.turns) else last_turn + 1
+        return first, {each.text for each in self.notes.quoted if each.text in self.notes.text}
+
+    def offer(self, ranked: Sequence[Found], max_chars: int) -> None:
+        """Let the next prompt quote the best of `ranked`, in the room that its history leaves."""
+        self._offered = ranked, max_chars
+
     def compose(self, current: Sequence[PromptMessage]) -> Prompt:
         """`current` is the question, and the turn's tool rounds so far. It is never cut."""
         current = well_formed(current)
+        room = math.inf
         if self._room is not None:
             room = self._room - self._meter.messages(current)
             if room < 0:
@@ -66,7 +81,12 @@ class Composer:
                     kind=ErrorKind.CONTEXT_LENGTH,
                 )
             if self._history_tokens() > room:
-                self._squeeze(room)
+                self._squeeze(int(room))
+            room -= self._history_tokens()
+        if self._offered is not None:
+            self.recalled, self._offered = choose(*self._offered, room, self._meter.text), None
+        if quoted := quote(self.recalled):
+            current = [replace(current[0], text=quoted + current[0].text), *current[1:]]
         history = [message for turn in self.turns[self.start :] for message in turn.messages]
         system = (*self._frame.system, self.notes.text)
         return Prompt(arrange(system, (*history, *current)), self._frame.tools)
@@ -82,12 +102,14 @@ class Composer:
         return self._meter.messages(turn.messages)
 
     def _history_tokens(self) -> int:
-        return sum(map(self._tokens, self.turns[self.start :])) + self._meter.text(self.notes.text)
+        added = self._meter.text(self.notes.text) + self._meter.text(quote(self.recalled))
+        return sum(map(self._tokens, self.turns[self.start :])) + added
 
     def _share(self, room: int) -> int:
         return int(room * self._frame.memory.notes_share)
 
     def _squeeze(self, room: int) -> None:
+        self.recalled = ()
         fits = newest_within(self.turns, room - self._share(room), self._tokens)
         self.start = max(self.start, fits)
         self.notes = self._notes(room - sum(map(self._tokens, self.turns[self.start :])))

@@ -15,6 +15,8 @@ class Reason(StrEnum):
     VERBATIM = "verbatim"
     DIGEST = "digest"
     SUMMARY = "summary"
+    RECALLED = "recalled"
+    NEIGHBOUR = "neighbour"
     OTHER_IDENTITY = "other_identity"
     OTHER_CONVERSATION = "other_conversation"
     EMPTY = "empty"
@@ -76,13 +78,18 @@ def is_unanswered(turn: PastTurn, question: PromptMessage) -> bool:
     )
 
 
-def explain(
+def composer_for(
     frame: Frame, past: Sequence[PastTurn], marks: Marks, question: PromptMessage
-) -> tuple[tuple[PromptMessage, ...], list[Reason], int]:
-    """Return the prompt, a reason for each message of `past` in order, and the cut."""
+) -> Composer:
     doubled = bool(past) and is_unanswered(past[-1], question)
-    earlier = past[:-1] if doubled else past
-    composer = Composer(frame, earlier, marks)
+    return Composer(frame, past[:-1] if doubled else past, marks)
+
+
+def explain(
+    composer: Composer, past: Sequence[PastTurn], question: PromptMessage
+) -> tuple[tuple[PromptMessage, ...], list[Reason]]:
+    """Return the prompt, and a reason for each message of `past` in order."""
+    earlier = past[: len(composer.turns)]
     messages = composer.compose([question]).messages
     quoted = set(map(id, composer.notes.quoted))
     reasons: list[Reason] = []
@@ -98,9 +105,9 @@ def explain(
                 reasons.append(Reason.SUMMARY)
             else:
                 reasons.append(Reason.BUDGET if index >= composer.window.start else Reason.WINDOW)
-    if doubled:
+    if len(earlier) < len(past):
         reasons += [Reason.DOUBLED] + [Reason.EMPTY] * (len(past[-1].messages) - 1)
-    return messages, reasons, composer.window.cut
+    return messages, reasons
 
 
 def _faults(turn: PastTurn, clean: CleanTurn) -> Iterator[tuple[PromptMessage, Reason | None]]:

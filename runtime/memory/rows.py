@@ -9,7 +9,7 @@ from typing import Any
 from runtime.memory.budget import TokenBudget
 from runtime.memory.cleaning import is_blank
 from runtime.memory.composer import Frame
-from runtime.memory.preview import Preview, Reason, Verdict, explain
+from runtime.memory.preview import Preview, Reason, Verdict, composer_for, explain
 from runtime.memory.window import Memory, RollingSummary, check_memory
 from runtime.values.choices import check_choice
 from runtime.values.errors import InvalidInputError
@@ -84,7 +84,9 @@ def build_prompt(
     if cut > len(turns):
         raise InvalidInputError("cut is past the last turn. Begin rows at the same row each time.")
     past = [turn.to_past(number) for number, turn in enumerate(turns, 1)]
-    messages, reasons, cut = explain(Frame(memory, budget, (system,)), past, Marks(cut), asked)
+    composer = composer_for(Frame(memory, budget, (system,)), past, Marks(cut), asked)
+    messages, reasons = explain(composer, past, asked)
+    cut = composer.window.cut
     own = (each for turn in turns for each in turn.messages.items())
     for (index, message), reason in zip(own, reasons, strict=True):
         verdicts[index] = (message.role, message.text, reason)

@@ -2,12 +2,11 @@
 
 from runtime.agent.agent import frame_of
 from runtime.memory.cleaning import shorten
-from runtime.memory.preview import Preview, Reason, Verdict, explain
+from runtime.memory.preview import Preview, Reason, Verdict, composer_for, explain
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.request import TurnRequest
-from runtime.sessions.transcript import message_id
 from runtime.values.keys import SessionKey
-from runtime.values.records import Marks, StoredTurn
+from runtime.values.records import Marks, StoredTurn, message_id
 
 
 async def preview(registry: SessionRegistry, key: SessionKey, request: TurnRequest) -> Preview:
@@ -28,12 +27,21 @@ async def preview(registry: SessionRegistry, key: SessionKey, request: TurnReque
             span *= 4
 
     past = [turn.to_past() for turn in stored]
-    messages, reasons, cut = explain(frame_of(agent, request.instructions), past, marks, question)
+    composer = composer_for(frame_of(agent, request.instructions), past, marks, question)
+    if agent.recall is not None:
+        last = composer.turns[-1].number if composer.turns else 0
+        await registry.finder.recall(agent.recall, key, question.text, composer, last)
+    messages, reasons = explain(composer, past, question)
+
     rows = (row for turn in stored for row in turn.messages)
-    verdicts = [
-        Verdict(message_id(session.id, row), row.content.role, row.content.text, reason)
-        for row, reason in zip(rows, reasons, strict=True)
-        if session is not None
-    ]
-    verdicts.append(Verdict(None, question.role, question.text, Reason.QUESTION))
-    return Preview(messages, tuple(verdicts), cut)
+    verdicts = {}
+    for row, reason in zip(rows, reasons, strict=True):
+        name = message_id(session.id if session else 0, row.turn, row.seq)
+        verdicts[name] = Verdict(name, row.content.role, row.content.text, reason)
+    recalled = []
+    for passage, _, is_neighbour in composer.recalled:
+        verdicts.pop(name := message_id(*passage[:3]), None)
+        reason = Reason.NEIGHBOUR if is_neighbour else Reason.RECALLED
+        recalled.append(Verdict(name, passage.role, passage.text, reason))
+    asked = Verdict(None, question.role, question.text, Reason.QUESTION)
+    return Preview(messages, (*verdicts.values(), *recalled, asked), composer.window.cut)

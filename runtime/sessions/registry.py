@@ -13,6 +13,7 @@ from anyio.abc import TaskGroup
 
 from runtime.agent.agent import Agent, AgentFactory, has_summary_model, resolve_agent
 from runtime.agent.caller import Caller, Switchboard
+from runtime.recall.finder import Finder
 from runtime.sessions.entries import Entries
 from runtime.sessions.heartbeat import Heartbeat
 from runtime.sessions.request import TurnRequest
@@ -67,6 +68,7 @@ class SessionRegistry:
         self.runs: dict[Claim, TurnRun] = {}
         self.heartbeat = Heartbeat(self, storage)
         self.commits = GroupCommit(storage, self.process, self._on_commit, self.heartbeat.doubt)
+        self.finder = Finder(storage, tasks, limits.max_indexed_passages)
         self._agent = agent
         self._storage = storage
         self._board = board
@@ -193,6 +195,8 @@ class SessionRegistry:
     def _on_commit(self, write: Write[Any], outcome: Outcome) -> None:
         entry = self.entries.busy.get(write.key)
         session = outcome.session
+        if session is None:
+            self.finder.forget(write.key)
         if entry is None:
             if session is None:
                 self.entries.discard(write.key)
@@ -232,6 +236,7 @@ class SessionRegistry:
     def close(self) -> None:
         self._closed = True
         self.commits.close()
+        self.finder.close()
         self.entries.clear()
 
     def statistics(self) -> RegistryStatistics:

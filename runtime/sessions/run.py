@@ -128,6 +128,9 @@ class TurnRun:
         if cut != tail.marks.cut:
             # Not awaited. If it is lost, the next turn makes a cut of its own.
             registry.submit(MoveCut(key, self.claim, cut, summary))
+        if agent.recall is not None:
+            asked, last = request.question.text, self.record.number - 1
+            await registry.finder.recall(agent.recall, key, asked, composer, last)
         caller = registry.caller_for(key, self.session.id, request.priority)
         return await answer(agent, composer, caller, journal)
 

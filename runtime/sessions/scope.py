@@ -6,6 +6,7 @@ from typing import Any
 
 from runtime.agent.agent import Agent
 from runtime.memory.cleaning import well_formed
+from runtime.recall.finder import Hit
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.request import check_agent
 from runtime.sessions.session import Session
@@ -19,6 +20,7 @@ from runtime.values.message_lists import parse_messages
 from runtime.values.messages import Reply, Role, SessionInfo
 from runtime.values.numbers import check_count
 from runtime.values.records import to_datetime
+from runtime.values.text import check_text
 
 # Past any real list, and within what every database takes as a bound.
 _MAX_ROWS = 2**31 - 1
@@ -84,6 +86,17 @@ class Scope:
             yield ReplyStream(registry, run)
         finally:
             await abandon(run)
+
+    async def search(
+        self, query: str, *, conversation: str | None = None, limit: int = 20
+    ) -> list[Hit]:
+        """Find messages by their words, the best first, in one session or in all of this scope."""
+        registry = self._registry
+        registry.check_open()
+        query = check_text("The query", query, registry.limits.max_message_bytes)
+        check_count("limit", limit or 0, 1)
+        reach = self._parts if conversation is None else SessionKey(*self._parts, conversation)
+        return await registry.finder.search(reach, query, limit)
 
     async def sessions(self, limit: int | None = None, offset: int = 0) -> list[SessionInfo]:
         """List the sessions, the most recently active first."""

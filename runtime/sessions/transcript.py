@@ -4,11 +4,7 @@ import json
 from collections.abc import Iterable
 
 from runtime.values.messages import Message
-from runtime.values.records import MessageRecord, StoredTurn, to_datetime
-
-
-def message_id(session_id: int, row: MessageRecord) -> str:
-    return f"{session_id:016x}-{row.turn}-{row.seq}"
+from runtime.values.records import StoredTurn, message_id, to_datetime
 
 
 def to_messages(session_id: int, turns: Iterable[StoredTurn]) -> list[Message]:
@@ -22,7 +18,7 @@ def to_messages(session_id: int, turns: Iterable[StoredTurn]) -> list[Message]:
             content = row.content
             messages.append(
                 Message(
-                    id=message_id(session_id, row),
+                    id=message_id(session_id, row.turn, row.seq),
                     role=content.role,
                     text=content.text,
                     turn=row.turn,

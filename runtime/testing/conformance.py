@@ -4,9 +4,11 @@ Subclass `StorageConformance` under a name that begins with `Test`, and give it 
 `storage_url`. It touches only sessions and jobs of its own, and erases its sessions.
 """
 
+import re
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import anyio
 import pytest
@@ -14,7 +16,8 @@ import pytest
 from runtime.agent.agent import Agent
 from runtime.assembly.handle import Runtime
 from runtime.assembly.opening import open_runtime
-from runtime.memory.window import RollingSummary
+from runtime.memory.recall import Recall
+from runtime.memory.window import RollingSummary, SlidingWindow
 from runtime.sessions.session import Session
 from runtime.storage.accept import Accept, OnBusy
 from runtime.storage.base import Scan
@@ -179,6 +182,36 @@ class StorageConformance:
             preview = await world.chat(one).preview("last")
             assert preview.messages[0] == model.prompts[0].messages[0]
             assert preview.verdicts[0].reason == "summary"
+
+    async def test_recall_never_leaves_its_reach(self, world: _World) -> None:
+        model = ScriptedModel([ModelError("down", kind="timeout")])
+        agent = Agent(model, memory=SlidingWindow(1), recall=Recall(reach="scope", timeout=60))
+        async with world.open(agent) as (one, two):
+            places = {
+                "own": world.chat(one),
+                "sibling": world.chat(one, "other"),
+                "deleted": world.chat(one, "deleted"),
+                "source": one.scope(world.tenant, "u", "app").session("chat"),
+                "user": one.scope(world.tenant, "U").session("chat"),
+                "tenant": one.scope(world.tenant.upper(), "u").session("chat"),
+            }
+            with pytest.raises(ModelError):
+                await places["own"].send("The password is failed")
+            for name, chat in places.items():
+                await chat.append([{"role": "user", "content": f"The password is {name}"}])
+
+            async def recalled(recall: Recall) -> list[str]:
+                preview = await world.chat(two).preview(
+                    "Passwords?", agent=replace(agent, recall=recall)
+                )
+                return sorted(re.findall(r"password is (\w+)", preview.messages[-1].text))
+
+            assert agent.recall is not None
+            assert await recalled(agent.recall) == ["deleted", "own", "sibling"]
+            await places["deleted"].delete()
+            assert await recalled(agent.recall) == ["own", "sibling"]
+            assert await recalled(Recall(timeout=60)) == ["own"]
+            await places["tenant"].delete()
 
     async def test_scans_find_idle_sessions_and_those_behind(self, world: _World) -> None:
         async with world.open(Agent(ScriptedModel())) as (rt, _):

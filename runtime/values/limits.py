@@ -43,6 +43,7 @@ class Limits(Settings):
     max_pending_per_session: PositiveInt = 32
     max_message_bytes: PositiveInt = _MIB
     max_reply_bytes: PositiveInt = 4 * _MIB
+    max_indexed_passages: PositiveInt = 200_000
     shutdown_grace: NonNegativeFloat = 10.0
     tenants: Mapping[str, TenantLimit] = Field(default_factory=dict)
     default_tenant: TenantLimit = TenantLimit()

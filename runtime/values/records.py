@@ -24,6 +24,10 @@ def to_stamp(moment: datetime) -> int:
     return (moment - _EPOCH) // _MICROSECOND
 
 
+def message_id(session_id: int, turn: int, seq: int) -> str:
+    return f"{session_id:016x}-{turn}-{seq}"
+
+
 class SessionRecord(NamedTuple):
     id: int
     key: SessionKey

@@ -1,0 +1,36 @@
+"""Which stored messages can be found, and in what parts."""
+
+from collections.abc import Iterator, Sequence
+
+from runtime.memory.cleaning import clean_backwards, is_blank
+from runtime.memory.recall import Passage
+from runtime.values.messages import Role, TurnStatus
+from runtime.values.records import StoredTurn
+
+MAX_CHARS = 800
+_SEEN = (TurnStatus.COMPLETED, TurnStatus.CANCELLED)
+
+
+def passages_of(session_id: int, turns: Sequence[StoredTurn]) -> list[Passage]:
+    """What users and the model said, after gate 3."""
+    cleaned = list(clean_backwards([turn.to_past() for turn in turns]))
+    return [
+        Passage(session_id, row.turn, row.seq, part, row.created_at, row.content.role, text)
+        for turn, clean in zip(turns, reversed(cleaned), strict=True)
+        if turn.record.status in _SEEN and not clean.withheld
+        for row in turn.messages
+        if row.content.role in (Role.USER, Role.ASSISTANT)
+        for part, text in enumerate(_split(row.content.text))
+        if not is_blank(text)
+    ]
+
+
+def _split(text: str) -> Iterator[str]:
+    start = 0
+    while len(text) - start > MAX_CHARS:
+        low, high = start + MAX_CHARS // 2, start + MAX_CHARS
+        sentence = max(text.rfind(mark, low, high) for mark in ("\n", ". ", "。"))
+        end = (sentence + 1) or (text.rfind(" ", low, high) + 1) or high
+        yield text[start:end]
+        start = end
+    yield text[start:]
