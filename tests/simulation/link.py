@@ -25,6 +25,10 @@ class Link:
     async def aclose(self):
         """The storage outlives each process."""
 
+    async def wait_for_notice(self, process):
+        """By its contract it cannot fail."""
+        await self._world.storage.wait_for_notice(process)
+
     async def _travel(self):
         world = self._world
         if world.happens("slow storage", 0.04):
