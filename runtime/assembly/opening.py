@@ -12,6 +12,7 @@ from runtime.actors.supervisor import open_supervisor
 from runtime.agent.agent import Agent, AgentFactory
 from runtime.agent.caller import Switchboard
 from runtime.assembly.handle import Runtime
+from runtime.jobs.leases import open_leases
 from runtime.jobs.retention import Retention
 from runtime.jobs.summarizer import Summaries
 from runtime.models.connections import HttpConnections
@@ -67,11 +68,12 @@ async def _serve(
         _open_registry(
             agent, storage, limits, Switchboard(dispatcher, connections, limits.max_concurrency)
         ) as registry,
+        open_leases(storage, registry.process) as leases,
         BlockingPortal() as portal,
         open_supervisor() as actors,
         anyio.create_task_group() as jobs,
     ):
-        registry.summaries = await Summaries.start(actors, registry, jobs, agent)
+        registry.summaries = await Summaries.start(actors, registry, leases, jobs, agent)
         if retention is not None:
             await actors.spawn(partial(Retention, registry, retention), name="retention")
 

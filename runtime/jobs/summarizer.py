@@ -15,6 +15,7 @@ from runtime.actors.actor import Actor
 from runtime.actors.ref import ActorRef
 from runtime.actors.supervisor import Supervisor
 from runtime.agent.agent import Agent, AgentFactory, has_summary_model
+from runtime.jobs.leases import Leases
 from runtime.jobs.summarize import due_cut, summarize
 from runtime.memory.window import RollingSummary
 from runtime.sessions.registry import SessionRegistry
@@ -36,6 +37,8 @@ MAX_JOBS_OF_TENANT = 500
 MAX_TIMED_BACKOFF = 32.0
 MAX_BACKOFF = 3600.0
 MAX_RESTING = 100_000
+# How often a caller looks at a summary that another process is writing.
+LEASE_POLL = 0.25
 
 
 class Due(NamedTuple):
@@ -70,8 +73,11 @@ class _Rest(NamedTuple):
 class Summarizer(Actor[Due | None, Attempt | None]):
     """The work runs in `tasks`, so a slow model holds up no other session. None is a sweep."""
 
-    def __init__(self, registry: SessionRegistry, tasks: TaskGroup, may_be_needed: bool) -> None:
+    def __init__(
+        self, registry: SessionRegistry, leases: Leases, tasks: TaskGroup, may_be_needed: bool
+    ) -> None:
         self._registry = registry
+        self._leases = leases
         self._tasks = tasks
         self._jobs: dict[int, _Job] = {}
         self._by_tenant: Counter[str] = Counter()
@@ -156,10 +162,22 @@ class Summarizer(Actor[Due | None, Attempt | None]):
                 )
             self._rest(due.session.id, MAX_BACKOFF)
             return
-        session = await registry.storage.session(due.session.key)
-        if session is not None and session.id == due.session.id:
-            last = await due_cut(registry, session, memory) if due.demanded else session.cut
-            await summarize(registry, session, memory, memory.model, last)
+        last = None
+        while (session := await registry.storage.session(due.session.key)) is not None:
+            if session.id != due.session.id:
+                break
+            if last is None:
+                last = await due_cut(registry, session, memory) if due.demanded else session.cut
+            if session.latest_summary >= last:
+                break
+            async with self._leases.hold(f"summary:{session.id}") as lease:
+                if lease is not None:
+                    await summarize(registry, session, memory, memory.model, last)
+                    break
+            if not due.demanded:
+                self._try_later(due)
+                return
+            await anyio.sleep(LEASE_POLL)
         self._resting.pop(due.session.id, None)
 
     async def _sweep(self) -> None:
@@ -201,11 +219,12 @@ class Summaries:
         cls,
         actors: Supervisor,
         registry: SessionRegistry,
+        leases: Leases,
         tasks: TaskGroup,
         agent: Agent | AgentFactory,
     ) -> "Summaries":
         may_be_needed = not isinstance(agent, Agent) or has_summary_model(agent)
-        factory = partial(Summarizer, registry, tasks, may_be_needed)
+        factory = partial(Summarizer, registry, leases, tasks, may_be_needed)
         return cls(await actors.spawn(factory, name="summarizer", mailbox=MAX_JOBS))
 
     def after_cut(self, session: SessionRecord, agent: Agent | None) -> None:
