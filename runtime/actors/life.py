@@ -88,7 +88,7 @@ class Life:
             if self._thread is not None:
                 self._thread.close()
         if fatal is not None and self._on_give_up is not None:
-            await self._finish("on_give_up", _call, self._on_give_up, self.name, fatal)
+            await self._finish("on_give_up", self._step, _call, self._on_give_up, self.name, fatal)
 
     async def _keep_alive(self) -> Exception | None:
         """Run one instance after another. Give the last error, if it was one too many."""

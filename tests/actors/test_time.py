@@ -132,3 +132,15 @@ async def test_an_idle_actor_causes_no_wake_ups(autojump_clock):
         (await supervisor.spawn(Doer)).after(1, "tick")
         await anyio.sleep(2)
         assert trio.lowlevel.current_statistics().seconds_to_next_deadline == float("inf")
+
+
+async def test_on_give_up_can_close_the_supervisor(autojump_clock, times):
+    async def close(name, error):
+        await supervisor.close()
+        times.append(now())
+
+    async with open_supervisor() as supervisor:
+        ref = await supervisor.spawn(Doer, restart=RestartPolicy(max_restarts=0), on_give_up=close)
+        await ref.tell(KeyError())
+        await anyio.sleep(60)
+    assert times == [0]
