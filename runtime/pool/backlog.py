@@ -30,7 +30,7 @@ class _Lane:
 class Backlog:
     """A tenant's waiting requests. Those for an endpoint can be parked, all in one step."""
 
-    __slots__ = ("_lanes", "_on_merit", "_ready", "_served_at", "_turn")
+    __slots__ = ("_lanes", "_on_merit", "_ready", "_served_at", "_turn", "missed_since")
 
     def __init__(self) -> None:
         self._lanes: dict[Meter | None, dict[int, _Lane]] = {}
@@ -39,6 +39,8 @@ class Backlog:
         self._served_at: dict[tuple[int, bool], int] = {}
         self._turn = 0
         self._on_merit = 0
+        # Since when the tenant's limits have made it miss every turn at an endpoint.
+        self.missed_since: dict[Meter, float] = {}
 
     def __bool__(self) -> bool:
         return bool(self._lanes)
@@ -87,6 +89,10 @@ class Backlog:
                 if kind[0] > best[0] and now - self._head(kind).asked_at >= _PATIENCE:
                     return self._head(kind)
         return self._head(best)
+
+    def oldest(self, endpoint: Meter) -> Request:
+        heads = (lane.first() for lane in self._lanes[endpoint].values())
+        return min(heads, key=lambda request: request.asked_at)
 
     def served(self, request: Request) -> None:
         """Move on from what `first` returned, before it is removed."""

@@ -4,6 +4,10 @@ Tenants with work that may be able to start compete for slots. When a tenant's t
 endpoint is closed, all its work for that endpoint is parked there. An endpoint that opens lets
 parked tenants back one at a time, in a fair order of its own, so one that opens for a single call
 disturbs a single tenant.
+
+A busy tenant and a busy endpoint may never be open at the same moment. A tenant that keeps missing
+its turn there therefore starts no other model call until the endpoint reopens. It waits at most as
+long as it has been missing, in case the endpoint hangs, and no other tenant waits for it.
 """
 
 from collections import OrderedDict
@@ -12,6 +16,9 @@ from runtime.pool.backlog import Backlog
 from runtime.pool.meter import Meter
 from runtime.pool.request import Request
 from runtime.pool.shares import Shares
+
+# Seconds of missed turns at an endpoint, after which a tenant keeps its next call for it.
+_KEEP_AFTER = 5.0
 
 
 class _Gate:
@@ -25,7 +32,8 @@ class _Gate:
 
 
 class Line:
-    def __init__(self) -> None:
+    def __init__(self, *, idle: bool) -> None:
+        self._idle = idle
         self._backlogs: dict[Meter, Backlog] = {}
         self._gates: dict[Meter, _Gate] = {}
         self._ready = Shares()
@@ -53,6 +61,8 @@ class Line:
         if endpoint is not None:
             gate = self._gates[endpoint]
             gate.requests -= 1
+            if not backlog.wants(endpoint):
+                self._forget_misses(tenant, endpoint)
             if not gate.requests:
                 del self._gates[endpoint]
                 self._opened.pop(endpoint, None)
@@ -83,7 +93,15 @@ class Line:
 
     def _offer(self, tenant: Meter, now: float) -> Request | None:
         backlog = self._backlogs[tenant]
-        while request := backlog.first(now, model_calls=tenant.opens_at() <= now):
+        model_calls = tenant.opens_at() <= now
+        if model_calls and (kept := tenant.kept_for) is not None and now < tenant.kept_until:
+            model_calls = False
+            if not self._idle:
+                if kept.opens_at() <= now:
+                    backlog.unpark(kept)
+                    return backlog.oldest(kept)
+                self._park(tenant, kept, now)
+        while request := backlog.first(now, model_calls=model_calls):
             if request.endpoint is None or request.endpoint.opens_at() <= now:
                 return request
             self._park(tenant, request.endpoint, now)
@@ -95,11 +113,17 @@ class Line:
         self._backlogs[tenant].served(request)
         request.accounts = (self._ready.start(tenant, now),)
         if endpoint is not None:
+            self._forget_misses(tenant, endpoint)
             parked = self._gates[endpoint].parked
             request.accounts += (parked.start(tenant, now),)
             if parked:
                 self._park(tenant, endpoint, now)  # Its next call queues with the others.
         self.remove(request)
+
+    def _forget_misses(self, tenant: Meter, endpoint: Meter) -> None:
+        self._backlogs[tenant].missed_since.pop(endpoint, None)
+        if not self._idle and tenant.kept_for is endpoint:
+            tenant.keep(None)
 
     def _park(self, tenant: Meter, endpoint: Meter, now: float) -> None:
         self._backlogs[tenant].park(endpoint)
@@ -111,6 +135,10 @@ class Line:
         if not parked or endpoint.opens_at() > now:
             return
         tenant = parked.pop(now)
+        if not self._idle and tenant.opens_at() > now:
+            missed = now - self._backlogs[tenant].missed_since.setdefault(endpoint, now)
+            if missed >= _KEEP_AFTER and tenant.kept_until <= now:
+                tenant.keep(endpoint, now + missed)
         self._backlogs[tenant].unpark(endpoint)
         self._ready.join(tenant, now)
         if parked:

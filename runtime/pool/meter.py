@@ -13,6 +13,8 @@ class Meter:
     __slots__ = (
         "backoff",
         "in_flight",
+        "kept_for",
+        "kept_until",
         "key",
         "pace",
         "running",
@@ -31,12 +33,18 @@ class Meter:
         self.running = self.waiting = self.started = self.throttled = 0
         self.in_flight = 0  # The model calls among `running`.
         self.waited = 0.0
+        # The endpoint for which a tenant keeps its next model call, and how long. See line.py.
+        self.kept_for: Meter | None = None
+        self.kept_until = -inf
 
     def set_limit(self, limit: RateLimit) -> None:
         if self.pace is None:
             self.pace = Pace(limit)
         else:
             self.pace.limit = limit
+
+    def keep(self, endpoint: "Meter | None", until: float = -inf) -> None:
+        self.kept_for, self.kept_until = endpoint, until
 
     def opens_at(self) -> float:
         """When a model call may start. Infinity means only after one has ended."""

@@ -21,7 +21,7 @@ class Scheduler:
         self._default_terms = _terms(limits.default_tenant)
         self._tenants: dict[str, Meter] = {}
         self._endpoints: dict[Endpoint, Meter] = {}
-        self._line, self._idle_line = Line(), Line()
+        self._line, self._idle_line = Line(idle=False), Line(idle=True)
         # Meters that will open for waiting work, or can be forgotten.
         self._timers: Heap[Meter] = Heap()
         self._running = self._waiting = self._started = self._throttled = 0
@@ -182,6 +182,8 @@ class Scheduler:
             if (at := meter.opens_at()) <= now:
                 self._line.opened(meter, now)
                 self._idle_line.opened(meter, now)
+                if meter.kept_until > now:
+                    self._timers.set(meter, meter.kept_until)
             else:
                 self._timers.set(meter, at)
         elif meter.running:

@@ -212,3 +212,43 @@ def test_a_pick_or_a_cancel_takes_as_many_steps_with_ten_thousand_waiting_as_wit
 
     for few, many in zip(steps(10), steps(10_000), strict=True):
         assert many < 1.5 * few
+
+
+def caught_between(tenant_limit, endpoint_limit, own=1.0, other=1.0):
+    """Keep a tenant's limit and that of the endpoint A full, so that they never open together."""
+    sim = Simulation(50, tenants={"caught": tenant_limit})
+
+    def press(tenant, length, **place):
+        sim.ask(tenant, length, then=lambda: press(tenant, length, **place), **place)
+
+    for _ in range(3):
+        press("caught", own, endpoint=B)
+    sim.run(0.5)
+    for _ in range(3):
+        press("other", other, endpoint=A, rate_limit=endpoint_limit)
+    return sim, sim.ask("caught", endpoint=A, rate_limit=endpoint_limit)
+
+
+@pytest.mark.parametrize(
+    ("setting", "within"),
+    [
+        ((TenantLimit(max_in_flight=1), ONE), 10),
+        ((TenantLimit(max_in_flight=1), ONE, 0.37, 30), 7 * 30),
+        ((TenantLimit(max_in_flight=1), ONE, 30, 0.37), 100),
+        ((TenantLimit(requests_per_minute=60), RateLimit(requests_per_minute=77), 0.1, 0.1), 10),
+    ],
+)
+def test_a_call_that_needs_a_full_tenant_and_a_full_endpoint_does_not_starve(setting, within):
+    sim, call = caught_between(*setting)
+    sim.run(within)
+    assert call in sim.started
+
+
+def test_a_tenant_keeps_its_room_for_a_paused_endpoint_only_briefly():
+    sim, call = caught_between(TenantLimit(max_in_flight=1), ONE)
+    while call.tenant.kept_for is None:
+        sim.run(sim.now + 0.25)
+    sim.scheduler.throttled(sim.started[-1], 120, sim.now)
+    sim.run(30)
+    assert call not in sim.started
+    assert len(sim.starts("caught")) >= 24
