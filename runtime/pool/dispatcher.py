@@ -3,7 +3,7 @@
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext
 from contextvars import copy_context
 from typing import Any, TypeVarTuple
 
@@ -82,6 +82,8 @@ class Dispatcher:
     def enter(self, work: Work, tenant: str) -> None:
         self._open[work] = tenant
         self._admission.enter(tenant)
+        if self._closing and isinstance(work, Series):
+            work.finish(_closed(work))
 
     def leave(self, work: Work) -> None:
         self._admission.leave(self._open.pop(work))
@@ -110,6 +112,11 @@ class Dispatcher:
     def statistics(self) -> PoolStatistics:
         return with_queue(self.slots.statistics(), self.cores.statistics())
 
+    def stand_aside(self) -> AbstractAsyncContextManager[None]:
+        """If the caller is a task of this pool, free its slot during a wait for a model call."""
+        job = job_of(self)
+        return nullcontext() if job is None else slot_given_up(job)
+
     async def call_model(
         self,
         model: Model,
@@ -123,9 +130,8 @@ class Dispatcher:
         tokens: int,
     ) -> Completion:
         """Make one attempt in a slot. After a 429, the next call waits out the pause."""
-        job = job_of(self)
         async with (
-            nullcontext() if job is None else slot_given_up(job),
+            self.stand_aside(),
             self.slots.hold(
                 tenant=tenant,
                 user=user,

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 import anyio
 
 from runtime.sessions.deadlock import check_may_wait
+from runtime.sessions.log import TurnLog
 from runtime.sessions.readers import EventReader, Feed, TextReader
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.replay import Replay
@@ -26,6 +27,28 @@ async def abandon(run: TurnRun | StatelessRun) -> None:
             await run.wait_for_end()
 
 
+class _SlotFreeFeed:
+    """A feed whose reader, if it is a pool task, frees its slot for the reply that it awaits."""
+
+    __slots__ = ("_feed", "_pool")
+
+    def __init__(self, registry: SessionRegistry, feed: Feed) -> None:
+        self._pool = registry._board.pool
+        self._feed = feed
+
+    @property
+    def log(self) -> TurnLog:
+        return self._feed.log
+
+    async def wait_for_more(self) -> None:
+        async with self._pool.stand_aside():
+            await self._feed.wait_for_more()
+
+    async def wait_for_end(self) -> None:
+        async with self._pool.stand_aside():
+            await self._feed.wait_for_end()
+
+
 class ReplyStream:
     """Any number of readers can follow it, each from the start."""
 
@@ -41,18 +64,18 @@ class ReplyStream:
     def text(self) -> AsyncIterator[str]:
         """Give the reply's text in pieces. At the end, raise whatever `result` would."""
         self._check_may_wait()
-        return TextReader(self._feed)
+        return TextReader(_SlotFreeFeed(self._registry, self._feed))
 
     def events(self, after: Position | str | None = None) -> AsyncIterator[Event]:
         """Give the events past the position `after`. The last is an `EndEvent`, even on failure."""
         self._check_may_wait()
         if after is None:
-            return EventReader(self._feed, Position())
+            return EventReader(_SlotFreeFeed(self._registry, self._feed), Position())
         if not isinstance(after, Position):
             after = Position.parse(after)
         if after.turn != self._feed.log.turn:
             raise InvalidInputError(f"`after` is a position in turn {after.turn}, not in this one.")
-        return EventReader(self._feed, after)
+        return EventReader(_SlotFreeFeed(self._registry, self._feed), after)
 
     def __aiter__(self) -> AsyncIterator[Event]:
         return self.events()
@@ -60,7 +83,7 @@ class ReplyStream:
     async def result(self) -> Reply:
         """Wait for the whole reply. Cancelling this wait cancels nothing else."""
         self._check_may_wait()
-        await self._feed.wait_for_end()
+        await _SlotFreeFeed(self._registry, self._feed).wait_for_end()
         end = self._feed.log.end
         assert end is not None
         if end.reply is None:

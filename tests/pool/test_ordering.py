@@ -120,7 +120,7 @@ async def test_a_periodic_task_outlasts_its_failures_until_cancelled(autojump_cl
 
 async def test_one_tenant_cannot_fill_the_queue(autojump_clock):
     async with open_pool(Limits(max_pending=8)) as pool:
-        with pytest.raises(OverloadedError):
+        with pytest.raises(InvalidInputError, match="ever"):
             pool.submit_group([nap(1)] * 7, tenant="a")
         pool.submit_group([nap(1)] * 6, tenant="a")
         with pytest.raises(OverloadedError, match="share"):
@@ -179,3 +179,17 @@ async def test_a_wrong_option_is_refused_at_once(autojump_clock, options):
     async with open_pool() as pool:
         with pytest.raises(InvalidInputError):
             pool.submit(nap(0), **options)
+
+
+async def test_a_periodic_task_begun_while_the_pool_closes_harms_nothing(autojump_clock):
+    async def late():
+        await trio.sleep(1)
+        ticks = pool.repeat(nap(0), every=0.1)
+        await trio.sleep(1)
+        return ticks.status
+
+    shared["f"] = late
+    async with open_pool() as pool:
+        handle = pool.submit(call_shared("f"))
+    assert handle.status == "completed"
+    assert await handle.result() == "cancelled"

@@ -3,9 +3,10 @@
 import pytest
 import trio
 
-from runtime import Agent, Limits, ModelError, RateLimit, open_runtime
+from runtime import Agent, Limits, ModelError, RateLimit, open_pool, open_runtime
 from runtime.testing import ScriptedModel
 from tests.kit import session
+from tests.pool.tasks import call_shared, shared
 from tests.pool.test_pool import bucket
 
 pytestmark = pytest.mark.trio
@@ -54,3 +55,47 @@ async def test_a_hung_or_throttled_endpoint_delays_no_other(autojump_clock, step
             await turn.result()
         assert trio.current_time() == pytest.approx(1.2)
         assert rt.pool.statistics().waiting >= 90
+
+
+async def send(rt, name):
+    return (await session(rt, name).send("Hi")).text
+
+
+async def read_text(rt, name):
+    async with session(rt, name).stream("Hi") as turn:
+        return "".join([piece async for piece in turn.text()])
+
+
+async def read_events(rt, name):
+    turn = await session(rt, name).start("Hi")
+    return [event async for event in turn][-1].reply.text
+
+
+async def complete(rt, name):
+    scope = rt.scope(tenant="acme", user=name)
+    return (await scope.complete([{"role": "user", "content": "Hi"}])).text
+
+
+@pytest.mark.parametrize("talk", [send, read_text, read_events, complete])
+async def test_a_task_gives_up_its_slot_only_while_it_awaits_a_reply(autojump_clock, talk):
+    async def talk_then_work(name):
+        text = await talk(rt, name)
+        await trio.sleep(10)
+        return text
+
+    shared["f"] = talk_then_work
+    agent = Agent(ScriptedModel(lambda _: [1.0, "o", 1.0, "k"]))
+    async with open_runtime(agent, storage="memory://", limits=Limits(max_concurrency=1)) as rt:
+        calls = [call_shared("f", name) for name in "abc"]
+        assert await rt.pool.run_group(calls, timeout=99) == ["ok"] * 3
+        assert (trio.current_time(), rt.pool.statistics().running) == (3 * 12, 0)
+
+
+async def test_a_task_of_another_pool_keeps_its_slot_during_a_turn(autojump_clock):
+    async with (
+        open_runtime(Agent(ScriptedModel("ok", delay=1)), storage="memory://") as rt,
+        open_pool(Limits(max_concurrency=1)) as pool,
+    ):
+        shared["f"] = lambda name: send(rt, name)
+        await pool.run_group([call_shared("f", name) for name in "abc"])
+        assert trio.current_time() == 3
