@@ -14,14 +14,14 @@ SEARCH = 1500
 @pytest.mark.parametrize(
     ("plant", "line", "first"),
     [
-        (bugs.cache_outlives_a_deletion_elsewhere, Line.PROMPTS, 60),
+        (bugs.cache_outlives_a_deletion_elsewhere, Line.PROMPTS, 46),
         (bugs.cancel_between_two_results_leaves_a_call_unanswered, Line.PROMPTS, 11),
-        (bugs.fenced_reply_is_acknowledged, Line.ACKS, 82),
-        (bugs.cache_misses_a_retry_elsewhere, Line.ACKS, 55),
-        (bugs.tool_starts_while_its_call_is_committed, Line.TOOLS, 5),
+        (bugs.fenced_reply_is_acknowledged, Line.ACKS, 5),
+        (bugs.cache_misses_a_retry_elsewhere, Line.ACKS, 19),
+        (bugs.tool_starts_while_its_call_is_committed, Line.TOOLS, 38),
         (bugs.retry_runs_the_call_that_was_cut_short, Line.TOOLS, 11),
-        (bugs.doubt_ends_before_a_late_commit_lands, Line.ENDS, 135),
-        (bugs.notice_is_lost_between_reading_and_clearing, Line.ENDS, 57),
+        (bugs.doubt_ends_before_a_late_commit_lands, Line.ENDS, 271),
+        (bugs.notice_is_lost_between_reading_and_clearing, Line.ENDS, 5),
     ],
 )
 def test_a_planted_bug_is_caught_and_its_seed_replays_it(plant, line, first):
