@@ -58,6 +58,10 @@ def admission(service: Service, identify: Callable[..., Any]) -> Callable[..., A
     return admit
 
 
+def is_admitted(request: Request) -> bool:
+    return _SLOT in request.scope
+
+
 async def _admitted(request: Request) -> Caller | None:
     # None if the host's dependency lacks a parameter. FastAPI then refuses, and calls no route.
     return request.scope.get(_SLOT)

@@ -39,8 +39,8 @@ class Operation:
 class Outcome:
     """How an operation ended. `status` is None if it was refused before it began.
 
-    The text of `error` may be a provider's. A `repeat` met a turn that had already ended, so its
-    usage was spent by an earlier request.
+    The text of `error` may be a provider's. A `repeat` met the turn of an earlier request, one
+    that had ended or that this process was watching, so its usage is not new.
     """
 
     status: TurnStatus | None
@@ -100,6 +100,8 @@ async def observed(
     observers: Sequence[Observer],
     operation: Operation,
     opening: AbstractAsyncContextManager[ReplyStream],
+    *,
+    repeat: bool = False,
 ) -> AsyncIterator[Reading]:
     """Enter `opening`. Each observer hears `end` once, whatever happens, and no exception."""
     stack = ExitStack()
@@ -109,11 +111,10 @@ async def observed(
             observations.append(stack.enter_context(observer(operation)))
     reading: Reading | None = None
     refusal: Exception | None = None
-    repeat = False
     try:
         async with opening as stream:
             if operation.request_id is not None and isinstance(stream, Turn):
-                repeat = not stream.status.is_open
+                repeat |= not stream.status.is_open
             reading = Reading(stream, observations)
             yield reading
     except Exception as error:
@@ -131,7 +132,7 @@ async def observed(
 def _outcome(reading: Reading, repeat: bool) -> Outcome:
     number = reading.stream.number if isinstance(reading.stream, Turn) else None
     if (end := reading.end) is None:
-        return Outcome(TurnStatus.CANCELLED, turn=number)
+        return Outcome(TurnStatus.CANCELLED, turn=number, repeat=repeat)
     return Outcome(end.status, end.reply, end.error, number, repeat)
 
 

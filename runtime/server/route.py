@@ -14,9 +14,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
 from runtime import ClosedError, ModelError, SessionRuntimeError, StorageError
+from runtime.server.caller import is_admitted
 from runtime.server.errors import INTERNAL, to_fault, to_response
 from runtime.server.observing import log
 
+_KNOWN = (SessionRuntimeError, RequestValidationError, HTTPException)
 _CLIENT_LEFT = 499  # Only the access log sees it.
 
 
@@ -30,7 +32,9 @@ def route_class(max_body_bytes: int) -> type[APIRoute]:
                     return await handle(_capped(request, max_body_bytes))
                 except ClientDisconnect:
                     return Response(status_code=_CLIENT_LEFT)
-                except (SessionRuntimeError, RequestValidationError, HTTPException) as error:
+                except Exception as error:
+                    if not (isinstance(error, _KNOWN) or is_admitted(request)):
+                        raise  # It is from the host's dependency, and for the host's handlers.
                     report(error)
                     return to_response(error)
 

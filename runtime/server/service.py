@@ -37,6 +37,7 @@ class Service:
     ready: bool = field(default=False, init=False)
     _runtime: Runtime | None = field(default=None, init=False)
     _watchers: TaskGroup = field(init=False)
+    _requests: set[object] = field(default_factory=set, init=False)
     _streams: int = field(default=0, init=False)
     _quiet: anyio.Event | None = field(default=None, init=False)
 
@@ -93,12 +94,11 @@ class Service:
 
     def attend(self, operation: Operation, **options: Any) -> AbstractAsyncContextManager[Reading]:
         """Run an operation that is cancelled if its caller leaves."""
-        return observed(self.observers, operation, self._open(operation, options, attended=True))
+        return self._observed(operation, options, attended=True)
 
     async def start(self, operation: Operation, **options: Any) -> Turn:
         """Start a turn that outlives the request."""
-        opening = self._open(operation, options, attended=False)
-        watching = observed(self.observers, operation, opening)
+        watching = self._observed(operation, options, attended=False)
         if self.observers and self.ready:
             turn = await self._watchers.start(_watch, watching)
         else:
@@ -106,6 +106,22 @@ class Service:
                 turn = reading.stream
         assert isinstance(turn, Turn)
         return turn
+
+    @asynccontextmanager
+    async def _observed(
+        self, operation: Operation, options: dict[str, Any], *, attended: bool
+    ) -> AsyncIterator[Reading]:
+        name = (operation.identity, operation.conversation, operation.request_id)
+        repeat = name in self._requests
+        if None not in name:
+            self._requests.add(name)
+        opening = self._open(operation, options, attended=attended)
+        try:
+            async with observed(self.observers, operation, opening, repeat=repeat) as reading:
+                yield reading
+        finally:
+            if not repeat:
+                self._requests.discard(name)
 
     @asynccontextmanager
     async def _open(

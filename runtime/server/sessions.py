@@ -4,13 +4,21 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 from pydantic import BaseModel
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from runtime import NotFoundError
 from runtime.server.caller import Admitted
 from runtime.server.views import Body, MessageView, PromptView, SessionView, VerdictView
 
-# A name may hold "/". The method and the last segment still tell every route apart.
-SESSION = "/api/v1/sessions/{conversation:path}"
+
+class _Name(PathConvertor):
+    """A name may hold "/": the method and the last segment still tell every route apart."""
+
+    regex = "(?s:.*)"  # A line break too, so that it is refused with a reason and not a bare 404.
+
+
+register_url_convertor("session_name", _Name())
+SESSION = "/api/v1/sessions/{conversation:session_name}"
 _MAX_PAGE = 200
 
 

@@ -68,7 +68,7 @@ def build_app(settings: Settings) -> FastAPI:
 async def _draining(chat: ChatApi, app: FastAPI) -> AsyncIterator[None]:
     """Drain on a signal, and only then tell uvicorn, which stops listening as soon as it hears.
 
-    Meanwhile /ready answers 503, and clients can still resume and cancel. A second signal goes
+    Meanwhile /ready answers 503, and clients can still resume and cancel. A second Ctrl-C goes
     straight to uvicorn.
     """
     loop, stop = asyncio.get_running_loop(), anyio.Event()

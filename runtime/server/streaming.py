@@ -11,7 +11,7 @@ from anyio.lowlevel import checkpoint
 from sse_starlette.sse import EventSourceResponse, SendTimeoutError
 from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 T = TypeVar("T")
 
@@ -65,17 +65,30 @@ async def _sharing(pieces: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:
 
 class EventStream(EventSourceResponse):
     def __init__(self, frames: AsyncGenerator[bytes], grace: float) -> None:
+        self._is_whole = False
         super().__init__(
-            _sharing(frames),
+            self._to_the_end(frames),
             sep="\n",
             ping=KEEP_ALIVE,
             send_timeout=STALL_TIMEOUT,
             shutdown_grace_period=grace,
         )
 
+    async def _to_the_end(self, frames: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:
+        async with aclosing(_sharing(frames)) as pieces:
+            async for piece in pieces:
+                yield piece
+        self._is_whole = True
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_unless_cut(message: Message) -> None:
+            # The base ends a stream cleanly at shutdown, and OpenAI's clients would take half a
+            # reply for the whole. With no last message, the server drops the connection.
+            if self._is_whole or message.get("more_body", True):
+                await send(message)
+
         with suppress(SendTimeoutError):
-            await super().__call__(scope, receive, send)
+            await super().__call__(scope, receive, send_unless_cut)
 
 
 class TextStream(StreamingResponse):
@@ -91,7 +104,7 @@ class TextStream(StreamingResponse):
         super().__init__(self._pieces, headers=headers, media_type="text/plain")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_in_time(message: Any) -> None:
+        async def send_in_time(message: Message) -> None:
             with anyio.fail_after(STALL_TIMEOUT):
                 await send(message)
 

@@ -1,0 +1,98 @@
+"""`session-runtime serve`, in processes of its own."""
+
+import re
+import socket
+from contextlib import ExitStack, contextmanager
+
+import anyio
+import pytest
+from anyio.from_thread import start_blocking_portal
+
+from runtime.cli import main
+from runtime.testing import ScriptedServer
+from tests.server.kit import CHAT, COMPLETIONS, asking, bearer, parse_events, serve_command, text_of
+
+EVENTS = f"{CHAT}/turns/1/events"
+
+
+@contextmanager
+def held_provider():
+    """Give the options for a model that stops in mid-reply, and a function that lets it go on."""
+    with start_blocking_portal() as portal:
+        go = portal.call(anyio.Event)
+        provider = ScriptedServer(lambda prompt: ["One", " two", go, " three"])
+        with portal.wrap_async_context_manager(provider):
+            options = "--model", "any", "--base-url", provider.base_url, "--key", "ann=acme:ann"
+            yield options, lambda: portal.call(go.set)
+
+
+def read_until(chunks, part):
+    text = ""
+    while part not in text:
+        text += next(chunks)
+    return text
+
+
+def test_with_no_options_it_makes_one_key_for_all_workers_and_stores_in_a_file(tmp_path):
+    with serve_command(tmp_path, env={"SESSION_RUNTIME_WORKERS": "2"}) as server:
+        (key,) = re.findall(r"sk-\S+", server.log.read_text())
+        headers = {**bearer(key), "X-Conversation-Id": "chat", "Connection": "close"}
+        for _ in range(8):
+            answer = server.http.post(COMPLETIONS, json=asking(temperature=1), headers=headers)
+            assert answer.json()["choices"][0]["message"]["content"] == "You said: Hi"
+        for path, methods in server.http.get("/openapi.json").json()["paths"].items():
+            for method in methods:
+                answer = server.http.request(method, path.format(conversation="chat", number=1))
+                assert answer.status_code == (200 if path in ("/health", "/ready") else 401)
+    log = server.log.read_text()
+    assert server.url.startswith("http://127.0.0.1:")
+    assert (log.count(key), "scripted" in log, server.process.returncode) == (1, True, 0)
+    assert log.count("Started server process") == 2
+    assert (tmp_path / "chats.db").exists()
+
+
+def test_a_stream_begun_on_one_process_is_resumed_on_a_second_and_cancelled_on_a_third(tmp_path):
+    with held_provider() as (options, _), ExitStack() as stack:
+        first, second, third = (
+            stack.enter_context(serve_command(tmp_path, *options)).http for _ in range(3)
+        )
+        first.post(f"{CHAT}/turns", json={"text": "Hi"})
+        with first.stream("GET", EVENTS) as stream:
+            begun = parse_events(read_until(stream.iter_text(), ' two","attempt":1}\n\n'))[:1]
+        with second.stream("GET", EVENTS, headers={"Last-Event-ID": begun[0].id}) as stream:
+            assert third.post(f"{CHAT}/turns/1/cancel").json()["status"] == "cancelled"
+            rest = parse_events(stream.read().decode())
+        stored = third.get(f"{CHAT}/messages").json()["messages"][-1]["text"]
+    assert text_of(begun + rest) == stored == "One two"
+    assert rest[-1].data["status"] == "cancelled"
+
+
+@pytest.mark.parametrize(("grace", "status"), [("20", "completed"), ("0.5", "interrupted")])
+def test_sigterm_turns_readiness_off_and_gives_open_streams_the_grace(tmp_path, grace, status):
+    with (
+        held_provider() as (options, go_on),
+        serve_command(tmp_path, *options, "--grace", grace) as server,
+    ):
+        http = server.http
+        http.post(f"{CHAT}/turns", json={"text": "Hi"})
+        with http.stream("GET", EVENTS) as stream:
+            chunks = stream.iter_text()
+            read_until(chunks, " two")
+            assert http.get("/ready").status_code == 200
+            server.process.terminate()
+            if status == "completed":
+                while http.get("/ready").status_code != 503:
+                    pass
+                assert http.get("/health").status_code == 200
+                refused = http.post(f"{CHAT}/turns", json={"text": "Hi"})
+                assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
+                go_on()
+            assert parse_events("".join(chunks))[-1].data["status"] == status
+        assert server.process.wait(15) == 0
+    assert "Traceback" not in server.log.read_text()
+
+
+def test_a_port_in_use_is_told_in_one_line(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", "--port", str(taken.getsockname()[1])]) == 1
+    assert "Change --host or --port" in capsys.readouterr().err
