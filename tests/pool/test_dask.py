@@ -1,0 +1,110 @@
+"""Tasks on a real Dask cluster, whose worker is another process."""
+
+import os
+import time
+from pathlib import Path
+
+import anyio
+import pytest
+from distributed import Client, LocalCluster
+
+from runtime import (
+    LlmCall,
+    OpenAIChat,
+    Prompt,
+    PromptMessage,
+    Role,
+    TaskCancelledError,
+    llm_task,
+    open_pool,
+    task,
+)
+from runtime.testing import HttpError, ScriptedServer
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="module")
+def client():
+    with (
+        LocalCluster(
+            n_workers=1,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        ) as cluster,
+        Client(cluster) as client,
+    ):
+        yield client
+
+
+@pytest.fixture
+def dask(client):
+    return client.get_executor(pure=False)
+
+
+@task
+def divide(a: int, b: int) -> tuple[float, int]:
+    return a / b, os.getpid()
+
+
+@task
+def work_until(started: Path, release: Path) -> None:
+    started.touch()
+    while not release.exists():
+        time.sleep(0.01)
+
+
+async def until(condition):
+    while not await anyio.to_thread.run_sync(condition):  # noqa: ASYNC110
+        await anyio.sleep(0.01)
+
+
+async def test_a_result_and_an_exception_come_back_from_the_worker(dask):
+    async with open_pool() as pool:
+        with pytest.raises(ZeroDivisionError) as raised:
+            await pool.run(divide(1, 0), executor=dask)
+        quotient, worker = await pool.run(divide(1, 2), executor=dask)
+    assert "in divide" in raised.value.__notes__[0]
+    assert quotient == 0.5
+    assert worker != os.getpid()
+
+
+async def test_a_model_call_is_made_on_the_cluster_and_retried_by_the_pool(dask):
+    async with ScriptedServer([HttpError(503), "Paris."]) as server, open_pool() as pool:
+        model = OpenAIChat("scripted", base_url=server.base_url, api_key="none")
+        call = LlmCall("quiz", model.render(Prompt((PromptMessage(Role.USER, "Capital?"),))))
+        completion = await pool.run(llm_task(model, call), executor=dask)
+    assert completion.message.text == "Paris."
+    assert len(server.prompts) == 2
+
+
+async def test_cancelling_answers_at_once_and_a_task_that_has_not_begun_never_does(
+    client, dask, tmp_path
+):
+    first, second, release = (tmp_path / name for name in ("first", "second", "release"))
+
+    def at_the_worker():
+        return sum(client.run(lambda dask_worker: len(dask_worker.state.ready)).values())
+
+    async with open_pool() as pool:
+        running = pool.submit(work_until(first, release), executor=dask)
+        try:
+            await until(first.exists)
+            queued = pool.submit(work_until(second, release), executor=dask)
+            await until(at_the_worker)
+            for handle in (queued, running):
+                handle.cancel()
+                with pytest.raises(TaskCancelledError):
+                    await handle.result()
+            await until(lambda: not at_the_worker())
+        finally:
+            release.touch()
+        await pool.run(divide(1, 1), executor=dask)
+    assert not second.exists()
