@@ -2,8 +2,8 @@
 
 from collections import Counter as Tally
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from anyio import current_time
@@ -68,7 +68,6 @@ class Metrics:
             raise InvalidInputError("max_tenants must be a whole number, 0 or more.")
         self._max_tenants = max_tenants
         self._tenants: set[str] = set()
-        self._under_way: set[Hashable] = set()
         self._statuses: Tally[str] = Tally()
         counter = partial(Counter, namespace=_PREFIX, registry=None)
         self._turns = counter("turns", "Turns and stateless calls.", ["tenant", "route", "status"])
@@ -77,27 +76,15 @@ class Metrics:
         self._first_text = _Latency("first_text_seconds", "From a request to its first text.")
         self._duration = _Latency("turn_seconds", "From a request to its completed reply.")
 
-    @contextmanager
-    def __call__(self, operation: Operation) -> Iterator[Observation]:
-        name = (operation.identity, operation.conversation, operation.request_id)
-        # A retry that joins an open turn must not count that turn a second time.
-        joins = name in self._under_way
-        if operation.conversation is not None and operation.request_id is not None:
-            self._under_way.add(name)
-        try:
-            yield _Stopwatch(partial(self._count, operation, joins))
-        finally:
-            if not joins:
-                self._under_way.discard(name)
+    def __call__(self, operation: Operation) -> AbstractContextManager[Observation]:
+        return nullcontext(_Stopwatch(partial(self._count, operation)))
 
-    def _count(self, operation: Operation, joins: bool, watch: _Stopwatch, end: Outcome) -> None:
+    def _count(self, operation: Operation, watch: _Stopwatch, end: Outcome) -> None:
         tenant, route = self._label(operation.identity.tenant), operation.route
-        status = str(end.status or "refused")
-        if end.status is not None and (joins or end.repeat):
-            status = "repeated"
+        status = "repeated" if end.repeat else str(end.status or "refused")
         self._turns.labels(tenant, route, status).inc()
         self._statuses[status] += 1
-        if status == "repeated":
+        if end.repeat:
             return
         if end.error is not None and end.status in (None, TurnStatus.FAILED):
             self._errors.labels(error_type(end.error)).inc()

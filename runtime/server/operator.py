@@ -67,13 +67,14 @@ def _percentiles(samples: Sequence[float]) -> Percentiles | None:
 def operator_router(chat: ChatApi, metrics: Metrics, *, operator: Callable[..., Any]) -> APIRouter:
     """Serve `/metrics`, and the statistics that the console charts.
 
-    `operator` is a FastAPI dependency that refuses everyone else, by raising or returning False.
+    `operator` is a FastAPI dependency that returns True for the operator.
     """
     if not callable(operator):
-        raise InvalidInputError("operator must be a dependency that refuses all but the operator.")
+        raise InvalidInputError("operator must be a dependency that returns True for the operator.")
 
     async def admit(verdict: Annotated[Any, Depends(operator)]) -> None:
-        if verdict is False:
+        # Not any true value: the identity dependency, given by mistake, would admit every user.
+        if verdict is not True:
             raise HTTPException(403, "This is for the operator only.")
 
     router = APIRouter(

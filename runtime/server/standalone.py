@@ -7,10 +7,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from importlib.metadata import version
+from typing import Annotated
 
 import anyio
 from anyio.abc import TaskStatus
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from fastapi.responses import RedirectResponse
 
 from runtime import Agent, Limits, OpenAIChat
@@ -58,7 +59,11 @@ def build_app(settings: Settings) -> FastAPI:
     )
     app.include_router(chat.router)
     app.include_router(chat.probes)
-    app.include_router(operator_router(chat, metrics, operator=keys.require_operator))
+
+    async def is_operator(checked: Annotated[None, Depends(keys.require_operator)]) -> bool:
+        return True
+
+    app.include_router(operator_router(chat, metrics, operator=is_operator))
     app.include_router(console_router())
     app.get("/", include_in_schema=False)(lambda: RedirectResponse("console/"))
     return app

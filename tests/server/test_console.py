@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, nullcontext
 import anyio
 import pytest
 import uvicorn
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from playwright.async_api import async_playwright, expect
 
 from runtime import Agent, Limits, ModelError, SlidingWindow
@@ -50,6 +50,10 @@ async def browser():
         await browser.close()
 
 
+async def is_operator(request: Request):
+    return request.headers.get("authorization") == "Bearer operator"
+
+
 @asynccontextmanager
 async def serving(agent, limits):
     """A host that mounts everything under a prefix."""
@@ -65,9 +69,7 @@ async def serving(agent, limits):
     app = FastAPI()
     app.include_router(chat.router, prefix="/chat")
     app.include_router(console_router(), prefix="/chat")
-    app.include_router(
-        operator_router(chat, metrics, operator=keys.require_operator), prefix="/chat"
-    )
+    app.include_router(operator_router(chat, metrics, operator=is_operator), prefix="/chat")
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
     server.capture_signals = nullcontext
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -30,14 +30,14 @@ def client_of(app):
 
 
 @asynccontextmanager
-async def serving(model, limits=None, **options):
+async def serving(model, limits=None, operator=is_operator, **options):
     metrics = Metrics(**options)
     chat = ChatApi(
         Agent(model), identity=identify, storage="memory://", limits=limits, observers=[metrics]
     )
     app = FastAPI()
     app.include_router(chat.router)
-    app.include_router(operator_router(chat, metrics, operator=is_operator))
+    app.include_router(operator_router(chat, metrics, operator=operator))
     async with chat.lifespan(), client_of(app) as client:
         yield client
 
@@ -139,8 +139,9 @@ async def test_latency_is_that_of_the_last_minute(monkeypatch):
         assert (await read(client, STATISTICS)).json()["duration"] is None
 
 
-async def test_a_dependency_that_returns_false_refuses():
-    async with serving(ScriptedModel()) as client:
+@pytest.mark.parametrize("operator", [is_operator, lambda: None, identify])
+async def test_only_a_dependency_that_returns_true_admits(operator):
+    async with serving(ScriptedModel(), operator=operator) as client:
         for path in ("/metrics", STATISTICS):
             assert (await client.get(path)).status_code == 403
 
