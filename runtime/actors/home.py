@@ -9,13 +9,17 @@ from anyio import from_thread
 from anyio.abc import TaskGroup
 from anyio.lowlevel import current_token
 
+from runtime.actors.leases import Leases
 from runtime.values.errors import WrongThreadError
 
 T = TypeVar("T")
 
 
 class Home:
-    def __init__(self, tasks: TaskGroup, grace: float, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, tasks: TaskGroup, grace: float, clock: Callable[[], float], leases: Leases | None
+    ) -> None:
+        self.leases = leases
         self.grace = grace
         self.clock = clock
         self.handled = self.crashes = self.restarts = self.given_up = 0

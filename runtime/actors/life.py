@@ -10,9 +10,10 @@ import anyio
 from runtime.actors.actor import Actor, ThreadActor
 from runtime.actors.home import Home
 from runtime.actors.mailbox import Letter, Mailbox
+from runtime.actors.named import NamedTimer
 from runtime.actors.ref import ActorRef
 from runtime.actors.restart import Backoff, RestartPolicy
-from runtime.actors.schedules import Schedule
+from runtime.actors.schedules import Named, Schedule
 from runtime.actors.thread import ActorThread
 from runtime.actors.timer import Timer
 from runtime.actors.waits import Waits
@@ -56,11 +57,15 @@ class Life:
         if self.mailbox.closed:
             raise ClosedError(self._reason)
 
-    def add_timer(self, schedule: Schedule, message: object) -> Timer:
+    def add_timer(self, schedule: Schedule | Named, message: object) -> Timer:
         own = self.waits.is_caller()
         if not own:
             self.check_open()
-        timer = Timer(self.home, self.mailbox, schedule, message, self._forget)
+        timer = (
+            NamedTimer(self.home, self.mailbox, schedule, message, self._forget)
+            if isinstance(schedule, Named)
+            else Timer(self.home, self.mailbox, schedule, message, self._forget)
+        )
         if self.mailbox.closed:
             timer.cancel()  # An error here would crash an actor that is finishing its mail.
         else:

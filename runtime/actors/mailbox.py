@@ -53,6 +53,9 @@ class Mailbox:
     def full(self) -> bool:
         return len(self._queued) >= self.capacity
 
+    def holds(self, letter: Letter) -> bool:
+        return letter in self._queued or letter in self._waiting
+
     def post(self, letter: Letter) -> None:
         self._waiting[letter] = None
         self._admit()

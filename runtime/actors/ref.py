@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar, cast
 from anyio.lowlevel import checkpoint
 
 from runtime.actors.mailbox import Letter
-from runtime.actors.schedules import Cron, Interval, Once
+from runtime.actors.schedules import Cron, Interval, Once, with_name
 from runtime.actors.timer import Timer
 from runtime.values.errors import ConflictError, OverloadedError
 
@@ -87,13 +87,32 @@ class ActorRef(Generic[M, A]):
         """Deliver `message` once."""
         return self._on_loop(partial(self._life.add_timer, Once(seconds), message))
 
-    def every(self, seconds: float, message: M) -> Timer:
-        """Deliver `message` at an interval. Beats are skipped until the last tick is handled."""
-        return self._on_loop(partial(self._life.add_timer, Interval(seconds), message))
+    def every(
+        self, seconds: float, message: M, *, name: str | None = None, durable: bool = False
+    ) -> Timer:
+        """Deliver `message` at an interval. Beats are skipped until the last tick is handled.
 
-    def cron(self, expression: str, message: M, *, timezone: str | tzinfo = "UTC") -> Timer:
-        """Deliver `message` whenever the clock in `timezone` matches a five-field expression."""
-        return self._on_loop(partial(self._life.add_timer, Cron(expression, timezone), message))
+        Processes that set the same `name` share its ticks, which fall on multiples of `seconds`
+        in Unix time. With `durable`, one tick makes up for those that none of them handled.
+        """
+        schedule = with_name(Interval(seconds), name, durable)
+        return self._on_loop(partial(self._life.add_timer, schedule, message))
+
+    def cron(
+        self,
+        expression: str,
+        message: M,
+        *,
+        timezone: str | tzinfo = "UTC",
+        name: str | None = None,
+        durable: bool = False,
+    ) -> Timer:
+        """Deliver `message` whenever the clock in `timezone` matches a five-field expression.
+
+        `name` and `durable` are as for `every`.
+        """
+        schedule = with_name(Cron(expression, timezone), name, durable)
+        return self._on_loop(partial(self._life.add_timer, schedule, message))
 
     async def stop(self) -> None:
         """Refuse new messages, and wait for the queued ones and for `on_stop`.

@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim, CronSimError
 
 from runtime.values.errors import InvalidInputError
+from runtime.values.keys import check_part
 
 # A clock that goes back further than this was wrong before, so its ticks are not waited out.
 _CORRECTION = 3 * 3600
@@ -47,6 +48,23 @@ class Interval:
         return last + (missed + 1) * self.seconds
 
 
+@dataclass(frozen=True, slots=True)
+class Aligned:
+    """An interval that falls on the same Unix times in every process."""
+
+    seconds: float
+
+    def next_due(self, last: float, now: float) -> float:
+        after = max(last, now)
+        beat = after // self.seconds + 1
+        # Rounding can put a beat's own time just before that beat.
+        return (beat if beat * self.seconds > after else beat + 1) * self.seconds
+
+    def latest(self, due: float, now: float) -> float:
+        """The last tick from `due` to `now`."""
+        return max(due, now // self.seconds * self.seconds)
+
+
 class Cron:
     def __init__(self, expression: str, timezone: str | tzinfo) -> None:
         # cronsim takes a field for seconds too, but then drops its care for daylight saving.
@@ -69,8 +87,32 @@ class Cron:
         # During a repeated hour, the first match can be in the earlier of the two.
         return next(due for match in matches if (due := match.timestamp()) > after)
 
+    def latest(self, due: float, now: float) -> float:
+        """The last tick from `due` to `now`."""
+        while (following := self.next_due(due, due)) <= now:
+            due = following
+        return due
 
-Schedule = Once | Interval | Cron
+
+Schedule = Once | Interval | Aligned | Cron
+
+
+@dataclass(frozen=True, slots=True)
+class Named:
+    schedule: Aligned | Cron
+    name: str
+    durable: bool
+
+
+def with_name(schedule: Interval | Cron, name: str | None, durable: bool) -> Schedule | Named:
+    if not isinstance(durable, bool):
+        raise InvalidInputError(f"durable must be True or False, not {durable!r}.")
+    if name is None:
+        if durable:
+            raise InvalidInputError("A durable schedule is stored by its name. Give it a `name`.")
+        return schedule
+    shared = Aligned(schedule.seconds) if isinstance(schedule, Interval) else schedule
+    return Named(shared, check_part("name", name), durable)
 
 
 def _zone(timezone: str | tzinfo) -> tzinfo:

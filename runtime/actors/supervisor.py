@@ -12,6 +12,7 @@ from anyio.lowlevel import checkpoint
 
 from runtime.actors.actor import Actor, ThreadActor
 from runtime.actors.home import Home
+from runtime.actors.leases import Leases
 from runtime.actors.life import GiveUp, Life
 from runtime.actors.ref import ActorRef
 from runtime.actors.restart import RestartPolicy
@@ -21,6 +22,8 @@ from runtime.values.hosting import Host, hosted
 
 M = TypeVar("M")
 A = TypeVar("A")
+
+_GRACE = 5.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +126,7 @@ class Supervisor:
 
 
 def open_supervisor(
-    *, grace: float = 5.0, clock: Callable[[], float] = time.time
+    *, grace: float = _GRACE, clock: Callable[[], float] = time.time
 ) -> AbstractAsyncContextManager[Supervisor]:
     """Run actors for the length of an `async with`.
 
@@ -133,12 +136,21 @@ def open_supervisor(
     check_seconds("grace", grace, zero=False)
     if not callable(clock):
         raise InvalidInputError("clock must be a function that gives the Unix time.")
-    return hosted(partial(_serve, grace, clock))
+    return hosted(partial(_serve, grace, clock, None))
 
 
-async def _serve(grace: float, clock: Callable[[], float], host: Host[Supervisor]) -> None:
+def open_shared_supervisor(
+    leases: Leases, clock: Callable[[], float]
+) -> AbstractAsyncContextManager[Supervisor]:
+    """Open a runtime's supervisor, which can share named schedules with other processes."""
+    return hosted(partial(_serve, _GRACE, clock, leases))
+
+
+async def _serve(
+    grace: float, clock: Callable[[], float], leases: Leases | None, host: Host[Supervisor]
+) -> None:
     async with anyio.create_task_group() as tasks:
-        supervisor = Supervisor(Home(tasks, grace, clock))
+        supervisor = Supervisor(Home(tasks, grace, clock, leases))
         await host.serve(supervisor)
         with host.grace(grace):
             await supervisor.close()

@@ -9,7 +9,7 @@ from runtime.actors.mailbox import Letter, Mailbox
 from runtime.actors.schedules import Cron, Once, Schedule
 
 # The loop's clock misses a suspend or a step of the wall clock, so cron looks this often.
-_LOOK_AT_WALL_CLOCK = 60.0
+LOOK_AT_WALL_CLOCK = 60.0
 
 
 class Timer:
@@ -63,7 +63,7 @@ class Timer:
             return due
         while (now := self._now()) < due:
             due = self._schedule.next_due(last, now)  # Earlier, if the clock was corrected.
-            await anyio.sleep(min(due - now, _LOOK_AT_WALL_CLOCK))
+            await anyio.sleep(min(due - now, LOOK_AT_WALL_CLOCK))
         return due
 
     async def _deliver(self) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 import anyio
 from anyio.from_thread import BlockingPortal
 
-from runtime.actors.supervisor import open_supervisor
+from runtime.actors.supervisor import open_shared_supervisor
 from runtime.agent.agent import Agent, AgentFactory
 from runtime.agent.caller import Switchboard
 from runtime.assembly.handle import Runtime
@@ -24,6 +24,7 @@ from runtime.storage.urls import open_storage
 from runtime.values.errors import InvalidInputError
 from runtime.values.hosting import Host, hosted
 from runtime.values.limits import Limits
+from runtime.values.records import now
 
 _RETIRE_TIMEOUT = 10.0
 
@@ -70,7 +71,7 @@ async def _serve(
         ) as registry,
         open_leases(storage, registry.process) as leases,
         BlockingPortal() as portal,
-        open_supervisor() as actors,
+        open_shared_supervisor(leases, lambda: now() / 1e6) as actors,
         anyio.create_task_group() as jobs,
     ):
         registry.summaries = await Summaries.start(actors, registry, leases, jobs, agent)

@@ -24,8 +24,11 @@ class Retention(Actor[None, None]):
         self._age = age
 
     async def on_start(self) -> None:
+        # A process that lives for less than the interval would otherwise delete nothing.
         self.ref.tell_nowait(None)
-        self.ref.every(min(max(self._age.total_seconds() / 10, 1), _MAX_INTERVAL), None)
+        age = self._age.total_seconds()
+        # The age is in the name, or a process with a longer one could take every tick.
+        self.ref.every(min(max(age / 10, 1), _MAX_INTERVAL), None, name=f"runtime.retention:{age}")
 
     async def receive(self, tick: None) -> None:
         registry = self._registry
