@@ -5,6 +5,8 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
+from runtime.models.connections import HttpConnections
+from runtime.models.fast import FastConnections
 from tests import databases
 
 pytest.register_assert_rewrite("runtime.testing.conformance")
@@ -66,3 +68,16 @@ def database(request, server_of):
     if request.param == "sqlite":
         return request.getfixturevalue("sqlite")
     return server_of(request.param).new_database()
+
+
+@pytest.fixture(params=[HttpConnections, FastConnections], ids=["plain", "fast"])
+def transport(request):
+    return request.param
+
+
+def pytest_collection_modifyitems(items):
+    def is_fast_on_trio(item):
+        params = getattr(item, "callspec", None) and item.callspec.params
+        return params and params.get("transport") is FastConnections and "trio" in item.name
+
+    items[:] = [item for item in items if not is_fast_on_trio(item)]

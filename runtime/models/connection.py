@@ -12,13 +12,14 @@ from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 import anyio
 import httpcore
 
+from runtime.models.network_errors import Fault, network_error
 from runtime.models.proxies import PROXY_PORTS
 from runtime.models.sockets import Socket
 from runtime.models.tracing import untraced
 from runtime.values.errors import ErrorKind, ModelError
 
 # Gateways forget a silent connection without a word, and a request on it would hang.
-_KEEPALIVE_SECONDS = 30.0
+KEEPALIVE_SECONDS = 30.0
 _FAULTS = (
     httpcore.NetworkError,
     httpcore.ProtocolError,
@@ -71,7 +72,7 @@ class Connection:
             self.http = httpcore.AsyncConnectionPool(
                 ssl_context=tls,
                 proxy=_httpcore_proxy(proxy, tls) if proxy else None,
-                keepalive_expiry=_KEEPALIVE_SECONDS,
+                keepalive_expiry=KEEPALIVE_SECONDS,
                 network_backend=self.socket,
             ).create_connection(
                 httpcore.Origin(origin.scheme.encode(), origin.host.encode(), origin.port)
@@ -125,31 +126,29 @@ class Connection:
                         pass
 
     def _translate(self, error: Exception) -> ModelError:
-        kind, retryable = ErrorKind.UNAVAILABLE, True
         # The text of a protocol error quotes the peer, who may be echoing a key.
         reason = error if isinstance(error, httpcore.NetworkError) else "no whole HTTP answer came"
-        if isinstance(error, httpcore.TimeoutException):
-            kind = ErrorKind.TIMEOUT
-            text = f"Connecting to {self._peer} took too long. Check base_url and connect_timeout."
-        elif isinstance(error, httpcore.ProxyError):
+        if isinstance(error, httpcore.ProxyError):
             status = str(error)[:3] if str(error)[:3].isdigit() else "refused"
-            retryable = not status.startswith("4") or status in ("408", "429")
-            kind = ErrorKind.AUTH if status == "407" else kind
-            text = f"No tunnel to {self._peer} ({status}). Check the proxy variables."
-        elif isinstance(error.__cause__, ssl.SSLCertVerificationError):
-            retryable = False
-            text = (
-                f"The certificate of {self._peer} is not trusted: {reason}. "
-                "SSL_CERT_FILE can name a private authority."
+            failure = ModelError(
+                f"No tunnel to {self._peer} ({status}). Check the proxy variables.",
+                kind=ErrorKind.AUTH if status == "407" else ErrorKind.UNAVAILABLE,
+                retryable=not status.startswith("4") or status in ("408", "429"),
             )
-        elif isinstance(error, httpcore.ConnectError):
-            text = f"Cannot connect to {self._peer}: {reason}. Check base_url and the server."
         else:
-            kind = kind if self._chunks is None else ErrorKind.INCOMPLETE
-            text = f"The connection to {self._peer} broke: {reason}."
+            failure = network_error(self._fault(error), self._peer, reason)
         # It stays the context of the new error, where a crash reporter could read it.
         error.args, error.__cause__, error.__context__ = (), None, None
-        return ModelError(text, kind=kind, retryable=retryable)
+        return failure
+
+    def _fault(self, error: Exception) -> Fault:
+        if isinstance(error, httpcore.TimeoutException):
+            return Fault.SLOW
+        if isinstance(error.__cause__, ssl.SSLCertVerificationError):
+            return Fault.UNTRUSTED
+        if isinstance(error, httpcore.ConnectError):
+            return Fault.UNREACHABLE
+        return Fault.BROKEN if self._chunks is None else Fault.CUT
 
 
 def build_request(

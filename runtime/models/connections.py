@@ -7,6 +7,7 @@ import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Self
+from urllib.parse import SplitResult
 
 import anyio
 import anyio.to_thread
@@ -70,7 +71,7 @@ class HttpConnections:
                     await connection.aclose()
                     connection = None
             if connection is None:
-                connection = await self._make(origin)
+                connection = Connection(origin, *await self._way_to(origin))
                 await connection.send(request)
             yield connection
         finally:
@@ -78,13 +79,13 @@ class HttpConnections:
             if connection is not None and (surplus := self._give_back(connection)):
                 await _close_all(surplus)
 
-    async def _make(self, origin: Origin) -> Connection:
+    async def _way_to(self, origin: Origin) -> tuple[SplitResult | None, ssl.SSLContext | None]:
         self._proxies = self._proxies or Proxies()
         proxy = self._proxies.choose(*origin)
         if self._tls is None and "https" in (origin.scheme, proxy and proxy.scheme):
             async with self._tls_lock:
                 self._tls = self._tls or await anyio.to_thread.run_sync(_load_authorities)
-        return Connection(origin, proxy, self._tls)
+        return proxy, self._tls
 
     def _take(self, connection: Connection) -> Connection:
         siblings = self._idle_by_origin[connection.origin]

@@ -29,7 +29,7 @@ async def test_leaving_refuses_new_turns_and_lets_open_ones_finish(sqlite):
         await left.wait()
         await anyio.wait_all_tasks_blocked()
         with pytest.raises(ClosedError):
-            await session(rt).send("late")
+            await session(rt, "other").send("late")
         return "a"
 
     async with open_runtime(Agent(ScriptedModel(script)), storage=sqlite) as rt:
@@ -109,3 +109,17 @@ async def test_cancelling_every_task_closes_the_runtime_and_says_so(sqlite, anyi
     with pytest.raises(ClosedError, match="ended early"):
         await host()
     assert await stored(sqlite) == (["q"], ["interrupted"])
+
+
+async def test_the_fast_transport_is_used_on_asyncio_unless_turned_off(
+    anyio_backend_name, monkeypatch
+):
+    async def is_fast(**options):
+        async with open_runtime(Agent(ScriptedModel()), storage="memory://", **options) as rt:
+            return type(rt._registry._board.connections).__name__ == "FastConnections"
+
+    monkeypatch.delenv("SESSION_RUNTIME_FAST", raising=False)
+    assert await is_fast() == (anyio_backend_name == "asyncio")
+    assert not await is_fast(fast=False)
+    monkeypatch.setenv("SESSION_RUNTIME_FAST", "0")
+    assert not await is_fast()

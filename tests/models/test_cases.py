@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from runtime.models import HttpConnections
 from runtime.values.errors import ModelError
 from tests.models.peers import MODEL, Canned, Collector, RawServer, ask, response
 
@@ -75,9 +74,9 @@ async def test_a_case_gives_its_result_wherever_it_is_split(case, anyio_backend)
 
 
 @each_case
-async def test_a_case_gives_its_result_over_a_socket(case):
+async def test_a_case_gives_its_result_over_a_socket(case, transport):
     with RawServer(response(case["body"].encode(), case["status"], case["headers"])) as server:
-        async with HttpConnections() as connections:
+        async with transport() as connections:
             result = await outcome(connections, server.model)
         await server.all_closed()
     assert case["expect"].items() <= result.items()

@@ -21,8 +21,8 @@ UNFINISHED = head() + chunk(delta(content="a")) * 3
 
 
 @pytest.fixture
-async def connections():
-    async with HttpConnections() as connections:
+async def connections(transport):
+    async with transport() as connections:
         yield connections
         assert connections.open == 0
 
@@ -161,7 +161,7 @@ async def test_an_unknown_certificate_is_final(connections, certificate):
 @pytest.mark.parametrize("is_secure", [False, True])
 @pytest.mark.parametrize("answer", [UNFINISHED, response()], ids=["unfinished", "whole"])
 async def test_cancelling_at_any_step_closes_the_socket(
-    anyio_backend_name, request, how, is_secure, answer
+    anyio_backend_name, transport, request, how, is_secure, answer
 ):
     if how == "native" and anyio_backend_name == "trio":
         pytest.skip("trio has only cancel scopes")
@@ -171,7 +171,7 @@ async def test_cancelling_at_any_step_closes_the_socket(
             await anyio.lowlevel.checkpoint()
 
     with RawServer(answer, tls=request.getfixturevalue("tls") if is_secure else None) as server:
-        async with HttpConnections(max_idle=0) as connections:
+        async with transport(max_idle=0) as connections:
             for steps in [*range(30), 45, 70, 200]:
                 if how == "native":
                     task = asyncio.create_task(ask(connections, server.model))
@@ -185,7 +185,9 @@ async def test_cancelling_at_any_step_closes_the_socket(
                         await pause(steps)
                         group.cancel_scope.cancel()
                 assert connections.open == 0
-            await server.all_closed()
+            if answer == UNFINISHED:  # A whole answer leaves a connection that can be kept.
+                await server.all_closed()
+        await server.all_closed()
     gc.collect()
 
 
@@ -257,6 +259,7 @@ def test_no_proxy_matches_domains_ports_and_networks(monkeypatch, entry, host, i
     assert (Proxies().choose("http", host, 80) is None) == is_direct
 
 
+@pytest.mark.parametrize("transport", [HttpConnections])
 async def test_giving_a_connection_back_closes_the_idle_ones_that_expired(connections):
     def answer_and_hang_up(peer):
         peer.sendall(response())
