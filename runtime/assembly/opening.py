@@ -15,7 +15,7 @@ from runtime.assembly.handle import Runtime
 from runtime.jobs.leases import open_leases
 from runtime.jobs.retention import Retention
 from runtime.jobs.summarizer import Summaries
-from runtime.models.connections import HttpConnections
+from runtime.models.transports import make_connections
 from runtime.pool.dispatcher import open_dispatcher
 from runtime.pool.pool import TaskPool
 from runtime.sessions.registry import SessionRegistry
@@ -35,11 +35,13 @@ def open_runtime(
     storage: str,
     limits: Limits | None = None,
     retention: timedelta | None = None,
+    fast: bool = True,
 ) -> AbstractAsyncContextManager[Runtime]:
     """Open a runtime on the running event loop, for the length of an `async with`.
 
     `agent` is an `Agent`, or a function that is asked for one at each turn. `storage` is a URL.
     With `retention`, sessions that have been idle for that long are deleted.
+    `fast=False` leaves the extra `fast` unused.
 
     Leaving refuses new turns, gives open ones `limits.shutdown_grace` seconds, and ends the rest
     as interrupted.
@@ -50,7 +52,7 @@ def open_runtime(
         raise InvalidInputError(f"limits must be a Limits, not {type(limits).__name__}.")
     if retention is not None and not (isinstance(retention, timedelta) and retention > timedelta()):
         raise InvalidInputError("retention must be a positive timedelta.")
-    return hosted(partial(_serve, agent, storage, limits or Limits(), retention))
+    return hosted(partial(_serve, agent, storage, limits or Limits(), retention, fast))
 
 
 async def _serve(
@@ -58,13 +60,14 @@ async def _serve(
     url: str | Storage,
     limits: Limits,
     retention: timedelta | None,
+    fast: bool,
     host: Host[Runtime],
 ) -> None:
     # The project's own tests pass a storage object, to share it or to make it fail.
     opening = nullcontext(url) if isinstance(url, Storage) else open_storage(url)
     async with (
         opening as storage,
-        HttpConnections(max_idle=limits.max_concurrency) as connections,
+        await make_connections(limits.max_concurrency, fast) as connections,
         open_dispatcher(limits) as dispatcher,
         _open_registry(
             agent, storage, limits, Switchboard(dispatcher, connections, limits.max_concurrency)

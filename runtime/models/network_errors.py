@@ -11,7 +11,10 @@ class Fault(Enum):
         ErrorKind.UNAVAILABLE,
         "The certificate of {0} is not trusted: {1}. SSL_CERT_FILE can name a private authority.",
     )
-    UNREACHABLE = ErrorKind.UNAVAILABLE, "Cannot connect to {0}: {1}. Check base_url and the server."
+    UNREACHABLE = (
+        ErrorKind.UNAVAILABLE,
+        "Cannot connect to {0}: {1}. Check base_url and the server.",
+    )
     BROKEN = ErrorKind.UNAVAILABLE, "The connection to {0} broke: {1}."
     CUT = ErrorKind.INCOMPLETE, "The connection to {0} broke: {1}."
 

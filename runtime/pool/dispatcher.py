@@ -112,6 +112,9 @@ class Dispatcher:
     def statistics(self) -> PoolStatistics:
         return with_queue(self.slots.statistics(), self.cores.statistics())
 
+    def runs_caller(self) -> bool:
+        return job_of(self) is not None
+
     def stand_aside(self) -> AbstractAsyncContextManager[None]:
         """If the caller is a task of this pool, free its slot during a wait for a model call."""
         job = job_of(self)

@@ -71,6 +71,7 @@ class SessionRegistry:
         self.finder = Finder(storage, tasks, limits.max_indexed_passages)
         self._agent = agent
         self._storage = storage
+        self.pool = board.pool
         self._board = board
         self._stateless: set[StatelessRun] = set()
         self._tasks = tasks

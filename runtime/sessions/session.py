@@ -163,7 +163,8 @@ class Session:
     async def summarize(self) -> str | None:
         """Summarize all that has left the verbatim window, and return the summary."""
         if session := await self._registry.storage.session(self._key):
-            await self._registry.summaries.demand(session)
+            async with self._registry.pool.stand_aside():
+                await self._registry.summaries.demand(session)
         return await self.summary()
 
     async def rename(self, title: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 
 import anyio
 
+from runtime.pool.dispatcher import Dispatcher
 from runtime.sessions.deadlock import check_may_wait
 from runtime.sessions.log import TurnLog
 from runtime.sessions.readers import EventReader, Feed, TextReader
@@ -32,8 +33,8 @@ class _SlotFreeFeed:
 
     __slots__ = ("_feed", "_pool")
 
-    def __init__(self, registry: SessionRegistry, feed: Feed) -> None:
-        self._pool = registry._board.pool
+    def __init__(self, pool: Dispatcher, feed: Feed) -> None:
+        self._pool = pool
         self._feed = feed
 
     @property
@@ -61,21 +62,25 @@ class ReplyStream:
     def _check_may_wait(self) -> None:
         self._registry.check_thread()
 
+    def _watch(self) -> Feed:
+        pool = self._registry.pool
+        return _SlotFreeFeed(pool, self._feed) if pool.runs_caller() else self._feed
+
     def text(self) -> AsyncIterator[str]:
         """Give the reply's text in pieces. At the end, raise whatever `result` would."""
         self._check_may_wait()
-        return TextReader(_SlotFreeFeed(self._registry, self._feed))
+        return TextReader(self._watch())
 
     def events(self, after: Position | str | None = None) -> AsyncIterator[Event]:
         """Give the events past the position `after`. The last is an `EndEvent`, even on failure."""
         self._check_may_wait()
         if after is None:
-            return EventReader(_SlotFreeFeed(self._registry, self._feed), Position())
+            return EventReader(self._watch(), Position())
         if not isinstance(after, Position):
             after = Position.parse(after)
         if after.turn != self._feed.log.turn:
             raise InvalidInputError(f"`after` is a position in turn {after.turn}, not in this one.")
-        return EventReader(_SlotFreeFeed(self._registry, self._feed), after)
+        return EventReader(self._watch(), after)
 
     def __aiter__(self) -> AsyncIterator[Event]:
         return self.events()
@@ -83,7 +88,7 @@ class ReplyStream:
     async def result(self) -> Reply:
         """Wait for the whole reply. Cancelling this wait cancels nothing else."""
         self._check_may_wait()
-        await _SlotFreeFeed(self._registry, self._feed).wait_for_end()
+        await self._watch().wait_for_end()
         end = self._feed.log.end
         assert end is not None
         if end.reply is None:
