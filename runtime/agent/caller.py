@@ -13,6 +13,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from runtime.agent.health import OUTAGES, Health
 from runtime.agent.retry import MAX_EXCUSED, retry_delay
+from runtime.agent.shared_limits import SharedLimits
 from runtime.memory.cleaning import is_blank
 from runtime.pool.dispatcher import Dispatcher
 from runtime.values.errors import ErrorKind, ModelError
@@ -64,6 +65,7 @@ class Switchboard:
         # For sync tools. They neither wait for the host's threads nor use them up.
         self.threads = anyio.CapacityLimiter(threads)
         self.health = Health()
+        self.shared_limits: SharedLimits | None = None
         self._traffic: WeakValueDictionary[Endpoint, _Traffic] = WeakValueDictionary()
 
     def traffic_of(self, model: Model) -> _Traffic:
@@ -134,7 +136,7 @@ class Caller:
         retries = excused = 0
         while True:
             try:
-                completion = await self._attempt(model, call, draft)
+                completion = await self._attempt(model, call, draft, patient)
             except ModelError as error:
                 delay = retry_delay(error, retries, model.max_retries, random.random())
                 if delay is None or draft.shown or (error.kind in OUTAGES and not patient):
@@ -151,8 +153,28 @@ class Caller:
             # After a 429 the pool has paused the endpoint, and the call waits in line there.
             await anyio.sleep(0 if throttled else delay)
 
-    async def _attempt(self, model: Model, call: LlmCall, draft: Draft) -> Completion:
-        completion = await self.board.pool.call_model(
+    async def _attempt(
+        self, model: Model, call: LlmCall, draft: Draft, patient: bool
+    ) -> Completion:
+        tokens = utf8_size(call.text) // 3 + (model.max_tokens or 0)
+        if (shared := self.board.shared_limits) is None:
+            completion = await self._call(model, call, draft, tokens)
+        else:
+            async with (
+                self.board.pool.stand_aside(),
+                shared.permit(
+                    model, self.tenant, self.user, self.priority, tokens, patient
+                ) as permit,
+            ):
+                watched = cast(Model, _Watched(model, permit.started))
+                completion = await self._call(watched, call, draft, tokens)
+                permit.answered(completion)
+        if is_blank(completion.message.text) and not completion.message.tool_calls:
+            raise ModelError("The model's reply was empty.", kind=ErrorKind.INCOMPLETE)
+        return completion
+
+    async def _call(self, model: Model, call: LlmCall, draft: Draft, tokens: int) -> Completion:
+        return await self.board.pool.call_model(
             model,
             call,
             self.board.connections,
@@ -160,8 +182,5 @@ class Caller:
             tenant=self.tenant,
             user=self.user,
             priority=self.priority,
-            tokens=utf8_size(call.text) // 3 + (model.max_tokens or 0),
+            tokens=tokens,
         )
-        if is_blank(completion.message.text) and not completion.message.tool_calls:
-            raise ModelError("The model's reply was empty.", kind=ErrorKind.INCOMPLETE)
-        return completion

@@ -19,6 +19,26 @@ _LOWEST_BLIND_RATE = 1.0
 _MEMORY = 30.0
 
 
+def request_seconds(limit: RateLimit) -> float:
+    """How long one call delays the next."""
+    return _MINUTE / limit.requests_per_minute if limit.requests_per_minute else 0.0
+
+
+def token_seconds(limit: RateLimit, tokens: int) -> float:
+    budget = limit.tokens_per_minute
+    if not budget or not tokens:
+        return 0.0
+    # A server's window admits whole calls: three, not three and a third, of 30% each.
+    return _MINUTE / (budget // tokens or budget / tokens)
+
+
+def pause_after_429(retry_after: float | None) -> float:
+    """The pause for those who know nothing else of the endpoint."""
+    if retry_after is None or not retry_after >= 0:
+        return _FIRST_BACKOFF
+    return min(retry_after, _LONGEST_PAUSE)
+
+
 class Pace:
     """Spaces calls evenly, to meet a `RateLimit`.
 
@@ -59,11 +79,7 @@ class Pace:
         self.ready_at = max(self._requests_paid, self._tokens_paid)
 
     def _seconds(self, tokens: int) -> float:
-        budget = self.limit.tokens_per_minute
-        if not budget or not tokens:
-            return 0.0
-        # A server's window admits whole calls: three, not three and a third, of 30% each.
-        return _MINUTE / (budget // tokens or budget / tokens)
+        return token_seconds(self.limit, tokens)
 
 
 class Backoff:

@@ -104,6 +104,8 @@ class Heartbeat:
                 await self._wake.wait()
             if self._in_doubt:
                 await anyio.sleep(POLL_INTERVAL)
+            elif registry.relay is not None:
+                await registry.relay.wait_for_notice(self._storage)
             else:
                 await self._storage.wait_for_notice(registry.process)
             in_doubt, self._in_doubt = self._in_doubt, False

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
@@ -32,6 +32,10 @@ from runtime.values.limits import Limits, Priority
 from runtime.values.messages import TurnStatus
 from runtime.values.records import Claim, SessionRecord, now
 
+if TYPE_CHECKING:
+    from runtime.sessions.hot_tails import HotTails
+    from runtime.sessions.relay import Relay
+
 T = TypeVar("T")
 
 
@@ -53,6 +57,9 @@ class Summaries(Protocol):
 class SessionRegistry:
     # Set once the summarizer, which needs the registry, has started.
     summaries: Summaries
+    # Set where there is a Redis.
+    relay: "Relay | None" = None
+    hot_tails: "HotTails | None" = None
 
     def __init__(
         self,
@@ -182,6 +189,8 @@ class SessionRegistry:
         """Bring the store up to the turn before `run`. Only a session's running turn loads."""
         store = run.entry.store
         known = store.snapshot().valid_for(run.session)
+        if self.hot_tails is not None:
+            known = await self.hot_tails.improve(known, run.session, run.record.number - 1)
         tail, read = await extend_tail(self._storage, known, run.record.number - 1, reach)
         if not tail.marks.are_those_of(run.session):
             tail = tail._replace(marks=await self._storage.marks(run.session.id))
@@ -194,6 +203,14 @@ class SessionRegistry:
         return tail
 
     def _on_commit(self, write: Write[Any], outcome: Outcome) -> None:
+        self._obey(write, outcome)
+        if self.hot_tails is not None and outcome.dropped is not None:
+            self.hot_tails.drop(outcome.dropped.id)
+        # Last, so that whoever wakes finds the tail.
+        if self.relay is not None:
+            self.relay.committed(write, outcome)
+
+    def _obey(self, write: Write[Any], outcome: Outcome) -> None:
         entry = self.entries.busy.get(write.key)
         session = outcome.session
         if session is None:
@@ -217,6 +234,8 @@ class SessionRegistry:
         if isinstance(write, End):
             if past := run.journal.to_past(result, write.message):
                 run.entry.store.add(session, past)
+                if self.hot_tails is not None:
+                    self.hot_tails.keep(run.entry.store.snapshot())
         elif isinstance(write, AddStep):
             run.journal.committed(write.message, result)
         elif run.entry.agent is not None and has_summary_model(run.entry.agent):

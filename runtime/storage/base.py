@@ -1,7 +1,7 @@
 """The contract that each kind of storage fulfils."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -42,6 +42,9 @@ class Outcome(NamedTuple):
     error: SessionRuntimeError | None
     session: SessionRecord | None
     open_turns: Sequence[TurnRecord]
+    # The claims on the session before the transaction, and the session that it deleted.
+    claims: Collection[Claim] = ()
+    dropped: SessionRecord | None = None
 
 
 def apply_all(ledgers: Mapping[SessionKey, Ledger], writes: Sequence[Write[Any]]) -> list[Outcome]:
@@ -52,7 +55,8 @@ def apply_all(ledgers: Mapping[SessionKey, Ledger], writes: Sequence[Write[Any]]
             result, error = write.apply(ledger), None
         except SessionRuntimeError as refusal:
             result, error = None, refusal
-        outcomes.append(Outcome(result, error, ledger.session, ledger.open_turns()))
+        turns, claims = ledger.open_turns(), ledger.loaded_claims
+        outcomes.append(Outcome(result, error, ledger.session, turns, claims, ledger.dropped))
     return outcomes
 
 
@@ -150,6 +154,11 @@ class Storage(ABC):
     @abstractmethod
     async def claims_of_silent(self, since: float) -> list[tuple[SessionKey, Claim]]:
         """List the open turns whose process has not beaten since then, and forget it."""
+
+    @property
+    def wakes_waiters(self) -> bool:
+        """Whether `wait_for_notice` is woken by the database, and does not just sleep."""
+        return False
 
     async def wait_for_notice(self, process: int) -> None:
         """Return when it is worth looking for notices. It never raises `StorageError`."""

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -47,24 +47,32 @@ class Link:
             raise self.explain(error) from None
 
     def explain(self, error: BaseException) -> StorageError:
+        if isinstance(error, StorageError):
+            return error
         return StorageError(f"{self.name} reported an error: {self._address.redact(error)}.")
+
+
+def connect(url: str) -> Link:
+    """Make a link, which works inside `async with link.client`."""
+    address = Address.parse(url.partition("://")[2])
+    if not address.database or address.database.isdecimal():
+        with suppress(ValueError, TypeError):  # Their text can quote the URL.
+            # The client's own retries would run a script again whose answer was lost.
+            client = coredis.Redis.from_url(
+                url, retry_policy=NoRetryPolicy(), connect_timeout=TIMEOUT / 2, verify_version=False
+            )
+            return Link(client, address)
+    raise InvalidInputError("A Redis URL is redis://user:password@host:port/number.")
 
 
 @asynccontextmanager
 async def open_link(url: str) -> AsyncIterator[Link]:
-    address = Address.parse(url.partition("://")[2])
-    if address.database and not address.database.isdecimal():
-        raise InvalidInputError("A Redis URL is redis://user:password@host:port/number.")
+    link = connect(url)
 
     async def serve(host: Host[Link]) -> None:
-        # The client's own retries would run a script again whose answer was lost.
-        client = coredis.Redis.from_url(
-            url, retry_policy=NoRetryPolicy(), connect_timeout=TIMEOUT / 2, verify_version=False
-        )
-        async with client:
-            link = Link(client, address)
+        async with link.client:
             await host.serve(link)
             link.closed = True
 
-    async with hosted(serve) as link:
+    async with hosted(serve):
         yield link

@@ -25,6 +25,7 @@ class Database(ABC):
     # The database's clock, in seconds since the Unix epoch.
     clock: ColumnElement[float]
     concurrent_writers: bool = True
+    wakes_waiters: bool = False
 
     def prepare(self, connection: Connection) -> None:  # noqa: B027
         """Set the database up, once it is known not to come from a newer version."""

@@ -1,0 +1,158 @@
+"""Redis beside the record: a way to share things that can all be lost, and that never raises."""
+
+import json
+import logging
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from importlib.resources import files
+from typing import Any
+
+import anyio
+
+from runtime.storage.redis.link import Link, Value, connect
+
+logger = logging.getLogger("runtime")
+
+# The longest that a turn waits for Redis. After that nobody waits, until it has answered.
+PATIENCE = 0.3
+RETRY_INTERVAL = 0.5
+_TIMEOUT = 3.0
+_BLOCK_MS = 1000
+_MAX_BATCH = 500
+_MAX_QUEUE = 20_000
+
+_SCRIPT = (files(__package__) / "front.lua").read_text("utf-8")
+
+
+class _Answer:
+    def __init__(self) -> None:
+        self.value: Any = None
+        self.given = anyio.Event()
+
+
+_Operation = tuple[tuple[Value, ...], _Answer | None]
+
+
+class Front:
+    """Runs the operations of front.lua in order. A batch is whatever queued during the last one.
+
+    `namespace` names the database, and belongs in every key that is not a random id.
+    """
+
+    def __init__(self, url: str, namespace: str) -> None:
+        connect(url)  # To refuse a malformed URL now.
+        self.namespace = namespace
+        self._url = url
+        self._queue: deque[_Operation] = deque()
+        self._batch: list[_Operation] = []
+        self._queued = anyio.Event()
+        self._tried = anyio.Event()
+        self._connected = self._late = self._warned = False
+
+    @property
+    def up(self) -> bool:
+        return self._connected and not self._late and len(self._queue) < _MAX_QUEUE
+
+    def tell(self, *words: Value) -> None:
+        if self._connected and len(self._queue) < _MAX_QUEUE:
+            self._queue.append((words, None))
+            self._queued.set()
+
+    async def ask(self, *words: Value) -> Any:
+        """Return the operation's result, or None if Redis is down or slow."""
+        if not self.up:
+            return None
+        answer = _Answer()
+        self._queue.append((words, answer))
+        self._queued.set()
+        with anyio.move_on_after(PATIENCE):
+            await answer.given.wait()
+        if not answer.given.is_set():
+            self._late = True
+        return answer.value
+
+    def send(self, process: int, *letter: object) -> None:
+        self.tell("send", process, json.dumps(letter, separators=(",", ":")))
+
+    @asynccontextmanager
+    async def serving(self, process: int, receive: Callable[..., None]) -> AsyncIterator[None]:
+        """Keep connected, and call `receive` with the words of each letter to `process`."""
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._run, process, receive)
+            with anyio.move_on_after(PATIENCE):
+                await self._tried.wait()
+            yield
+            await self.ask("tail", "")  # Its answer follows all that is still queued.
+            tasks.cancel_scope.cancel()
+
+    async def _run(self, process: int, receive: Callable[..., None]) -> None:
+        while True:
+            link = connect(self._url)
+            try:
+                async with link.client, anyio.create_task_group() as tasks:
+                    with anyio.fail_after(_TIMEOUT):
+                        # A write, since a full or read-only Redis still answers reads.
+                        await link.run(_SCRIPT, 3, "send", process, '["wake"]')
+                    self._connected, self._late = True, False
+                    self._tried.set()
+                    tasks.start_soon(self._listen, link, process, receive)
+                    await self._write(link)
+            except Exception as error:
+                self._warn(link, error)
+            finally:
+                self._disconnect()
+            await anyio.sleep(RETRY_INTERVAL)
+
+    async def _write(self, link: Link) -> None:
+        queue = self._queue
+        while True:
+            if not queue:
+                self._queued = anyio.Event()
+                await self._queued.wait()
+            self._batch = [queue.popleft() for _ in range(min(len(queue), _MAX_BATCH))]
+            arguments = [word for words, _ in self._batch for word in (len(words), *words)]
+            with anyio.fail_after(_TIMEOUT):
+                values = await link.run(_SCRIPT, *arguments, repeatable=False)
+            for (_, answer), value in zip(self._batch, values, strict=True):
+                if answer is not None:
+                    answer.value = value
+                    answer.given.set()
+            self._batch, self._late = [], False
+
+    async def _listen(self, link: Link, process: int, receive: Callable[..., None]) -> None:
+        inbox = f"runtime:front:inbox:{process}"
+        after: bytes | str = "0"
+        while True:
+            with anyio.fail_after(_TIMEOUT):
+                found = await link.client.xread({inbox: after}, count=_MAX_BATCH, block=_BLOCK_MS)
+            entries = [entry for stream in (found or {}).values() for entry in stream]
+            if entries:
+                after = entries[-1].identifier
+                self.tell("read", process, *(entry.identifier for entry in entries))
+            else:
+                # After a flush, a clock that went back would give lower ids.
+                after = "0"
+                self._warned = False
+            for entry in entries:
+                receive(*json.loads(entry.field_values[b"letter"]))
+
+    def _disconnect(self) -> None:
+        self._connected = False
+        self._tried.set()
+        for _, answer in (*self._batch, *self._queue):
+            if answer is not None:
+                answer.given.set()
+        self._batch = []
+        self._queue.clear()
+
+    def _warn(self, link: Link, error: BaseException) -> None:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if not self._warned:
+            self._warned = True
+            logger.warning(
+                "%s Until it is back, rate limits count for each process, and readers on other "
+                "processes get whole messages.",
+                link.explain(error),
+            )
