@@ -48,6 +48,7 @@ def make_app(model, **options):
 @asynccontextmanager
 async def listening(app):
     listener, stop = socket.create_server(("127.0.0.1", 0)), anyio.Event()
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", lifespan="on"))
     async with anyio.create_task_group() as tasks:

@@ -1,10 +1,11 @@
+import itertools
 import logging
 
 import anyio
 import httpx
 import pytest
 
-from runtime import Limits, ModelError
+from runtime import Agent, Limits, ModelError
 from runtime.testing import ScriptedModel
 from tests.server.kit import CHAT, COMPLETIONS, GATEWAY, asking, connection, read_until, serving
 
@@ -25,8 +26,12 @@ STATUSES = {
 
 async def test_a_providers_error_gets_our_status_and_never_its_own_words(caplog):
     caplog.set_level(logging.INFO, "runtime.server")
-    model = ScriptedModel(lambda prompt: ModelError("RAW", kind=prompt.messages[-1].text))
-    async with serving(model) as server:
+    names = map(str, itertools.count())  # A new endpoint each time, since a 429 pauses one.
+
+    def fail(prompt):
+        return ModelError("RAW", kind=prompt.messages[-1].text)
+
+    async with serving(lambda key: Agent(ScriptedModel(fail, name=next(names)))) as server:
         for kind, status in STATUSES.items():
             for path, body in (
                 (GATEWAY, {"query": kind, "session_id": "chat"}),
