@@ -1,4 +1,4 @@
-"""`Storage` in Redis. A commit loads, decides, and saves each session that has not changed since."""
+"""`Storage` in Redis. A commit loads, decides, and saves each session that has not changed."""
 
 import json
 import logging
@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from importlib.resources import files
 from typing import Any
 
+import anyio
 from coredis.exceptions import RedisError
 
 from runtime.storage.base import (
@@ -31,7 +32,12 @@ from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Summ
 logger = logging.getLogger("runtime")
 
 VERSION = 1
-_MAX_RACES = 50
+# A slow process would lose every race to a quick one. So after this many it reserves the session,
+# briefly, in case it is then paused. Only the version makes a save safe.
+_FAIR_RACES = 3
+_RESERVATION_MS = 1000
+_RESERVED_PAUSE = 0.005
+_PATIENCE = 15.0
 # A script blocks Redis, so none reads more than this many sessions or turns.
 _PAGE = 1000
 
@@ -80,20 +86,29 @@ class RedisStorage(Storage):
     async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[Outcome]:
         outcomes: dict[int, Outcome] = {}
         todo = dict(enumerate(writes))
-        for _ in range(_MAX_RACES):
+        races, deadline = 0, anyio.current_time() + _PATIENCE
+        while races <= _FAIR_RACES or anyio.current_time() < deadline:
             batch = list(todo.values())
             ledgers, versions = await self._load(batch)
             outcomes.update(zip(todo, apply_all(ledgers, batch), strict=True))
+            races += 1
             arguments: list[Value] = []
             for key, ledger in ledgers.items():
                 commands = rows.commands(ledger, process)
-                if words := [word for each in commands for word in (len(each), *each)]:
+                words = [word for each in commands for word in (len(each), *each)]
+                # With nothing to save, there may still be a reservation to give up.
+                if words or races > _FAIR_RACES:
                     arguments += (to_path(key), versions.get(key, ""), len(words), *words)
-            paths = await self._run("save", *arguments) if arguments else ()
-            stale = {to_key(path.decode()) for path in paths}
-            todo = {index: write for index, write in todo.items() if write.key in stale}
+            reserve = _RESERVATION_MS if races >= _FAIR_RACES else 0
+            stale, reserved = (
+                await self._run("save", process, reserve, *arguments) if arguments else ((), ())
+            )
+            lost = {to_key(path.decode()) for path in (*stale, *reserved)}
+            todo = {index: write for index, write in todo.items() if write.key in lost}
             if not todo:
                 return [outcomes[index] for index in range(len(writes))]
+            if not stale:
+                await anyio.sleep(_RESERVED_PAUSE)
         raise StorageError(f"{self._link.name} has too many writers to one session. Try again.")
 
     async def _load(

@@ -29,24 +29,30 @@ end
 return found
 
 --- save
--- Arguments: for each session its path, the version loaded, a count of words, and commands, each
--- its length and then its words. Returns the paths that had changed, and were not saved.
-local stale, i = {}, 1
+-- Arguments: the process, and for how many ms to reserve a session that it loses, or 0. Then for
+-- each session its path, the version loaded, a count of words, and commands, each its length and
+-- then its words. Returns the paths that had changed, and those that another process has reserved.
+local stale, reserved, i = {}, {}, 3
 while i <= #ARGV do
-  local value = redis.call('HGET', P .. 'sessions', ARGV[i])
+  local value, reservation = redis.call('HGET', P .. 'sessions', ARGV[i]), P .. 'reserved:' .. ARGV[i]
+  local holder = redis.call('GET', reservation)
   local j, stop = i + 3, i + 3 + tonumber(ARGV[i + 2])
-  if (value and string.match(value, '^%S+') or '') ~= ARGV[i + 1] then
+  if holder and holder ~= ARGV[1] then
+    reserved[#reserved + 1] = ARGV[i]
+  elseif (value and string.match(value, '^%S+') or '') ~= ARGV[i + 1] then
     stale[#stale + 1] = ARGV[i]
+    if ARGV[2] ~= '0' then redis.call('SET', reservation, ARGV[1], 'PX', ARGV[2]) end
   else
     while j < stop do
       local length = tonumber(ARGV[j])
       redis.call(unpack(ARGV, j + 1, j + length))
       j = j + 1 + length
     end
+    if holder then redis.call('DEL', reservation) end
   end
   i = stop
 end
-return stale
+return {stale, reserved}
 
 --- session
 return redis.call('HGET', P .. 'sessions', ARGV[1])

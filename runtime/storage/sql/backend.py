@@ -43,16 +43,19 @@ class SqlStorage(Storage):
         self._database = database
         # Limiters of our own, so that the host's busy threads cannot hold up a commit.
         self._committer = anyio.CapacityLimiter(1)
-        # A commit that waits for a paused process's locks must not stop our heartbeat.
-        self._writer = anyio.CapacityLimiter(2) if database.concurrent_writers else self._committer
+        # A write that waits for a paused process's locks must not stop our heartbeat.
+        self._writer, self._beater = (
+            anyio.CapacityLimiter(1) if database.concurrent_writers else self._committer
+            for _ in range(2)
+        )
         self._readers = anyio.CapacityLimiter(READERS)
         # A native asyncio cancellation frees the limiter while its thread reads on. This does not.
         self._reading = threading.Semaphore(READERS)
         self._closed = False
 
     def _run(self, engine: Engine, commits: bool, work: Callable[[Connection], T]) -> T:
-        """Run `work` again if it surely had no effect: it lost a race, or its connection was stale."""
-        database, tries = self._database, 0
+        """Run `work` again if it surely had no effect: it lost a race, or its connection."""
+        database, tries, reconnected = self._database, 0, False
         while not self._closed:
             may_have_landed = False
             try:
@@ -68,7 +71,9 @@ class SqlStorage(Storage):
                 raise
             except Exception as error:
                 cause = error.orig if isinstance(error, StatementError) and error.orig else error
-                stale = isinstance(error, DBAPIError) and error.connection_invalidated and not tries
+                lost = isinstance(error, DBAPIError) and error.connection_invalidated
+                stale = lost and not reconnected
+                reconnected |= lost
                 tries += 1
                 if (
                     may_have_landed
@@ -131,13 +136,23 @@ class SqlStorage(Storage):
         await self._read(self._database.scrub)
 
     async def beat(self, process: int) -> float:
-        return await self._write(liveness.beat, process, self._database.clock)
+        work = partial(liveness.beat, process=process, clock=self._database.clock)
+        return await anyio.to_thread.run_sync(
+            self._run, self._database.writer, True, work, limiter=self._beater
+        )
 
     async def claims_of(self, process: int) -> list[tuple[SessionKey, Claim]]:
         return await self._read(liveness.claims_of, process)
 
     async def claims_of_silent(self, since: float) -> list[tuple[SessionKey, Claim]]:
-        return await self._write(liveness.claims_of_silent, since)
+        # Nearly always nobody is silent, and a read waits for no paused process's locks.
+        if await self._read(liveness.has_leftovers, since):
+            await self._write(liveness.forget_silent, since)
+        return await self._read(liveness.claims_of_forgotten)
+
+    @property
+    def wakes_waiters(self) -> bool:
+        return self._database.wakes_waiters
 
     async def wait_for_notice(self, process: int) -> None:
         await self._database.wait_for_notice(process)

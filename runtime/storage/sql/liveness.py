@@ -1,6 +1,6 @@
 """Heartbeats, and the notices that processes leave for each other."""
 
-from sqlalchemy import ColumnElement, Connection, bindparam, select
+from sqlalchemy import ColumnElement, Connection, bindparam, exists, or_, select
 
 from runtime.storage.encoding import to_key
 from runtime.storage.sql.schema import leases, notices, processes, sessions, turns
@@ -11,6 +11,13 @@ _CLAIMS = select(sessions.c.path, turns.c.process, turns.c.run).join_from(
     turns, sessions, turns.c.session_id == sessions.c.id
 )
 _NOTICES = select(notices.c.id, notices.c.path).where(notices.c.process == bindparam("process"))
+_LIVING = select(processes.c.id)
+_LEFTOVERS = {
+    processes: processes.c.beat_at < bindparam("since"),
+    notices: notices.c.process.not_in(_LIVING),
+    leases: leases.c.tick.is_(None) & leases.c.process.not_in(_LIVING),
+}
+_HAS_LEFTOVERS = select(or_(*(exists().where(each) for each in _LEFTOVERS.values())))
 
 
 def beat(connection: Connection, process: int, clock: ColumnElement[float]) -> float:
@@ -30,15 +37,18 @@ def claims_of(connection: Connection, process: int) -> list[tuple[SessionKey, Cl
     return _claims(connection, turns.c.process == process)
 
 
-def claims_of_silent(connection: Connection, since: float) -> list[tuple[SessionKey, Claim]]:
-    living = select(processes.c.id)
-    connection.execute(processes.delete().where(processes.c.beat_at < since))
-    connection.execute(notices.delete().where(notices.c.process.not_in(living)))
-    connection.execute(
-        leases.delete().where(leases.c.tick.is_(None), leases.c.process.not_in(living))
-    )
+def has_leftovers(connection: Connection, since: float) -> bool:
+    return bool(connection.scalar(_HAS_LEFTOVERS, {"since": since}))
+
+
+def forget_silent(connection: Connection, since: float) -> None:
+    for table, condition in _LEFTOVERS.items():
+        connection.execute(table.delete().where(condition), {"since": since})
+
+
+def claims_of_forgotten(connection: Connection) -> list[tuple[SessionKey, Claim]]:
     # Ids are never negative. Unlike IS NOT NULL, a range makes every planner use the index.
-    return _claims(connection, turns.c.process >= 0, turns.c.process.not_in(living))
+    return _claims(connection, turns.c.process >= 0, turns.c.process.not_in(_LIVING))
 
 
 def notices_for(connection: Connection, process: int) -> dict[int, str]:

@@ -22,6 +22,8 @@ from runtime.values.errors import InvalidInputError, StorageError
 _OPTIONS = {"unix_socket", "ssl_ca", "ssl_cert", "ssl_key", "charset"}
 _RACES = {ER.DUP_ENTRY, ER.LOCK_DEADLOCK}
 _OF_CONTENT = {ER.DUP_ENTRY, ER.DATA_TOO_LONG, ER.NET_PACKET_TOO_LARGE, ER.WARN_DATA_OUT_OF_RANGE}
+# A client can stop between requests, in the middle of one, or in the middle of an answer.
+_SILENCES = ("wait_timeout", "net_read_timeout", "net_write_timeout")
 _MIGRATION_LOCK = func.concat("runtime_", func.md5(func.database()))
 
 
@@ -48,7 +50,7 @@ class Mysql(Database):
         if "ssl_ca" in options:
             settings.update(ssl_verify_cert=True, ssl_verify_identity=True)
         # Only MariaDB can time out a transaction as such. Both can time out an idle connection.
-        idle = f", wait_timeout = {IDLE_TIMEOUT}" if writes else ""
+        idle = "".join(f", {name} = {IDLE_TIMEOUT}" for name in _SILENCES) if writes else ""
         return pymysql.connect(
             host=host,
             port=port or 3306,

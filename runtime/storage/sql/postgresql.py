@@ -1,6 +1,6 @@
 """PostgreSQL, through psycopg."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,7 +28,19 @@ _OF_CONTENT = ("22", "23", "54")
 _BACKSTOP = 1.0
 
 
+class _WholeQueries(psycopg.ClientCursor[Any]):
+    """Sends each request as one message, so that a client which stops is always seen as idle.
+
+    Partway through the extended protocol or a pipeline, the server counts the client as active:
+    no time-out runs, and its locks are held for as long as it is paused.
+    """
+
+    def executemany(self, query: Any, params_seq: Iterable[Any], **_: object) -> None:
+        self.execute(";".join(self.mogrify(query, each) for each in params_seq))
+
+
 class Postgresql(Database):
+    wakes_waiters = True
     clock = literal_column("extract(epoch FROM clock_timestamp())::float8", Double)
 
     def __init__(self, location: str) -> None:
@@ -54,8 +66,11 @@ class Postgresql(Database):
         }
         connection = psycopg.connect(**settings, autocommit=True)
         if writes:
+            connection.cursor_factory = _WholeQueries
             connection.execute(
                 f"SET idle_in_transaction_session_timeout = '{IDLE_TIMEOUT}s';"
+                # This one ends a client that stops while the server is sending to it.
+                f"SET tcp_user_timeout = '{IDLE_TIMEOUT}s';"
                 f"SET lock_timeout = '{LOCK_TIMEOUT}s'"
             )
         return connection
@@ -81,7 +96,9 @@ class Postgresql(Database):
     async def wait_for_notice(self, process: int) -> None:
         try:
             if self._listener is None:
-                await anyio.to_thread.run_sync(self._listen, process)
+                # Not on the default limiter, which the host's threads may have filled.
+                limiter = anyio.CapacityLimiter(1)
+                await anyio.to_thread.run_sync(self._listen, process, limiter=limiter)
                 return  # A notice may have come before we listened.
             link = self._listener.pgconn
             with anyio.move_on_after(_BACKSTOP):
