@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
+from typing import TYPE_CHECKING
 
 import anyio
 from anyio.from_thread import BlockingPortal
@@ -12,6 +13,7 @@ from runtime.actors.supervisor import open_shared_supervisor
 from runtime.agent.agent import Agent, AgentFactory
 from runtime.agent.caller import Switchboard
 from runtime.assembly.handle import Runtime
+from runtime.assembly.sharing import is_redis, make_front, sharing
 from runtime.jobs.leases import open_leases
 from runtime.jobs.retention import Retention
 from runtime.jobs.summarizer import Summaries
@@ -26,6 +28,9 @@ from runtime.values.hosting import Host, hosted
 from runtime.values.limits import Limits
 from runtime.values.records import now
 
+if TYPE_CHECKING:
+    from runtime.storage.redis.front import Front
+
 _RETIRE_TIMEOUT = 10.0
 
 
@@ -33,6 +38,7 @@ def open_runtime(
     agent: Agent | AgentFactory,
     *,
     storage: str,
+    redis: str | None = None,
     limits: Limits | None = None,
     retention: timedelta | None = None,
     fast: bool = True,
@@ -40,7 +46,8 @@ def open_runtime(
     """Open a runtime on the running event loop, for the length of an `async with`.
 
     `agent` is an `Agent`, or a function that is asked for one at each turn. `storage` is a URL.
-    With `retention`, sessions that have been idle for that long are deleted.
+    With `retention`, sessions that have been idle for that long are deleted. `redis` is the URL
+    of a Redis through which processes share live events, wake-ups, hot sessions and rate limits.
     `fast=False` leaves the extra `fast` unused.
 
     Leaving refuses new turns, gives open ones `limits.shutdown_grace` seconds, and ends the rest
@@ -52,12 +59,14 @@ def open_runtime(
         raise InvalidInputError(f"limits must be a Limits, not {type(limits).__name__}.")
     if retention is not None and not (isinstance(retention, timedelta) and retention > timedelta()):
         raise InvalidInputError("retention must be a positive timedelta.")
-    return hosted(partial(_serve, agent, storage, limits or Limits(), retention, fast))
+    front = make_front(storage, redis)
+    return hosted(partial(_serve, agent, storage, front, limits or Limits(), retention, fast))
 
 
 async def _serve(
     agent: Agent | AgentFactory,
     url: str | Storage,
+    front: "Front | None",
     limits: Limits,
     retention: timedelta | None,
     fast: bool,
@@ -72,6 +81,7 @@ async def _serve(
         _open_registry(
             agent, storage, limits, Switchboard(dispatcher, connections, limits.max_concurrency)
         ) as registry,
+        sharing(front, registry, tails=not is_redis(url)),
         open_leases(storage, registry.process) as leases,
         BlockingPortal() as portal,
         open_shared_supervisor(leases, lambda: now() / 1e6) as actors,

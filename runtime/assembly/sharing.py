@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from runtime.agent.caller import Switchboard
 from runtime.agent.shared_limits import SharedLimits
 from runtime.sessions.hot_tails import HotTails
 from runtime.sessions.registry import SessionRegistry
@@ -58,15 +57,15 @@ def _identify(storage: str) -> object:
 
 @asynccontextmanager
 async def sharing(
-    front: "Front | None", registry: SessionRegistry, board: Switchboard, tails: bool
+    front: "Front | None", registry: SessionRegistry, tails: bool
 ) -> AsyncIterator[None]:
     if front is None:
         yield
         return
     registry.relay = Relay(registry, front)
-    board.shared_limits = SharedLimits(front, registry.limits)
+    limits = registry._board.shared_limits = SharedLimits(front, registry.limits)
     async with registry.relay.serving(), anyio.create_task_group() as tasks:
-        tasks.start_soon(board.shared_limits.run)
+        tasks.start_soon(limits.run)
         if tails:
             registry.hot_tails = HotTails(front)
             tasks.start_soon(registry.hot_tails.run)

@@ -80,6 +80,7 @@ def _add_serve(serve: ArgumentParser) -> None:
     serve.add_argument("--port", help="default: 8000")
     _add_model(serve, required=False)
     serve.add_argument("--storage", metavar="URL", help="default: sqlite:///chats.db")
+    serve.add_argument("--redis", metavar="URL", help="to share live events and rate limits")
     serve.add_argument(
         "--key", action="append", metavar="KEY=TENANT:USER", help="a Bearer key; repeatable"
     )

@@ -38,6 +38,7 @@ class ChatApi:
         *,
         identity: Callable[..., Any],
         storage: str,
+        redis: str | None = None,
         limits: Limits | None = None,
         retention: timedelta | None = None,
         reveal: Collection[Private] = (),
@@ -51,7 +52,9 @@ class ChatApi:
             raise InvalidInputError("reveal must be a list of 'system', 'tools' and 'reasoning'.")
         if type(max_body_bytes) is not int or max_body_bytes < 1:
             raise InvalidInputError("max_body_bytes must be a whole number, 1 or more.")
-        opener = partial(open_runtime, agent, storage=storage, limits=limits, retention=retention)
+        opener = partial(
+            open_runtime, agent, storage=storage, redis=redis, limits=limits, retention=retention
+        )
         opener()  # Checks the arguments now. Nothing opens until it is entered.
         self._service = Service(
             agent=agent,

@@ -21,6 +21,7 @@ class Settings(BaseModel):
     base_url: str | None = Field(None, repr=False)
     model: str | None = None
     storage: str = Field("sqlite:///chats.db", repr=False)
+    redis: str | None = Field(None, repr=False)
     key: tuple[str, ...] = Field((), repr=False)
     operator_key: str | None = Field(None, repr=False)
     workers: int = Field(1, ge=1)

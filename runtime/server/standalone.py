@@ -44,6 +44,7 @@ def build_app(settings: Settings) -> FastAPI:
         agent,
         identity=keys.identify,
         storage=settings.storage,
+        redis=settings.redis,
         limits=Limits(shutdown_grace=settings.grace),
         reveal=("system", "tools", "reasoning"),  # Its agent has no prompt or tool to keep secret.
         # An echo samples nothing, and should not turn a stock client away.

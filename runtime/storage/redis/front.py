@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from importlib.resources import files
 from typing import Any
 
@@ -23,6 +24,10 @@ _MAX_BATCH = 500
 _MAX_QUEUE = 20_000
 
 _SCRIPT = (files(__package__) / "front.lua").read_text("utf-8")
+
+# coredis logs a traceback for each attempt to reach a hung server. A front warns once instead.
+_in_front = ContextVar("in_front", default=False)
+logging.getLogger("coredis").addFilter(lambda record: not _in_front.get())
 
 
 class _Answer:
@@ -87,6 +92,7 @@ class Front:
             tasks.cancel_scope.cancel()
 
     async def _run(self, process: int, receive: Callable[..., None]) -> None:
+        _in_front.set(True)
         while True:
             link = connect(self._url)
             try:
