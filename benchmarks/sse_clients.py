@@ -96,8 +96,9 @@ async def load(args, port, pid, stalled):
             return
         began = time.monotonic()
         text, times = await read(await follow(port, number, "go"))
-        if text.count(b"event: text") != args.chunks or b'"completed"' not in text:
-            raise AssertionError(f"Client {number} did not get its whole reply.")
+        pieces = re.findall(rb'data: {"text":"(x+)"', text)  # One, if the turn had already ended.
+        if sum(map(len, pieces)) != 4 * args.chunks or b'"completed"' not in text:
+            raise AssertionError(f"Client {number} got no whole reply: {text[-300:]!r}")
         paces.append((times[-1] - began) / ((args.chunks - 1) * args.chunk_delay))
         gaps.extend(after - before for before, after in pairwise(times))
 
@@ -143,10 +144,10 @@ def main():
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--runs", type=int, default=3)
     options.add_argument("--clients", type=int, default=1000)
-    options.add_argument("--chunks", type=int, default=24)
-    options.add_argument("--chunk-delay", type=float, default=0.5)
-    options.add_argument("--stalled-bytes", type=int, default=10_000, help="in each of its chunks")
-    options.add_argument("--ramp", type=float, default=5, help="seconds over which clients come")
+    options.add_argument("--chunks", type=int, default=16)
+    options.add_argument("--chunk-delay", type=float, default=1)
+    options.add_argument("--stalled-bytes", type=int, default=16_000, help="in each of its chunks")
+    options.add_argument("--ramp", type=float, default=8, help="seconds over which clients come")
     options.add_argument("--stalled", choices=["none", "tenth"], action="append")
     options.add_argument("--serve", help=argparse.SUPPRESS)
     args = options.parse_args()
