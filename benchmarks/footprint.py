@@ -6,7 +6,6 @@ import statistics
 import sys
 import time
 import tracemalloc
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import anyio
@@ -48,11 +47,11 @@ async def idle_session(folder, sessions=300, size=100):
 
 async def disk(folder, size):
     """The file's growth over the text, after 200 turns of two messages of `size` characters."""
-    path, sizes = Path(folder, f"disk-{size}.db"), []
+    path, sizes = anyio.Path(folder, f"disk-{size}.db"), []
     for turns in (0, 200):
         async with open_runtime(scripted(size), storage=f"sqlite:///{path}") as rt:
             await converse(rt, 0, turns, size)
-        sizes.append(sum(each.stat().st_size for each in Path(folder).glob(f"{path.name}*")))
+        sizes.append((await path.stat()).st_size)  # Closing folded the log into the file.
     return (sizes[1] - sizes[0]) / (400 * size)
 
 

@@ -61,6 +61,7 @@ class Entries:
         return entry
 
     def release(self, entry: SessionEntry) -> None:
+        entry.store.pack()
         self._idle[entry.key] = self.busy.pop(entry.key)
 
     def discard(self, key: SessionKey) -> None:

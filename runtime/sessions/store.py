@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 from runtime.memory.cleaning import shorten
 from runtime.storage.base import Storage
 from runtime.values.errors import WrongThreadError
+from runtime.values.messages import PromptMessage, Role, TurnStatus
 from runtime.values.records import NO_MARKS, Marks, PastTurn, SessionRecord
 
 _MAX_PAGE = 1000
@@ -70,25 +71,55 @@ def check_thread(owner: int) -> None:
         )
 
 
+_Packed = PastTurn | tuple[int, str, str]
+
+
+def _pack(turn: PastTurn) -> _Packed:
+    if turn.status is TurnStatus.COMPLETED and len(turn.messages) == 2 and not turn.refused:
+        asked, told = turn.messages
+        is_plain = not (told.tool_calls or told.reasoning or told.opaque)
+        if is_plain and asked.role is Role.USER and told.role is Role.ASSISTANT:
+            return turn.number, asked.text, told.text
+    return turn
+
+
+def _unpack(packed: _Packed) -> PastTurn:
+    if isinstance(packed, PastTurn):
+        return packed
+    number, asked, told = packed
+    messages = PromptMessage(Role.USER, asked), PromptMessage(Role.ASSISTANT, told)
+    return PastTurn(number, TurnStatus.COMPLETED, messages)
+
+
 class ConversationStore:
     """One session's tail. Only the registry changes it, and only after storage has committed."""
 
-    __slots__ = ("_tail", "_thread")
+    __slots__ = ("_packed", "_tail", "_thread")
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
         self._tail = _NOTHING
+        # The tail's turns, while the session is idle.
+        self._packed: tuple[_Packed, ...] = ()
 
     def snapshot(self) -> Tail:
+        if self._packed:
+            return self._tail._replace(turns=tuple(map(_unpack, self._packed)))
         return self._tail
+
+    def pack(self) -> None:
+        """Most sessions in memory are idle, and most turns are just two texts."""
+        if self._tail.turns:
+            self._packed = tuple(map(_pack, self._tail.turns))
+            self._tail = self._tail._replace(turns=())
 
     def replace(self, tail: Tail) -> None:
         check_thread(self._thread)
-        self._tail = tail
+        self._tail, self._packed = tail, ()
 
     def add(self, session: SessionRecord, turn: PastTurn) -> None:
         """Add a turn that just ended. After a gap it is left for the next load to read."""
-        tail = self._tail.valid_for(session)
+        tail = self.snapshot().valid_for(session)
         self.replace(tail.then(turn) if turn.number == tail.last + 1 else tail)
 
     def clear(self) -> None:
