@@ -1,0 +1,23 @@
+"""The floor: post the question alone, parse each data line, and store nothing."""
+
+import json
+from contextlib import asynccontextmanager
+
+import aiohttp
+
+
+@asynccontextmanager
+async def connect(args, _database):
+    async def ask(_session, question):
+        messages = [{"role": "user", "content": question}]
+        body = {"model": "scripted", "stream": True, "messages": messages}
+        pieces = []
+        async with client.post(f"{args.url}/chat/completions", json=body) as response:
+            async for line in response.content:
+                if line.startswith(b"data: {"):
+                    for choice in json.loads(line[6:])["choices"]:
+                        pieces.append(choice["delta"].get("content", ""))
+        return "".join(pieces)
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as client:
+        yield ask
