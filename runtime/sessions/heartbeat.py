@@ -79,6 +79,7 @@ class Heartbeat:
             logger.warning("Other processes will have to notice that this one closed: %s", error)
 
     async def _beat(self, streak: Streak) -> None:
+        judgement = None
         while True:
             await anyio.sleep(BEAT_INTERVAL)
             try:
@@ -86,8 +87,10 @@ class Heartbeat:
                 if not streak.extend(at):
                     # Others may have given us up, and thrown our notices away.
                     self.doubt()
-                if streak.may_judge:
-                    await self._interrupt(await self._storage.claims_of_silent(at - SILENCE))
+                # Not awaited: a commit can wait long for a lock, and we must not fall silent.
+                if streak.may_judge and (judgement is None or judgement.is_settled):
+                    for write in _interruptions(await self._storage.claims_of_silent(at - SILENCE)):
+                        judgement = self._registry.submit(write)
                 if self._beats_of_doubt:
                     self._beats_of_doubt -= 1
                     # A late commit of our own leaves us no notice, so look at every session.
@@ -123,10 +126,8 @@ class Heartbeat:
 
     async def _interrupt_own_orphans(self) -> None:
         claims = await self._storage.claims_of(self._registry.process)
-        await self._interrupt(each for each in claims if each[1] not in self._registry.runs)
-
-    async def _interrupt(self, claims: Iterable[tuple[SessionKey, Claim]]) -> None:
-        await self._registry.submit_all(_interruptions(claims))
+        orphans = (each for each in claims if each[1] not in self._registry.runs)
+        await self._registry.submit_all(_interruptions(orphans))
 
 
 def _interruptions(claims: Iterable[tuple[SessionKey, Claim]]) -> list[End]:

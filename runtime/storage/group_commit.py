@@ -34,6 +34,10 @@ class Receipt(Generic[T]):
         self.write = write
         self._done = anyio.Event()
 
+    @property
+    def is_settled(self) -> bool:
+        return self._done.is_set()
+
     def settle(self, outcome: Outcome) -> None:
         if not self._done.is_set():
             self.outcome = outcome

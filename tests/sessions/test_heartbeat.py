@@ -153,3 +153,16 @@ async def test_an_idle_runtime_wakes_only_to_beat(autojump_clock):
         await anyio.sleep(60)
         trio.lowlevel.remove_instrument(steps)
     assert 30 <= steps.count <= 30 * 4
+
+
+async def test_a_process_keeps_beating_while_its_commit_is_blocked(autojump_clock):
+    storage = FlakyStorage()
+    async with runtime(storage, [[anyio.Event()]]) as dead, runtime(storage, [[60, "a"]]) as live:
+        silence(storage, dead)
+        await session(dead, "abandoned").start("q")
+        await session(live).start("q")
+        storage.hold = anyio.Event()
+        await anyio.sleep(40)
+        last_beat = storage._beats[live._registry.process]
+        storage.hold.set()
+        assert anyio.current_time() - last_beat <= 2
