@@ -12,10 +12,10 @@ from runtime.agent.tool import Tool, ToolError
 from runtime.assembly.handle import Runtime, Statistics
 from runtime.assembly.opening import open_runtime
 from runtime.memory.budget import TokenBudget
+from runtime.memory.kinds import RollingSummary, SlidingWindow
 from runtime.memory.preview import Preview, Verdict
 from runtime.memory.recall import Recall
 from runtime.memory.rows import build_prompt
-from runtime.memory.window import RollingSummary, SlidingWindow
 from runtime.models.anthropic_messages import AnthropicMessages
 from runtime.models.openai_chat import OpenAIChat
 from runtime.pool.errors import TaskCancelledError, TaskError

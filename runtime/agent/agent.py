@@ -8,8 +8,8 @@ from typing import Any
 from runtime.agent.tool import Tool
 from runtime.memory.budget import TokenBudget
 from runtime.memory.composer import Frame
+from runtime.memory.kinds import Memory, RollingSummary, check_memory
 from runtime.memory.recall import Recall
-from runtime.memory.window import Memory, RollingSummary, check_memory
 from runtime.values.errors import InvalidInputError
 from runtime.values.fallback import Fallback, check_model
 from runtime.values.keys import SessionKey

@@ -3,8 +3,9 @@
 from runtime.agent.caller import Caller
 from runtime.memory.budget import Meter, estimate_tokens
 from runtime.memory.cleaning import CleanTurn, clean_backwards
+from runtime.memory.kinds import RollingSummary
 from runtime.memory.pieces import Piece, split, summary_prompt
-from runtime.memory.window import RollingSummary
+from runtime.memory.window import reach_of, select
 from runtime.sessions.log import TurnLog
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.store import Tail, extend_tail
@@ -24,9 +25,9 @@ _SMALLEST_PIECE = 500
 async def due_cut(registry: SessionRegistry, session: SessionRecord, memory: RollingSummary) -> int:
     """The cut that the session's next turn would make, or else its stored one."""
     known = Tail(session.id)
-    tail, _ = await extend_tail(registry.storage, known, session.last_turn, memory.reach)
+    tail, _ = await extend_tail(registry.storage, known, session.last_turn, reach_of(memory))
     turns = list(clean_backwards(tail.turns))[::-1]
-    cut = memory.select(turns, Marks(session.cut), Meter(estimate_tokens), None).cut
+    cut = select(memory, turns, Marks(session.cut), Meter(estimate_tokens), None).cut
     # An open turn can still change, and so can the last.
     return min(cut, session.head - 1)
 

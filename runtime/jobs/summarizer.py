@@ -17,7 +17,7 @@ from runtime.actors.supervisor import Supervisor
 from runtime.agent.agent import Agent, AgentFactory, has_summary_model
 from runtime.jobs.leases import Leases
 from runtime.jobs.summarize import due_cut, summarize
-from runtime.memory.window import RollingSummary
+from runtime.memory.kinds import RollingSummary
 from runtime.sessions.registry import SessionRegistry
 from runtime.storage.base import Scan
 from runtime.values.cancellation import contain_cancellation

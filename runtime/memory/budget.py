@@ -43,10 +43,11 @@ class TokenBudget:
         if not callable(self.count) or not isinstance(self.count("a"), int):
             raise InvalidInputError("count must be a function from a text to its number of tokens.")
 
-    def for_prompt(self, model_cap: int | None) -> int:
-        if self.reply_tokens is not None:
-            return self.max_tokens - self.reply_tokens
-        return self.max_tokens - (model_cap or min(self.max_tokens // 4, 4096))
+
+def prompt_tokens(budget: TokenBudget, model_cap: int | None) -> int:
+    if budget.reply_tokens is not None:
+        return budget.max_tokens - budget.reply_tokens
+    return budget.max_tokens - (model_cap or min(budget.max_tokens // 4, 4096))
 
 
 class Meter:

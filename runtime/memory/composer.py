@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from runtime.memory.budget import Meter, TokenBudget, estimate_tokens
+from runtime.memory.budget import Meter, TokenBudget, estimate_tokens, prompt_tokens
 from runtime.memory.cleaning import CleanTurn, clean_backwards, well_formed
 from runtime.memory.digest import Notes
+from runtime.memory.kinds import Memory
 from runtime.memory.prompt import arrange
 from runtime.memory.recall import Found, choose, quote
-from runtime.memory.window import Memory, newest_within
+from runtime.memory.window import make_notes, newest_within, room_for_notes, select
 from runtime.values.errors import ErrorKind, ModelError
 from runtime.values.messages import PromptMessage
 from runtime.values.model import Prompt, ToolSpec
@@ -48,14 +49,14 @@ class Composer:
         lasting = None
         if frame.budget is not None:
             heading = self._meter.heading(frame.system, frame.tools)
-            self._room = frame.budget.for_prompt(frame.reply_cap) - heading
+            self._room = prompt_tokens(frame.budget, frame.reply_cap) - heading
             # A cut is stored, so what is only this turn's must not bring one about.
             lasting = self._room + heading - self._meter.heading(frame.system[:1], frame.tools)
         self._shrinks = 0
         self._offered: tuple[Sequence[Found], int] | None = None
         self.recalled: Sequence[Found] = ()
         self.turns = list(clean_backwards(past, refused))[::-1]
-        self.window = frame.memory.select(self.turns, marks, self._meter, lasting)
+        self.window = select(frame.memory, self.turns, marks, self._meter, lasting)
         self.start = self.window.start
         self.notes = self._notes(None if self._room is None else self._share(self._room))
 
@@ -106,7 +107,7 @@ class Composer:
         return sum(map(self._tokens, self.turns[self.start :])) + added
 
     def _share(self, room: int) -> int:
-        return int(room * self._frame.memory.notes_share)
+        return room_for_notes(self._frame.memory, room)
 
     def _squeeze(self, room: int) -> None:
         self.recalled = ()
@@ -117,7 +118,7 @@ class Composer:
     def _notes(self, room: int | None) -> Notes:
         older, chars = self.turns[: self.start], sys.maxsize
         while True:
-            notes = self._frame.memory.notes(older, self.window.summary, chars)
+            notes = make_notes(self._frame.memory, older, self.window.summary, chars)
             if room is None or not notes.text or (tokens := self._meter.text(notes.text)) <= room:
                 return notes
             chars = int(min(chars, len(notes.text)) * 0.9 * max(room, 0) / max(tokens, 1))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from runtime.memory.cleaning import CleanTurn
 from runtime.memory.digest import describe, one_line
-from runtime.memory.window import RollingSummary
+from runtime.memory.kinds import RollingSummary
 from runtime.values.messages import PromptMessage, Role
 from runtime.values.model import Prompt
 

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from runtime.memory.cleaning import CleanTurn, is_blank
 from runtime.memory.composer import Composer, Frame
-from runtime.values.messages import PromptMessage, Role, TurnStatus
+from runtime.values.messages import PromptMessage, Role, TurnStatus, is_placeholder
 from runtime.values.records import Marks, PastTurn
 
 
@@ -74,7 +74,7 @@ def is_unanswered(turn: PastTurn, question: PromptMessage) -> bool:
     return (
         turn.status is TurnStatus.COMPLETED
         and turn.messages[:1] == (question,)
-        and all(message.is_placeholder for message in turn.messages[1:])
+        and all(is_placeholder(message) for message in turn.messages[1:])
     )
 
 

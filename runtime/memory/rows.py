@@ -9,8 +9,8 @@ from typing import Any
 from runtime.memory.budget import TokenBudget
 from runtime.memory.cleaning import is_blank
 from runtime.memory.composer import Frame
+from runtime.memory.kinds import Memory, RollingSummary, check_memory
 from runtime.memory.preview import Preview, Reason, Verdict, composer_for, explain
-from runtime.memory.window import Memory, RollingSummary, check_memory
 from runtime.values.choices import check_choice
 from runtime.values.errors import InvalidInputError
 from runtime.values.keys import SessionKey

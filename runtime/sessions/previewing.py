@@ -3,6 +3,7 @@
 from runtime.agent.agent import frame_of
 from runtime.memory.cleaning import shorten
 from runtime.memory.preview import Preview, Reason, Verdict, composer_for, explain
+from runtime.memory.window import reach_of
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.request import TurnRequest
 from runtime.values.keys import SessionKey
@@ -18,7 +19,7 @@ async def preview(registry: SessionRegistry, key: SessionKey, request: TurnReque
     if session is not None:
         marks = await storage.marks(session.id)
         # One more, since the last message may be the question itself.
-        reach = span = agent.memory.reach + 1
+        reach = span = reach_of(agent.memory) + 1
         while True:
             first = max(session.last_turn - span + 1, 1)
             stored = await storage.turns(session.id, first, session.last_turn)

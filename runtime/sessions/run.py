@@ -9,6 +9,7 @@ import anyio
 from runtime.agent.agent import frame_of
 from runtime.agent.loop import answer
 from runtime.memory.composer import Composer
+from runtime.memory.window import reach_of
 from runtime.sessions import endings
 from runtime.sessions.deadlock import held_up
 from runtime.sessions.entries import SessionEntry
@@ -119,7 +120,7 @@ class TurnRun:
         journal = TurnJournal(registry, self)
         if self.record.size > 1:
             await journal.resume()
-        tail = await registry.load(self, agent.memory.reach)
+        tail = await registry.load(self, reach_of(agent.memory))
         self.journal = journal
 
         frame = frame_of(agent, request.instructions)

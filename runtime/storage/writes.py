@@ -8,7 +8,7 @@ from runtime.storage.base import Write
 from runtime.storage.ledger import Ledger
 from runtime.values.errors import NotFoundError
 from runtime.values.message_lists import NewMessage
-from runtime.values.messages import NO_USAGE, PromptMessage, Role, TurnStatus, Usage
+from runtime.values.messages import NO_USAGE, PromptMessage, Role, TurnStatus, Usage, is_placeholder
 from runtime.values.records import Claim, Failure, TurnRecord
 
 
@@ -37,7 +37,7 @@ class Append(Write[None]):
                 number += 1
                 asked = fingerprint(content) if index == last_question else None
                 turn = TurnRecord(number, TurnStatus.COMPLETED, fingerprint=asked)
-            elif turn.fingerprint and not content.is_placeholder:
+            elif turn.fingerprint and not is_placeholder(content):
                 turn = turn._replace(fingerprint=None)
             turn = ledger.add(
                 turn, content, self.at if created_at is None else created_at, metadata

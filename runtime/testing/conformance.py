@@ -16,8 +16,8 @@ import pytest
 from runtime.agent.agent import Agent
 from runtime.assembly.handle import Runtime
 from runtime.assembly.opening import open_runtime
+from runtime.memory.kinds import RollingSummary, SlidingWindow
 from runtime.memory.recall import Recall
-from runtime.memory.window import RollingSummary, SlidingWindow
 from runtime.sessions.session import Session
 from runtime.storage.accept import Accept, OnBusy
 from runtime.storage.base import Scan

@@ -73,10 +73,10 @@ class PromptMessage:
     reasoning: str = ""
     opaque: Mapping[str, Any] | None = None
 
-    @property
-    def is_placeholder(self) -> bool:
-        """Whether it is the blank reply that a front end saves before the real one."""
-        return self.role is Role.ASSISTANT and not self.tool_calls and not self.text.strip()
+
+def is_placeholder(message: PromptMessage) -> bool:
+    """Whether it is the blank reply that a front end saves before the real one."""
+    return message.role is Role.ASSISTANT and not message.tool_calls and not message.text.strip()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
