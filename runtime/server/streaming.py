@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import anyio
 from anyio.lowlevel import checkpoint
-from sse_starlette.sse import EventSourceResponse, SendTimeoutError
+from sse_starlette.sse import EventSourceResponse
 from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
@@ -63,15 +63,16 @@ async def _sharing(pieces: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:
                 await checkpoint()
 
 
+async def _send_in_time(send: Send, message: Message) -> None:
+    with anyio.fail_after(STALL_TIMEOUT):
+        await send(message)
+
+
 class EventStream(EventSourceResponse):
     def __init__(self, frames: AsyncGenerator[bytes], grace: float) -> None:
         self._is_whole = False
         super().__init__(
-            self._to_the_end(frames),
-            sep="\n",
-            ping=KEEP_ALIVE,
-            send_timeout=STALL_TIMEOUT,
-            shutdown_grace_period=grace,
+            self._to_the_end(frames), sep="\n", ping=KEEP_ALIVE, shutdown_grace_period=grace
         )
 
     async def _to_the_end(self, frames: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:
@@ -85,10 +86,13 @@ class EventStream(EventSourceResponse):
             # The base ends a stream cleanly at shutdown, and OpenAI's clients would take half a
             # reply for the whole. With no last message, the server drops the connection.
             if self._is_whole or message.get("more_body", True):
-                await send(message)
+                # Not the base's `send_timeout`, which leaves out the first message and the last.
+                await _send_in_time(send, message)
 
-        with suppress(SendTimeoutError):
+        try:
             await super().__call__(scope, receive, send_unless_cut)
+        except* TimeoutError:
+            pass  # A group, if a keep-alive and an event ran out of time together.
 
 
 class TextStream(StreamingResponse):
@@ -104,10 +108,7 @@ class TextStream(StreamingResponse):
         super().__init__(self._pieces, headers=headers, media_type="text/plain")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_in_time(message: Message) -> None:
-            with anyio.fail_after(STALL_TIMEOUT):
-                await send(message)
-
+        send_in_time = partial(_send_in_time, send)
         async with aclosing(self._pieces):
             with suppress(ClientDisconnect, OSError):
                 await while_connected(receive, partial(self.stream_response, send_in_time))
