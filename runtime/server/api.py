@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 from fastapi import APIRouter, Depends, HTTPException
 
 from runtime import Agent, InvalidInputError, Limits, Runtime, SessionKey, open_runtime
-from runtime.server import gateway, openai, sessions, turns
+from runtime.server import gateway, openai, search, sessions, turns
 from runtime.server.caller import admission
 from runtime.server.errors import ErrorBody
 from runtime.server.observing import Observer
@@ -70,7 +70,7 @@ class ChatApi:
             dependencies=[Depends(admission(self._service, identity))],
             responses=_ERRORS,
         )
-        for module in (sessions, turns, gateway, openai):
+        for module in (sessions, search, turns, gateway, openai):
             module.add_routes(self.router)
         self.probes = APIRouter(route_class=route)
         self.probes.get("/health", name="health")(_health)

@@ -13,7 +13,7 @@ import uvicorn
 from fastapi import FastAPI, Request
 from playwright.async_api import async_playwright, expect
 
-from runtime import Agent, Limits, ModelError, SlidingWindow
+from runtime import Agent, Limits, ModelError, Recall, SlidingWindow
 from runtime.server import ChatApi, Metrics, console_router, operator_router
 from runtime.server.keys import Keys
 from runtime.testing import ScriptedModel, Thought, ToolCall
@@ -236,6 +236,51 @@ async def test_a_phone_pages_history_and_sees_why_messages_are_left_out(browser)
         await expect(kept).to_have_text(["Word for word", "Word for word", "The question"])
         await expect(page.locator(".out .badge").last).to_have_text("Outside the window · gate 5")
         assert await page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+async def test_a_search_shows_text_and_a_click_goes_to_the_message(browser):
+    async with opened(browser, Agent(ScriptedModel("Noted."))) as (page, rt):
+        texts = [f"{role} {n}" for n in range(230) for role in ("user", "assistant")]
+        texts[7] = f"assistant locker {MARKUP}"
+        old = rt.scope(*ANN).session("old")
+        await old.append([{"role": text.split()[0], "content": text} for text in texts])
+        query, found = page.get_by_role("searchbox"), page.locator(".found")
+        await query.fill("lockers")
+        await expect(page.locator(".hit span")).to_have_text([texts[7]])
+        assert await page.locator("#hits img, #hits script, #hits b").count() == 0
+        await page.locator(".hit").dblclick()
+        await expect(found).to_have_text(texts[7])
+        await expect(found).to_be_in_viewport()
+        await shows(page, *texts[4:])
+
+        await old.send("From another client")
+        await query.fill("another")
+        await page.locator(".hit", has_text="another").click()
+        await expect(found).to_have_text("From another client")
+        await expect(found).to_be_in_viewport()
+
+        await button(page, "Delete").click()
+        await button(page.get_by_role("dialog"), "Delete").click()
+        await expect(page.get_by_text("No message matches.")).to_be_visible()
+        await query.fill("")
+        await expect(page.get_by_text("No conversations yet.")).to_be_visible()
+
+
+async def test_the_inspector_explains_recall_and_shows_a_reason_it_does_not_know(browser):
+    async def rename_reason(route):
+        body = await (await route.fetch()).text()
+        await route.fulfill(body=body.replace('"question"', '"brand_new"'))
+
+    agent = Agent(ScriptedModel(lambda _: "Noted."), memory=SlidingWindow(1), recall=Recall())
+    async with opened(browser, agent) as (page, _):
+        await page.route("**/preview", rename_reason)
+        await say(page, "My locker is 4417")
+        await shows(page, "My locker is 4417", "Noted.")
+        await box(page).fill("Which locker?")
+        await button(page, "Inspect the prompt").click()
+        await expect(page.locator(".in .badge")).to_have_text(
+            ["Recalled: its words match", "Next to a recalled message", "brand new"]
+        )
 
 
 async def test_enter_does_not_send_during_composition_or_with_shift(browser):

@@ -26,7 +26,10 @@ def requests_of(document, name):
                 body = dict(BODIES[content["application/json"]["schema"]["$ref"].split("/")[-1]])
                 if "session_id" in body:
                     body["session_id"] = name
-            if path not in ("/health", "/ready"):
+            if path.endswith("/search"):
+                found.append((method, f"{path}?q=secret", None))
+                found.append((method, f"{path}?q=secret&conversation={name}", None))
+            elif path not in ("/health", "/ready"):
                 found.append((method, path.format(conversation=name, number=1), body))
     return sorted(found, key=lambda each: each[1].endswith(("turns", "stream", "completions")))
 
@@ -40,7 +43,7 @@ async def test_no_route_reads_or_changes_anything_without_the_owners_key():
         scope = server.chat.runtime.scope("acme", "ann")
         before = await mine.history(), await scope.sessions()
         document = (await server.http.get("/openapi.json")).json()
-        assert len(requests_of(document, "mine")) == 13
+        assert len(requests_of(document, "mine")) == 15  # Search is there twice.
         del server.http.headers["Authorization"]
 
         async def ask(headers, name, method, path, body):
@@ -87,6 +90,26 @@ async def test_any_name_works_on_every_route():
             assert refused.status_code == 400
         await server.session("a").send("Hi")
         assert (await server.http.delete("/api/v1/sessions/a%0A")).status_code == 400
+
+
+async def test_search_finds_the_callers_messages_in_one_session_or_all():
+    async with serving(ScriptedModel(lambda prompt: "Noted.")) as server:
+
+        async def search(**params):
+            return await server.http.get("/api/v1/search", params=params)
+
+        await server.session("chat").send("My locker is 4417")
+        await server.session("订单/1").send("Two lockers, 储物柜")
+        assert len((await search(q="locker")).json()["hits"]) == 2
+        assert len((await search(q="locker", limit=1)).json()["hits"]) == 1
+        (hit,) = (await search(q='"locker* (', conversation="chat")).json()["hits"]
+        stored = (await server.http.get(f"{CHAT}/messages")).json()["messages"][0]
+        assert all(hit[name] == stored[name] for name in ("id", "turn", "role", "text"))
+        assert (await search(q="储物")).json()["hits"][0]["conversation"] == "订单/1"
+        await server.http.delete(CHAT)
+        assert (await search(q="4417")).json() == {"hits": []}
+        for wrong in ({"q": ""}, {"q": "a" * 1001}, {"limit": 201}, {"conversation": ""}):
+            assert (await search(**{"q": "locker", **wrong})).status_code == 400
 
 
 async def test_pages_cover_everything_once():

@@ -53,6 +53,7 @@ const at = (conversation) => `sessions/${encodeURIComponent(conversation)}`;
 export const statistics = () => json("GET", "operator/statistics");
 export const sessions = async (limit, offset) =>
   (await json("GET", `sessions?limit=${limit}&offset=${offset}`)).sessions;
+export const search = (q, limit) => json("GET", `search?${new URLSearchParams({ q, limit })}`);
 export const rename = (conversation, title) =>
   request("PATCH", at(conversation), { body: { title } });
 export const remove = (conversation) => request("DELETE", at(conversation));

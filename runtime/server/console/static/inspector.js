@@ -11,6 +11,9 @@ const REASONS = {
   verbatim: "Word for word",
   digest: "Quoted in the digest",
   summary: "In the summary",
+  recalled: "Recalled: its words match",
+  similar: "Recalled: its meaning is close",
+  neighbour: "Next to a recalled message",
   empty: "Blank",
   error: "Its turn failed",
   unfinished: "Its turn did not finish",
@@ -23,7 +26,7 @@ const REASONS = {
 };
 
 function verdictRow({ role, text, reason, gate }) {
-  const label = (REASONS[reason] ?? reason) + (gate ? ` · gate ${gate}` : "");
+  const label = (REASONS[reason] ?? reason.replaceAll("_", " ")) + (gate ? ` · gate ${gate}` : "");
   // An assistant's message with no text is kept only for its calls.
   const shown = text === "" && role === "assistant" && !gate ? "(calls a tool)" : revealed(text);
   return html(
@@ -31,7 +34,7 @@ function verdictRow({ role, text, reason, gate }) {
     { class: gate ? "out" : "in", title: shown.slice(0, TOOLTIP_CHARACTERS) },
     html("b", {}, role),
     html("p", { dir: "auto" }, shown),
-    html("span", { class: `badge ${reason}` }, label),
+    html("span", { class: "badge", "data-reason": reason }, label),
   );
 }
 

@@ -3,6 +3,7 @@
 import * as api from "./api.js";
 import { byId, icon } from "./dom.js";
 import { watch } from "./operator.js";
+import { startSearch } from "./search.js";
 import { Sidebar } from "./sidebar.js";
 import { Workspace } from "./workspace.js";
 
@@ -21,13 +22,14 @@ function showMenu(open) {
 
 function startChat() {
   const workspace = new Workspace({
-    onChange: () => sidebar.refresh(),
+    onChange: () => sidebar.refresh().then(searchAgain),
     onLayout: () => {
       showMenu(false);
       sidebar.draw();
     },
   });
   const sidebar = new Sidebar(workspace);
+  const searchAgain = startSearch(workspace, (conversation) => sidebar.nameOf(conversation));
   workspace.restore();
   sidebar.refresh();
   addEventListener("hashchange", () => workspace.restore());

@@ -7,6 +7,7 @@ import { Inspector } from "./inspector.js";
 import { TurnView } from "./turn.js";
 
 const PAGE_TURNS = 20;
+const MAX_PAGE_TURNS = 200;
 const TITLE_CHARACTERS = 60;
 const NEAR_END = 16;
 
@@ -21,6 +22,7 @@ export class Pane {
   #views = [];
   #title = null;
   #pinned = true;
+  #paging;
   #closed = new AbortController();
 
   constructor(conversation, { onChange, onClose, onFocus }) {
@@ -30,7 +32,7 @@ export class Pane {
     this.heading = html("h2", { dir: "auto" });
     this.older = html(
       "button",
-      { class: "quiet older", hidden: true, click: () => this.#loadOlder() },
+      { class: "quiet older", hidden: true, click: () => this.#page(() => this.#loadOlder()) },
       "Show older messages",
     );
     this.turns = html("div", { role: "log" });
@@ -84,7 +86,7 @@ export class Pane {
       ),
     );
     this.#draw();
-    this.#load();
+    this.#paging = this.#load();
   }
 
   set title(title) {
@@ -94,6 +96,27 @@ export class Pane {
 
   focus() {
     this.composer.input.focus();
+  }
+
+  // Scrolls to a search's hit, and marks it.
+  goTo(hit) {
+    this.#page(async () => {
+      const isNewer = hit.turn > (this.#views.at(-1)?.number ?? 0);
+      if (isNewer && !this.#views.some((each) => each.open)) await this.#load();
+      for (let gap; !this.#closed.signal.aborted && (gap = this.#views[0]?.number - hit.turn) > 0;)
+        if (!(await this.#loadOlder(Math.min(gap + 1, MAX_PAGE_TURNS)))) return;
+      const found = this.#views.find((each) => each.number === hit.turn)?.find(hit);
+      if (!found) return void (this.notice.textContent ||= "That message was not found.");
+      this.turns.querySelector(".found")?.classList.remove("found");
+      found.classList.add("found");
+      this.#pinned = false;
+      found.scrollIntoView({ block: "center" });
+    });
+  }
+
+  // One at a time, so that no page is added twice.
+  #page(work) {
+    this.#paging = this.#paging.then(work);
   }
 
   // The turn goes on at the server.
@@ -148,15 +171,15 @@ export class Pane {
     } catch (error) {
       return this.#fail(error);
     }
-    await this.#followOpenTurns();
+    this.#followOpenTurns();
   }
 
-  async #loadOlder() {
+  // Returns whether there were any.
+  async #loadOlder(turns = PAGE_TURNS) {
     this.older.disabled = true;
+    let views = [];
     try {
-      const views = toViews(
-        await api.messages(this.conversation, PAGE_TURNS, this.#views[0].number),
-      );
+      views = toViews(await api.messages(this.conversation, turns, this.#views[0].number));
       const fromEnd = this.scroller.scrollHeight - this.scroller.scrollTop;
       this.#views.unshift(...views);
       this.turns.prepend(...views.map((view) => view.element));
@@ -166,6 +189,7 @@ export class Pane {
       this.notice.textContent = error.message;
     }
     this.older.disabled = false;
+    return views.length > 0;
   }
 
   async #send(text, requestId) {

@@ -48,6 +48,10 @@ export class Sidebar {
     this.draw();
   }
 
+  nameOf(conversation) {
+    return this.#sessions.get(conversation)?.title ?? conversation;
+  }
+
   draw() {
     for (const pane of this.workspace.panes) {
       const title = this.#sessions.get(pane.conversation)?.title;

@@ -35,6 +35,12 @@ export class TurnView {
     return this.element.ariaBusy === "true";
   }
 
+  // By its text, since a message that came as events has no id.
+  find({ role, text }) {
+    const said = [...this.element.querySelectorAll(`.message.${role}`)];
+    return said.find((each) => each.textContent.includes(text)) ?? said[0] ?? this.element;
+  }
+
   #add(node) {
     this.element.append(node);
     return node;

@@ -44,6 +44,7 @@ export class Workspace {
       }
     }
     this.#settle(pane);
+    return pane;
   }
 
   #close(pane) {
