@@ -40,7 +40,7 @@ def run(args: Namespace) -> int:
         made = {"key": (f"{key}=local:me",), "operator_key": settings.operator_key or key}
         settings = settings.model_copy(update=made)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    print(f"Serving on http://{host}:{settings.port}", flush=True)
+    print(f"Serving on http://{host}:{settings.port} (open it for the console)", flush=True)
 
     os.environ[HANDOVER] = settings.model_dump_json()
     # uvicorn raises the signal again once it has stopped, but a drain is a success.

@@ -20,6 +20,9 @@ class Settings(BaseModel):
     port: int = Field(8000, ge=0, le=65535)
     base_url: str | None = Field(None, repr=False)
     model: str | None = None
+    system: str | None = Field(None, repr=False)
+    recall: bool = False
+    summaries: bool = False
     storage: str = Field("sqlite:///chats.db", repr=False)
     redis: str | None = Field(None, repr=False)
     key: tuple[str, ...] = Field((), repr=False)
@@ -52,6 +55,8 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> S
         raise InvalidInputError("Workers cannot share memory://. Use a database, or one worker.")
     if settings.base_url is not None and settings.model is None:
         raise InvalidInputError("--base-url needs --model, the name of a model on that server.")
+    if settings.summaries and settings.model is None:
+        raise InvalidInputError("Summaries need --model, the model that writes them.")
     return settings
 
 

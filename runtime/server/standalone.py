@@ -1,21 +1,22 @@
 """The app that `session-runtime serve` runs."""
 
 import asyncio
+import logging
 import os
 import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, get_args
 
 import anyio
 from anyio.abc import TaskStatus
 from fastapi import Depends, FastAPI
 from fastapi.responses import RedirectResponse
 
-from runtime import Agent, Limits, OpenAIChat
-from runtime.server.api import ChatApi
+from runtime import Agent, Limits, OpenAIChat, Recall, RollingSummary
+from runtime.server.api import ChatApi, Private
 from runtime.server.console import console_router
 from runtime.server.keys import Keys
 from runtime.server.metrics import Metrics
@@ -30,23 +31,44 @@ HANDOVER = "_SESSION_RUNTIME_SETTINGS"
 
 
 def worker_app() -> FastAPI:
+    logging.getLogger("uvicorn.access").addFilter(_without_query)
     return build_app(Settings.model_validate_json(os.environ[HANDOVER]))
+
+
+def _without_query(record: logging.LogRecord) -> bool:
+    """Keep what users search for out of the access log."""
+    if isinstance(record.args, tuple):
+        record.args = tuple(
+            each.partition("?")[0] if isinstance(each, str) else each for each in record.args
+        )
+    return True
+
+
+def _agent(settings: Settings) -> Agent:
+    model = (
+        ScriptedModel(chunk_delay=0.03, record=False)
+        if settings.model is None
+        else OpenAIChat(settings.model, base_url=settings.base_url)
+    )
+    return Agent(
+        model,
+        system=settings.system or None,
+        memory=RollingSummary(model=model if settings.summaries else None),
+        recall=Recall() if settings.recall else None,
+    )
 
 
 def build_app(settings: Settings) -> FastAPI:
     keys = Keys(settings.key, settings.operator_key)
-    if settings.model is None:
-        agent = Agent(ScriptedModel(chunk_delay=0.03, record=False))
-    else:
-        agent = Agent(OpenAIChat(settings.model, base_url=settings.base_url))
     metrics = Metrics()
     chat = ChatApi(
-        agent,
+        _agent(settings),
         identity=keys.identify,
         storage=settings.storage,
         redis=settings.redis,
         limits=Limits(shutdown_grace=settings.grace),
-        reveal=("system", "tools", "reasoning"),  # Its agent has no prompt or tool to keep secret.
+        # A model's reasoning often quotes its system prompt.
+        reveal=() if settings.system else get_args(Private),
         # An echo samples nothing, and should not turn a stock client away.
         tune=with_sampling if settings.model else lambda agent, sampling: agent,
         observers=[metrics, Tracing(provider_name="openai" if settings.model else None)],

@@ -2,6 +2,7 @@
 
 import re
 import socket
+import time
 from contextlib import ExitStack, contextmanager
 
 import anyio
@@ -9,8 +10,17 @@ import pytest
 from anyio.from_thread import start_blocking_portal
 
 from runtime.cli import main
-from runtime.testing import ScriptedServer
-from tests.server.kit import CHAT, COMPLETIONS, asking, bearer, parse_events, serve_command, text_of
+from runtime.testing import ScriptedServer, Thought
+from tests.server.kit import (
+    CHAT,
+    COMPLETIONS,
+    GATEWAY,
+    asking,
+    bearer,
+    parse_events,
+    serve_command,
+    text_of,
+)
 
 EVENTS = f"{CHAT}/turns/1/events"
 
@@ -47,6 +57,7 @@ def test_with_no_options_it_makes_one_key_for_all_workers_and_stores_in_a_file(t
     log = server.log.read_text()
     assert server.url.startswith("http://127.0.0.1:")
     assert (log.count(key), "scripted" in log, server.process.returncode) == (1, True, 0)
+    assert f"{server.url} (open it for the console)" in log
     assert log.count("Started server process") == 2
     assert (tmp_path / "chats.db").exists()
 
@@ -90,6 +101,40 @@ def test_sigterm_turns_readiness_off_and_gives_open_streams_the_grace(tmp_path, 
             assert parse_events("".join(chunks))[-1].data["status"] == status
         assert server.process.wait(15) == 0
     assert "Traceback" not in server.log.read_text()
+
+
+def test_it_recalls_summarizes_and_keeps_its_prompt_and_searches_private(tmp_path):
+    prompts = []
+
+    def answer(prompt):
+        prompts.append(repr(prompt))
+        return [Thought("SECRET"), "Noted."]
+
+    (tmp_path / "serve.toml").write_text('system = "SECRET"\nrecall = true\nsummaries = true')
+    with (
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(ScriptedServer(answer)) as provider,
+        serve_command(
+            tmp_path,
+            *("--model", "any", "--base-url", provider.base_url, "--key", "ann=acme:ann"),
+            *("--config", "serve.toml"),
+        ) as server,
+    ):
+        http = server.http
+        for text in ["My locker is 4417", *map(str, range(16))]:
+            http.post(GATEWAY, json={"query": text, "session_id": "chat"})
+        while http.get(f"{CHAT}/summary").json()["summary"] != "Noted.":
+            time.sleep(0.05)
+        for number in range(6):  # The next cut puts the summary in the digest's place.
+            http.post(GATEWAY, json={"query": str(number), "session_id": "chat"})
+        preview = http.post(f"{CHAT}/preview", json={"text": "Which locker?"})
+        assert "recalled" in [each["reason"] for each in preview.json()["verdicts"]]
+        assert "SECRET" in prompts[0]
+        for shown in (preview, http.get(f"{CHAT}/messages"), http.get(EVENTS)):
+            assert "SECRET" not in shown.text
+        assert len(http.get("/api/v1/search?q=locker").json()["hits"]) == 1
+    assert "/api/v1/search" in server.log.read_text()
+    assert "locker" not in server.log.read_text()
 
 
 def test_a_port_in_use_is_told_in_one_line(capsys):

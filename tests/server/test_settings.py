@@ -31,6 +31,7 @@ def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path):
         ("port = 1".encode("utf-16"), "UTF-8"),
         (b'workers = 2\nstorage = "memory://"', "memory://"),
         (b'base_url = "http://127.0.0.1:1"', "--model"),
+        (b"summaries = true", "--model"),
         (b'[key]\nSECRET = "t:u"', "KEY=TENANT:USER"),
         (b'SECRET = "t:u"', "Unknown setting"),
     ],
