@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, ArgumentTypeError
 
+from runtime.cli.bench_arguments import add_bench
 from runtime.values.errors import InvalidInputError
 from runtime.values.keys import check_part
 
@@ -70,6 +71,7 @@ def parser() -> ArgumentParser:
     _add_storage(command("migrate", "Create or upgrade the schema, and do nothing else."))
 
     _add_serve(command("serve", "Serve the HTTP API, OpenAI's routes and the console."))
+    add_bench(command("bench", "Measure how much load a setup holds, and check it meanwhile."))
     return root
 
 

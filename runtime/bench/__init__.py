@@ -1,0 +1,1 @@
+"""The load benchmark behind `session-runtime bench`. It uses only the runtime's public API."""

@@ -1,0 +1,162 @@
+"""Run one load: generate it, watch it, check what was stored, and delete that."""
+
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import Protocol
+
+import anyio
+
+from runtime.bench.checks import Checker, Transcript
+from runtime.bench.generator import Generator
+from runtime.bench.histogram import Histogram
+from runtime.bench.machine import resident_bytes
+from runtime.bench.plan import Load
+from runtime.bench.results import Moment, Step
+from runtime.bench.scripted import ScriptedProcess, Strain
+from runtime.bench.target import Target, TargetError
+
+_TICK = 0.05
+_INTERVAL = 0.25
+_MAX_MOMENTS = 240
+_CHECKS_AT_ONCE = 16
+_BUSY = 0.85  # Of a core.
+_LATE = 0.2  # Of the time, spent behind a timer.
+
+
+class Watcher(Protocol):
+    stopped: bool
+
+    def show(self, load: Load, completed: int, failed: int, note: str) -> None: ...
+
+
+class _Sampler:
+    """Keeps the timeline, and stops the load when the watcher asks."""
+
+    def __init__(self, load: Load, generator: Generator, watcher: Watcher) -> None:
+        self._load = load
+        self._generator = generator
+        self._watcher = watcher
+        self.start = time.monotonic()
+        self._last = (self.start, time.process_time(), 0)
+        self._interval = _INTERVAL
+        self.timeline: list[Moment] = []
+        self.late = 0.0
+        self.memory_peak = 0
+
+    async def run(self, scope: anyio.CancelScope) -> None:
+        generator = self._generator
+        while not self._watcher.stopped:
+            due = time.monotonic() + _TICK
+            await anyio.sleep(_TICK)
+            now = time.monotonic()
+            self.late += max(0, now - due)
+            if now - self._last[0] >= self._interval:
+                self._sample(now)
+            note = f"{generator.open_turns} open"
+            self._watcher.show(self._load, generator.completed, generator.errors.total(), note)
+        scope.cancel()
+
+    def _sample(self, now: float) -> None:
+        generator, (then, cpu, completed) = self._generator, self._last
+        self._last = (now, time.process_time(), generator.completed)
+        recent, generator.recent_first_tokens = generator.recent_first_tokens, Histogram()
+        moment = Moment(
+            at=now - self.start,
+            turns_per_second=(generator.completed - completed) / (now - then),
+            open_turns=generator.open_turns,
+            first_token_p95=recent.percentile(95),
+            cpu_share=(self._last[1] - cpu) / (now - then),
+            memory=resident_bytes(),
+        )
+        self.memory_peak = max(self.memory_peak, moment.memory or 0)
+        self.timeline.append(moment)
+        # Intervals lengthen with the run, so that an hour is still about a thousand moments.
+        self._interval = max(_INTERVAL, moment.at / _MAX_MOMENTS)
+
+
+async def run_step(
+    load: Load,
+    target: Target,
+    checker: Checker,
+    scripted: ScriptedProcess | None,
+    watcher: Watcher,
+) -> Step:
+    generator = Generator(load, target, checker)
+    warnings: list[str] = []
+    try:
+        model_before, before = await _strain(scripted), await target.footprint()
+        sampler, cpu = _Sampler(load, generator, watcher), time.process_time()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(sampler.run, tasks.cancel_scope)
+            await generator.run()
+            tasks.cancel_scope.cancel()
+        seconds, own = (
+            time.monotonic() - sampler.start,
+            Strain(time.process_time() - cpu, sampler.late),
+        )
+        after, model_after = await target.footprint(), await _strain(scripted)
+        model = Strain(model_after.cpu - model_before.cpu, model_after.late - model_before.late)
+        warnings += bottlenecks(seconds, own, model, target.shares_process)
+
+        async def check(transcript: Transcript) -> None:
+            checker.history(transcript, await target.history(transcript))
+
+        watcher.show(load, generator.completed, generator.errors.total(), "checking")
+        checker.checks.unread = len(await _for_each(check, checker.transcripts.values()))
+    finally:
+        if left := await _for_each(target.delete, checker.transcripts.values()):
+            warnings.append(f"{len(left)} sessions could not be deleted, such as {left[0].name}.")
+    peak = after.memory and max(after.memory, sampler.memory_peak)
+    return Step(
+        load=load,
+        seconds=seconds,
+        completed=generator.completed,
+        errors=dict(generator.errors.most_common()),
+        latencies={name: each.spread() for name, each in generator.latencies.items() if each.count},
+        cpu=None if before.cpu is None or after.cpu is None else after.cpu - before.cpu,
+        memory_before=before.memory,
+        memory_peak=peak,
+        disk=None if before.disk is None or after.disk is None else after.disk - before.disk,
+        checks=checker.checks,
+        warnings=warnings,
+        timeline=sampler.timeline,
+    )
+
+
+def bottlenecks(seconds: float, own: Strain, model: Strain, shares_process: bool) -> Iterator[str]:
+    """Warn of a process that was short of CPU, whether by its own use or by its neighbours'."""
+    ours = (
+        "The process that holds both the runtime and the load generator was the limit"
+        if shares_process
+        else "The load generator was the limit, so the server may hold more"
+    )
+    theirs = "The scripted model was the limit, so the runtime may hold more"
+    for who, (cpu, late) in ((ours, own), (theirs, model)):
+        if cpu > _BUSY * seconds or late > _LATE * seconds:
+            yield (
+                f"{who}: it used {cpu / seconds:.0%} of a core, "
+                f"and was behind its timers {min(late / seconds, 1):.0%} of the time."
+            )
+
+
+async def _strain(scripted: ScriptedProcess | None) -> Strain:
+    return await anyio.to_thread.run_sync(scripted.strain) if scripted else Strain(0, 0)
+
+
+async def _for_each(
+    action: Callable[[Transcript], Awaitable[None]], transcripts: Iterable[Transcript]
+) -> list[Transcript]:
+    """Return those for which it failed."""
+    pending, failed = iter(transcripts), []
+
+    async def work() -> None:
+        for transcript in pending:
+            try:
+                await action(transcript)
+            except TargetError:
+                failed.append(transcript)
+
+    async with anyio.create_task_group() as tasks:
+        for _ in range(_CHECKS_AT_ONCE):
+            tasks.start_soon(work)
+    return failed

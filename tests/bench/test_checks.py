@@ -1,0 +1,121 @@
+"""Each fault is planted in the runtime's own output, and must fail the run."""
+
+from dataclasses import replace
+
+import pytest
+
+from runtime import OpenAIChat, Session, StorageError, Turn
+from runtime.bench.checks import Checker
+from runtime.bench.markers import Marker, read_receipt, words, write_receipt
+from tests.bench.kit import bench, faults
+
+MEMORY = ("--storage", "memory://")
+
+
+def planter(kind):
+    """A function that spoils a list which has an earlier turn, or three pieces, in it."""
+    first = []
+
+    def plant(items):
+        items = list(items)
+        if len(items) < 3:
+            return items
+        first[:] = first or items
+        return {
+            "crossed": [items[0], *first[1:2], *items[2:]],
+            "lost": [items[0], *items[2:]],
+            "out_of_order": [items[1], items[0], *items[2:]],
+        }[kind]
+
+    return plant
+
+
+def plant_in_prompts(monkeypatch, plant):
+    render = OpenAIChat.render
+    monkeypatch.setattr(
+        OpenAIChat,
+        "render",
+        lambda self, prompt: render(self, replace(prompt, messages=tuple(plant(prompt.messages)))),
+    )
+
+
+def plant_in_history(monkeypatch, plant):
+    history = Session.history
+
+    async def spoiled(self):
+        return plant(await history(self))
+
+    monkeypatch.setattr(Session, "history", spoiled)
+
+
+def plant_in_streams(monkeypatch, plant):
+    text = Turn.text
+
+    async def spoiled(self):
+        head, *rest = "".join([piece async for piece in text(self)]).split(" ")
+        yield head
+        for word in plant(rest):
+            yield f" {word}"
+
+    monkeypatch.setattr(Turn, "text", spoiled)
+
+
+@pytest.mark.parametrize("kind", ["crossed", "lost", "out_of_order"])
+@pytest.mark.parametrize(
+    ("place", "where"),
+    [(plant_in_prompts, "prompt"), (plant_in_history, "history"), (plant_in_streams, "reply")],
+)
+def test_a_planted_fault_fails_the_run(kind, place, where, monkeypatch, tmp_path, capsys):
+    place(monkeypatch, planter(kind))
+    status, result = bench(tmp_path, *MEMORY, sessions=4, turns=2)
+    example = result["steps"][0]["checks"]["examples"][0]
+    assert status == 1
+    assert example.startswith(kind.replace("_", " "))
+    assert where in example
+    assert "FAILED" in capsys.readouterr().out
+
+
+def test_failed_turns_are_counted_by_kind_and_are_not_lost(tmp_path):
+    # Long enough for the window to be cut, with failed turns on both sides of the cut.
+    status, result = bench(tmp_path, *MEMORY, "--faults", 0.4, sessions=4, turns=50)
+    (step,) = result["steps"]
+    assert (status, faults(result)) == (0, set())
+    assert step["errors"]["model_incomplete"] > 0
+    assert step["completed"] + sum(step["errors"].values()) == 200
+    assert step["checks"]["prompts"] == step["completed"]
+
+
+def test_a_run_in_which_nothing_completes_fails(tmp_path):
+    status, result = bench(tmp_path, *MEMORY, "--faults", 1, turns=1)
+    assert (status, faults(result)) == (1, set())
+
+
+def test_a_history_that_cannot_be_read_fails_the_run(monkeypatch, tmp_path):
+    async def broken(self):
+        raise StorageError("Gone.")
+
+    monkeypatch.setattr(Session, "history", broken)
+    status, result = bench(tmp_path, *MEMORY)
+    assert (status, result["steps"][0]["checks"]["unread"]) == (1, 3)
+
+
+@pytest.mark.parametrize(
+    ("turn", "first_place", "is_lost"), [(5, 2, 0), (5, 4, 1), (40, 60, 0), (40, 70, 1)]
+)
+def test_only_a_long_session_may_forget_and_only_its_oldest_turns(turn, first_place, is_lost):
+    checker = Checker(50, 2)
+    own = checker.open(0)
+    own.asked, own.replies = turn, dict.fromkeys(range(1, turn), 0)
+    seen = [Marker(own.token, place) for place in range(first_place, 2 * turn + 1)]
+    text = write_receipt(seen, 0) + "".join(words(own.token, 2))
+    checker.reply(own, text, read_receipt(text))
+    assert checker.checks.faults == {"crossed": 0, "lost": is_lost, "out_of_order": 0}
+
+
+def test_a_real_model_may_garble_a_marker_but_not_know_another_sessions():
+    checker = Checker(50, None)
+    own, other = checker.open(0), checker.open(0)
+    checker.reply(own, f"{Marker('0' * 10, 2)} and {Marker(own.token, 9)}", None)
+    assert not checker.checks.examples
+    checker.reply(own, f"You said: {Marker(other.token, 2)}", None)
+    assert checker.checks.faults["crossed"] == 1

@@ -1,0 +1,88 @@
+import math
+from types import SimpleNamespace
+
+import anyio
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from runtime.bench import generator
+from runtime.bench.checks import Checker
+from runtime.bench.histogram import Histogram
+from runtime.bench.plan import Load
+from runtime.bench.scripted import Strain
+from runtime.bench.step import bottlenecks
+from runtime.bench.sweep import keeps_target, next_level
+
+
+@given(st.lists(st.floats(1e-6, 1e4), min_size=1), st.sampled_from([10, 50, 95, 100]))
+def test_a_percentile_is_within_a_hundredth(samples, rank):
+    histogram = Histogram()
+    for sample in samples:
+        histogram.add(sample)
+    true = sorted(samples)[math.ceil(len(samples) * rank / 100) - 1]
+    assert true * (1 - 1e-9) <= histogram.percentile(rank) <= true * 1.0101
+
+
+class Slow:
+    """A target that takes 4 s for each turn."""
+
+    def __init__(self):
+        self.starts = []
+
+    async def ask(self, own, text, hear):
+        self.starts.append(anyio.current_time())
+        await anyio.sleep(4)
+        hear("Hi")
+
+
+async def generate(monkeypatch, load):
+    monkeypatch.setattr(generator, "time", SimpleNamespace(monotonic=anyio.current_time))
+    target = Slow()
+    made = generator.Generator(load, target, Checker(50, None))
+    await made.run()
+    return target.starts, made.latencies["first_token"].percentile(100)
+
+
+@pytest.mark.trio
+async def test_with_a_rate_latency_counts_from_the_planned_start(monkeypatch, autojump_clock):
+    starts, worst = await generate(monkeypatch, Load(2, 3, 1, 0, 50, None, rate=1))
+    assert starts == [0, 1, 4, 5, 8, 9]
+    assert worst == 8  # Planned for 4 s, begun at 8 s and answered at 12 s.
+
+
+@pytest.mark.trio
+async def test_a_fixed_concurrency_is_kept(monkeypatch, autojump_clock):
+    starts, worst = await generate(monkeypatch, Load(4, 2, 1, 0, 50, concurrency=2, rate=None))
+    assert (starts, worst) == ([0, 0, 4, 4, 8, 8, 12, 12], 4)
+
+
+@given(start=st.integers(1, 500), capacity=st.integers(0, 20000))
+def test_a_sweep_ends_close_under_the_capacity(start, capacity):
+    tried, level, ceiling = {}, start, 32 * start
+    while level is not None:
+        assert level <= ceiling
+        assert len(tried) < 15
+        tried[level] = level <= capacity
+        level = next_level(tried, ceiling)
+    best = max((level for level, kept in tried.items() if kept), default=0)
+    assert best * 1.15 >= min(capacity, ceiling)
+
+
+@pytest.mark.parametrize(
+    ("p95", "failed", "faults", "kept"),
+    [(1, 0, 0, True), (1.1, 0, 0, False), (1, 10, 0, False), (1, 10, 0.1, True)],
+)
+def test_a_step_that_is_slow_or_sheds_load_misses_the_target(p95, failed, faults, kept):
+    step = SimpleNamespace(completed=100, failed=failed, percentile=lambda *_: p95)
+    assert keeps_target(step, 1, faults) is kept
+
+
+def test_a_strained_generator_or_model_is_named():
+    idle, busy, starved = Strain(1, 0.1), Strain(9.5, 0), Strain(3, 5)
+    assert not list(bottlenecks(10, idle, idle, False))
+    for strain in (busy, starved):
+        (warning,) = bottlenecks(10, strain, idle, False)
+        assert warning.startswith("The load generator")
+        (warning,) = bottlenecks(10, idle, strain, False)
+        assert warning.startswith("The scripted model")
