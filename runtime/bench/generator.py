@@ -24,6 +24,7 @@ class Generator:
         self.errors: Counter[str] = Counter()
         self.completed = 0
         self.open_turns = 0
+        self.held_back = 0  # Turns that fell due while their session was still busy.
 
     async def run(self) -> None:
         load, start = self._load, time.monotonic()
@@ -43,6 +44,7 @@ class Generator:
         own = self._checker.open(index % load.tenants)
         for turn in range(load.turns):
             planned = start + (turn * load.sessions + index) / rate
+            self.held_back += turn > 0 and time.monotonic() > planned
             await _sleep_until(planned)
             await self._take_turn(own, planned)
 

@@ -14,6 +14,7 @@ _OVER_TIME: Mapping[str, tuple[str, Callable[[float], str]]] = {
     "turns_per_second": ("Turns a second", number),
     "first_token_p95": ("Time to first token, p95", duration),
     "open_turns": ("Open turns", number),
+    "failed_so_far": ("Failed turns so far", number),
     "cpu_share": ("CPU of the bench process, of one core", "{:.0%}".format),
     "memory": ("Memory of the bench process", size),
 }

@@ -35,6 +35,7 @@ class Moment(_Part):
 
     at: float
     turns_per_second: float
+    failed_so_far: int
     open_turns: int
     first_token_p95: float | None
     cpu_share: float

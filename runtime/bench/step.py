@@ -20,6 +20,7 @@ _INTERVAL = 0.25
 _MAX_MOMENTS = 240
 _CHECKS_AT_ONCE = 16
 _BUSY = 0.85  # Of a core.
+_HELD_BACK = 0.05  # Of the turns.
 _LATE = 0.2  # Of the time, spent behind a timer.
 
 
@@ -63,6 +64,7 @@ class _Sampler:
         moment = Moment(
             at=now - self.start,
             turns_per_second=(generator.completed - completed) / (now - then),
+            failed_so_far=generator.errors.total(),
             open_turns=generator.open_turns,
             first_token_p95=recent.percentile(95),
             cpu_share=(self._last[1] - cpu) / (now - then),
@@ -97,6 +99,11 @@ async def run_step(
         after, model_after = await target.footprint(), await _strain(scripted)
         model = Strain(model_after.cpu - model_before.cpu, model_after.late - model_before.late)
         warnings += bottlenecks(seconds, own, model, target.shares_process)
+        if generator.held_back > _HELD_BACK * (generator.completed + generator.errors.total()):
+            warnings.append(
+                f"{generator.held_back} turns fell due while their session was still busy, and "
+                "that wait is in their latency. If the target kept up, raise --sessions."
+            )
 
         async def check(transcript: Transcript) -> None:
             checker.history(transcript, await target.history(transcript))

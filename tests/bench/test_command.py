@@ -89,7 +89,7 @@ def test_a_running_server_is_loaded_checked_and_left_as_it_was(tmp_path, capsys)
     with serve_command(tmp_path, *options) as server:
         server.http.post("/api/v1/sessions/mine/turns", json={"text": "Hi"})
         keys = ("--url", server.url, "--key", "ann", "--key", "s3cret")
-        status, result = bench(tmp_path, *keys, "--model-port", port, "--faults", 0.5, turns=15)
+        status, result = bench(tmp_path, *keys, "--model-port", port, "--faults", 0.6, turns=10)
         left = server.http.get("/api/v1/sessions").json()["sessions"]
         assert main(["bench", "--url", server.url, "--key", "wrong"]) == 1
     (step,) = result["steps"]

@@ -41,6 +41,7 @@ async def generate(monkeypatch, load):
     target = Slow()
     made = generator.Generator(load, target, Checker(50, None))
     await made.run()
+    assert made.held_back == (4 if load.rate else 0)
     return target.starts, made.latencies["first_token"].percentile(100)
 
 
