@@ -1,20 +1,18 @@
 """The task's side of a run, the same on the loop, in a thread and in another process."""
 
 import inspect
-import os
 import pickle
-import secrets
-import tempfile
 import traceback
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import anyio
 
-from runtime.pool.errors import TaskError
+from runtime.pool.errors import TaskCancelledError, TaskError
+from runtime.pool.flag import Flag
 from runtime.pool.signature import pack
 from runtime.pool.task import TaskCall
 from runtime.values.errors import InvalidInputError
@@ -25,15 +23,15 @@ _current: ContextVar["RunningTask"] = ContextVar("runtime.task")
 class RunningTask:
     """A running task's link to its handle."""
 
-    def __init__(self, send: Callable[[bytes], None] | None, flag: str | None = None) -> None:
+    def __init__(self, send: Callable[[bytes], None] | None, flag: Flag | None = None) -> None:
         self._send = send
         self._cancelled = False
-        self._flag = flag  # A file, which is all that an executor's process can be shown.
+        self._flag = flag  # Made when the link is sent to another process.
 
     @property
     def cancelled(self) -> bool:
         """Whether the result is no longer wanted. Long work in a thread should look, and return."""
-        return self._cancelled or (self._flag is not None and os.path.exists(self._flag))
+        return self._cancelled or (self._flag is not None and self._flag.is_up)
 
     def report(self, progress: object) -> None:
         """Send a copy of `progress` to the handle. It does not wait for a reader."""
@@ -43,7 +41,7 @@ class RunningTask:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._flag is None:
-            self._flag = os.path.join(tempfile.gettempdir(), f"cancel-{secrets.token_hex(16)}")
+            self._flag = Flag()
             if self._cancelled:  # An executor may serialize its work late, on another thread.
                 self._cancel()
         return RunningTask, (None, self._flag)
@@ -51,13 +49,7 @@ class RunningTask:
     def _cancel(self) -> None:
         self._cancelled = True
         if self._flag is not None:
-            with suppress(OSError), open(self._flag, "x"):
-                pass
-
-    def _close(self) -> None:
-        if self._cancelled and self._flag is not None:
-            with suppress(OSError):
-                os.unlink(self._flag)
+            self._flag.put_up()
 
 
 def current_task() -> RunningTask:
@@ -117,11 +109,14 @@ def run_blocking(call: TaskCall[Any] | bytes, link: RunningTask) -> bytes | Fail
     """Run a call on this thread. One that comes as bytes fails alone if it cannot be loaded."""
     token = _current.set(link)
     try:
-        loaded: TaskCall[Any] = pickle.loads(call) if isinstance(call, bytes) else call
-        value = loaded._invoke()
-        if inspect.iscoroutine(value):
-            value = anyio.run(_wait_for, value)
-        return loaded._task._signature.pack_result(value)
+        with nullcontext() if link._flag is None else link._flag.watched():
+            if link.cancelled:
+                raise TaskCancelledError("The task was cancelled before it began.")
+            loaded: TaskCall[Any] = pickle.loads(call) if isinstance(call, bytes) else call
+            value = loaded._invoke()
+            if inspect.iscoroutine(value):
+                value = anyio.run(_wait_for, value)
+            return loaded._task._signature.pack_result(value)
     except BaseException as error:
         return Failure.of(error)
     finally:

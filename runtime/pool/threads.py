@@ -54,12 +54,19 @@ class Errand:
 
     async def aclose(self) -> None:
         """Signal the call if it has not returned, and wait until it has."""
+        link = self._link
         if not self._returned.is_set():
-            self._link._cancel()
-            self._future.cancel()
+            link._cancel()
+            # Dask would report a running call as withdrawn, and never say when it returns.
+            if link._flag is None or not link._flag.is_watched:
+                self._future.cancel()
             with anyio.CancelScope(shield=True):
                 await self._returned.wait()
-        self._link._close()
+        if link._flag is not None:
+            if link._cancelled and self._future.cancelled():
+                link._flag.linger()
+            else:
+                link._flag.take_down()
 
 
 def _thread_context() -> Context:

@@ -1,7 +1,9 @@
 """Tasks on a real Dask cluster, whose worker is another process."""
 
 import os
+import pickle
 import time
+from concurrent.futures import Executor, Future
 from pathlib import Path
 
 import anyio
@@ -9,12 +11,14 @@ import pytest
 from distributed import Client, LocalCluster
 
 from runtime import (
+    Limits,
     LlmCall,
     OpenAIChat,
     Prompt,
     PromptMessage,
     Role,
     TaskCancelledError,
+    current_task,
     llm_task,
     open_pool,
     task,
@@ -58,6 +62,15 @@ def divide(a: int, b: int) -> tuple[float, int]:
 def work_until(started: Path, release: Path) -> None:
     started.touch()
     while not release.exists():
+        time.sleep(0.01)
+
+
+@task
+def work_past_the_signal(started: Path, signalled: Path, release: Path) -> None:
+    started.touch()
+    while not release.exists():
+        if current_task().cancelled:
+            signalled.touch()
         time.sleep(0.01)
 
 
@@ -108,3 +121,38 @@ async def test_cancelling_answers_at_once_and_a_task_that_has_not_begun_never_do
             release.touch()
         await pool.run(divide(1, 1), executor=dask)
     assert not second.exists()
+
+
+async def test_a_running_task_is_signalled_and_holds_its_slot_until_it_returns(dask, tmp_path):
+    started, signalled, release = (tmp_path / name for name in ("started", "signalled", "release"))
+    async with open_pool(Limits(max_concurrency=1)) as pool:
+        running = pool.submit(work_past_the_signal(started, signalled, release), executor=dask)
+        following = pool.submit(divide(1, 1))
+        try:
+            await until(started.exists)
+            running.cancel()
+            with pytest.raises(TaskCancelledError):
+                await running.result()
+            with anyio.fail_after(10):
+                await until(signalled.exists)
+            assert following.status == "waiting"
+        finally:
+            release.touch()
+        await following.result()
+
+
+async def test_a_withdrawn_task_does_not_run_though_the_worker_hears_too_late(tmp_path):
+    class Late(Executor):
+        def submit(self, *call):
+            self.call = pickle.dumps(call)
+            submitted.set()
+            return Future()
+
+    executor, submitted, started = Late(), anyio.Event(), tmp_path / "started"
+    async with open_pool() as pool:
+        handle = pool.submit(work_until(started, tmp_path), executor=executor)
+        await submitted.wait()
+        handle.cancel()
+    function, *arguments = pickle.loads(executor.call)
+    function(*arguments)
+    assert not started.exists()
