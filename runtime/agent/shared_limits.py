@@ -101,8 +101,9 @@ class Permit:
 
 
 class SharedLimits:
-    def __init__(self, front: "Front", limits: Limits) -> None:
+    def __init__(self, front: "Front", limits: Limits, slots: Slots) -> None:
         self._front = front
+        self._slots = slots
         self._limits = limits
         # A line is as fair as the pool. A tenant's own lets two through, so that one is always
         # waiting at the endpoint, where the tenant's weight counts.
@@ -159,6 +160,10 @@ class SharedLimits:
             permit.places.append((line, place))
             return place
 
+        def keeps_place() -> bool:
+            # The pool can count more than Redis does: after a flush, or in an outage.
+            return permit.endpoint.capped and not idle and not self._slots.holds_back(tenant)
+
         # Work that its tenant's limit or its priority may hold back queues apart first, so that
         # it never stands in the way of other work for the endpoint.
         endpoint, idle = permit.endpoint.name, priority is Priority.IDLE
@@ -166,7 +171,7 @@ class SharedLimits:
         if endpoint not in self._lines and apart not in self._lines:
             wait, _ = await permit.take("")
             if not wait:
-                if key := (endpoint if permit.endpoint.capped and not idle else apart):
+                if key := (endpoint if keeps_place() else apart):
                     join(key).request(lambda place: None)
                 return
         if apart:
@@ -177,7 +182,7 @@ class SharedLimits:
             while wait and not for_tenant:
                 await anyio.sleep(wait)
                 wait, for_tenant = await permit.take(self._process)
-            if idle or wait or not permit.endpoint.capped:
+            if wait or not keeps_place():
                 permit.places.pop()[1].release()
             if not wait:
                 return

@@ -63,7 +63,8 @@ async def sharing(
         yield
         return
     registry.relay = Relay(registry, front)
-    limits = registry._board.shared_limits = SharedLimits(front, registry.limits)
+    limits = SharedLimits(front, registry.limits, registry.pool.slots)
+    registry._board.shared_limits = limits
     async with registry.relay.serving(), anyio.create_task_group() as tasks:
         tasks.start_soon(limits.run)
         if tails:

@@ -32,6 +32,11 @@ class Scheduler:
         """When time alone next changes something; infinity if it never does."""
         return self._timers.lowest_key()
 
+    def holds_back(self, tenant: str, now: float) -> bool:
+        """Whether the tenant's own limits would make a model call wait."""
+        meter = self._tenants.get(tenant)
+        return meter is not None and meter.opens_at() > now
+
     def ask(
         self,
         now: float,

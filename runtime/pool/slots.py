@@ -57,6 +57,9 @@ class Slots:
         _check_tokens(tokens)
         return Slot(self, (tenant, user, priority, endpoint, rate_limit, tokens))
 
+    def holds_back(self, tenant: str) -> bool:
+        return self._scheduler.holds_back(tenant, anyio.current_time())
+
     def statistics(self) -> PoolStatistics:
         return self._scheduler.statistics()
 

@@ -151,3 +151,19 @@ async def test_the_lease_of_a_dead_process_expires(sqlite, redis, monkeypatch):
         await model.wait_for_calls(1)
         with anyio.fail_after(10):
             assert (await session(two, "b").send("Hi")).text == "ok"
+
+
+@pytest.mark.parametrize("down", [False, True])
+async def test_a_tenant_that_the_pool_holds_back_delays_no_other(sqlite, redis, down):
+    # Its process remembers what the tenant has spent, and Redis does not.
+    model = ScriptedModel(rate_limit=RateLimit(max_in_flight=5))
+    tenants = {"acme": TenantLimit(requests_per_minute=0.1)}
+    with running("redis") as server:
+        async with runtimes(model, server.new_database(), sqlite, tenants=tenants) as (rt,):
+            await session(rt, "a").send("Hi")
+            server.stop() if down else server.execute("FLUSHALL")
+            await session(rt, "b").start("Hi")
+            while not rt.pool.statistics().waiting:  # noqa: ASYNC110
+                await anyio.sleep(0.01)
+            with anyio.fail_after(5):
+                assert (await session(rt, tenant="other").send("Hi")).text == "You said: Hi"
