@@ -36,10 +36,16 @@ class Replay:
         self._stale = False
         self._missed = True
         self._follow_at = 0.0
+        # Polls count from here, so that waits which are cut short do not put them off.
+        self._read_at = anyio.current_time()
         self._take(turn)
 
     def _take(self, turn: StoredTurn) -> None:
         messages = turn.messages
+        if self._heard_in_vain(turn):
+            self.record = self.record._replace(status=TurnStatus.INTERRUPTED)
+            self.log.finish(self.record.attempt, TurnStatus.INTERRUPTED, endings.interrupted())
+            return
         for row in messages:
             if row.seq >= self.record.size:
                 self._add(row)
@@ -48,6 +54,15 @@ class Replay:
             replies = [row.content.text for row in messages if row.content.role is Role.ASSISTANT]
             outcome = endings.to_outcome(record, replies[-1] if replies else "")
             self.log.finish(record.attempt, record.status, outcome)
+
+    def _heard_in_vain(self, turn: StoredTurn) -> bool:
+        """Whether our pieces were never stored, and a new attempt would repeat them."""
+        live = self._live[:2]
+        return (
+            turn.record.attempt != self.record.attempt
+            and live == (self.record.attempt, self.record.size)
+            and not any((row.attempt, row.seq) == live for row in turn.messages)
+        )
 
     def _add(self, row: MessageRecord) -> None:
         live, message = self._live, row.content
@@ -100,7 +115,7 @@ class Replay:
                 if relay is not None and relay.up:
                     await self._listen(relay)
                 else:
-                    with anyio.move_on_after(self._interval):
+                    with anyio.CancelScope(deadline=self._read_at + self._interval):
                         await self._stirred.wait()
                     self._stale = True
             if self._stale:
@@ -111,13 +126,15 @@ class Replay:
         if self.record.claim and (self._missed or now >= self._follow_at):
             relay.follow(self.record.claim, self, self._missed)
             self._missed, self._follow_at = False, now + BACKSTOP
-        with anyio.CancelScope(deadline=self._follow_at):
+        poll_at = self._read_at + BACKSTOP
+        with anyio.CancelScope(deadline=min(self._follow_at, poll_at)):
             await self._stirred.wait()
-        self._stale |= anyio.current_time() >= self._follow_at
+        self._stale |= anyio.current_time() >= min(self._follow_at, poll_at)
 
     async def _read(self) -> None:
         seen, self._stale = self.record, False
         found = await self._registry.storage.turns(self.session.id, seen.number, seen.number)
+        self._read_at = anyio.current_time()
         if found:
             self._take(found[0])
         else:

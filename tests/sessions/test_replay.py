@@ -1,7 +1,7 @@
 import pytest
 import trio
 
-from runtime import Agent, open_runtime
+from runtime import Agent, ClosedError, open_runtime
 from runtime.sessions.pieces import Piece
 from runtime.storage.in_memory import MemoryStorage
 from runtime.testing import ScriptedModel
@@ -42,3 +42,31 @@ async def test_repeated_and_missing_pieces_leave_the_text_whole(autojump_clock):
             turn._feed.hear([Piece(1, 1, offset, 0, False, text)], False)
         turn._feed.hear([Piece(2, 1, 4, 0, False, "of another attempt")], False)
         assert [piece async for piece in turn.text()] == ["ab", "cd", "efgh"]
+
+
+async def test_waits_that_are_shorter_than_a_poll_still_come_to_the_end(autojump_clock):
+    storage, agent = MemoryStorage(), Agent(ScriptedModel("Done", delay=10))
+    async with (
+        open_runtime(agent, storage=storage) as one,
+        open_runtime(agent, storage=storage) as two,
+    ):
+        await session(one).start("Hi")
+        turn = await session(two).turn(1)
+        while turn.status.is_open:
+            assert trio.current_time() < 11
+            with trio.move_on_after(0.3):
+                await turn.result()
+
+
+async def test_text_that_died_with_its_attempt_is_not_continued_by_the_next(autojump_clock):
+    storage, agent = MemoryStorage(), Agent(ScriptedModel([[999, "never"], "Whole"]))
+    async with open_runtime(agent, storage=storage) as two:
+        async with open_runtime(agent, storage=storage) as one:
+            await session(one).start("Hi", request_id="r")
+            turn = await session(two).turn(1)
+            turn._feed.hear([Piece(1, 1, 0, 0, False, "Who")], False)
+        await session(two).send("Hi", request_id="r")
+        pieces = turn.text()
+        assert await anext(pieces) == "Who"
+        with pytest.raises(ClosedError):
+            await anext(pieces)
