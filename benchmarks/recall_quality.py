@@ -6,12 +6,13 @@ Each line of the file has `messages` (`speaker`, `text`) and `questions` (`quest
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
 import anyio
 
-from runtime import Agent, Recall, RollingSummary, SlidingWindow, open_runtime
+from runtime import Agent, LocalEmbeddings, Recall, RollingSummary, SlidingWindow, open_runtime
 from runtime.testing import ScriptedModel
 
 
@@ -29,6 +30,7 @@ async def measure(conversations, **options):
             await chat.append(
                 [{"role": roles.get(m["speaker"], "assistant"), "content": m["text"]} for m in said]
             )
+            await chat.wait_until_indexed()
             for asked in conversation["questions"]:
                 preview = await chat.preview(asked["question"])
                 prompt = flat(" ".join(message.text for message in preview.messages))
@@ -36,11 +38,14 @@ async def measure(conversations, **options):
     return fmean(shares)
 
 
-async def main(conversations):
+async def main(conversations, model):
     words = Recall(max_chars=6000, timeout=60)
+    recalls = {"alone": None, "with recall by words": words}
+    if model:
+        recalls["with words and meaning"] = replace(words, embeddings=LocalEmbeddings(model))
     print(f"{sum(len(each['questions']) for each in conversations)} questions")
     for memory in (SlidingWindow(10), RollingSummary()):
-        for name, recall in (("alone", None), ("with recall by words", words)):
+        for name, recall in recalls.items():
             share = await measure(conversations, memory=memory, recall=recall)
             print(f"{type(memory).__name__} {name}: {share:.1%}")
 
@@ -48,5 +53,9 @@ async def main(conversations):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
-    with parser.parse_args().file.open(encoding="utf-8-sig") as file:
-        anyio.run(main, [json.loads(line) for line in file if line.strip()])
+    parser.add_argument(
+        "--model", default="Xenova/all-MiniLM-L6-v2", help="for LocalEmbeddings; '' leaves it out"
+    )
+    arguments = parser.parse_args()
+    with arguments.file.open(encoding="utf-8-sig") as file:
+        anyio.run(main, [json.loads(line) for line in file if line.strip()], arguments.model)

@@ -17,7 +17,9 @@ from runtime.memory.preview import Preview, Verdict
 from runtime.memory.recall import Recall
 from runtime.memory.rows import build_prompt
 from runtime.models.anthropic_messages import AnthropicMessages
+from runtime.models.local_embeddings import LocalEmbeddings
 from runtime.models.openai_chat import OpenAIChat
+from runtime.models.openai_embeddings import OpenAIEmbeddings
 from runtime.pool.errors import TaskCancelledError, TaskError
 from runtime.pool.execution import current_task
 from runtime.pool.handle import TaskHandle
@@ -76,10 +78,12 @@ __all__ = [
     "InvalidInputError",
     "Limits",
     "LlmCall",
+    "LocalEmbeddings",
     "Message",
     "ModelError",
     "NotFoundError",
     "OpenAIChat",
+    "OpenAIEmbeddings",
     "OverloadedError",
     "Preview",
     "Priority",

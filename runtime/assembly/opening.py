@@ -14,6 +14,7 @@ from runtime.agent.agent import Agent, AgentFactory
 from runtime.agent.caller import Switchboard
 from runtime.assembly.handle import Runtime
 from runtime.assembly.sharing import is_redis, make_front, sharing
+from runtime.jobs.indexing import Indexing
 from runtime.jobs.leases import open_leases
 from runtime.jobs.retention import Retention
 from runtime.jobs.summarizer import Summaries
@@ -88,6 +89,7 @@ async def _serve(
         anyio.create_task_group() as jobs,
     ):
         registry.summaries = await Summaries.start(actors, registry, leases, jobs, agent)
+        registry.finder.meaning = Indexing(actors, registry, leases, jobs, agent)
         if retention is not None:
             await actors.spawn(partial(Retention, registry, retention), name="retention")
 

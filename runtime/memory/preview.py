@@ -16,6 +16,7 @@ class Reason(StrEnum):
     DIGEST = "digest"
     SUMMARY = "summary"
     RECALLED = "recalled"
+    SIMILAR = "similar"
     NEIGHBOUR = "neighbour"
     OTHER_IDENTITY = "other_identity"
     OTHER_CONVERSATION = "other_conversation"

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, NamedTuple
 
+from runtime.values.embeddings import Embeddings, require_extra
 from runtime.values.errors import InvalidInputError
 from runtime.values.messages import Role
 from runtime.values.numbers import check_count
@@ -18,13 +19,14 @@ class Recall:
     """Search the messages that have left the window, and quote the best in `max_chars`.
 
     `reach` is the turn's own session, or all the sessions of its scope. After `timeout` seconds
-    the turn goes on without.
+    the turn goes on without. With `embeddings`, meaning counts as well as words.
     """
 
     max_chars: int = 6000
     _: KW_ONLY
     reach: Literal["session", "scope"] = "session"
     timeout: float = 3.0
+    embeddings: Embeddings | None = None
 
     def __post_init__(self) -> None:
         check_count("max_chars", self.max_chars or 0, 1)
@@ -32,6 +34,10 @@ class Recall:
             raise InvalidInputError("reach must be 'session' or 'scope'.")
         if not (isinstance(self.timeout, int | float) and self.timeout > 0):
             raise InvalidInputError("timeout must be a positive number of seconds.")
+        if self.embeddings is not None:
+            if not isinstance(self.embeddings, Embeddings):
+                raise InvalidInputError("embeddings must be OpenAIEmbeddings or LocalEmbeddings.")
+            require_extra("meaning", "apsw", "sqlite_vec")
 
 
 class Passage(NamedTuple):
@@ -56,6 +62,8 @@ class Found(NamedTuple):
     score: float
     # It is here for the sake of a match beside it.
     is_neighbour: bool = False
+    # It owes more to its meaning than to its words.
+    by_meaning: bool = False
 
 
 def choose(
@@ -72,7 +80,7 @@ def choose(
                 chosen[found.passage.text] = found
                 max_chars, max_tokens = max_chars - len(line) - 1, max_tokens - tokens
     began: dict[int, int] = {}
-    for passage, _, _ in chosen.values():
+    for passage, *_ in chosen.values():
         began[passage.session_id] = min(began.get(passage.session_id, 2**63), passage.created_at)
     return sorted(chosen.values(), key=lambda each: (began[each.passage.session_id], each.passage))
 

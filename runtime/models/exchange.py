@@ -51,6 +51,8 @@ class Reader(Protocol):
     def document(self, body: Any) -> None:
         """Take an answer that came in one piece: parsed JSON, or else its text."""
 
+
+class ReplyReader(Reader, Protocol):
     def completion(self) -> Completion:
         """Return the reply, or raise `ModelError` if it is not whole."""
 

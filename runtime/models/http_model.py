@@ -19,7 +19,7 @@ from pydantic import (
     ValidationError,
 )
 
-from runtime.models.exchange import Exchange, Reader, Timeouts
+from runtime.models.exchange import Exchange, ReplyReader, Timeouts
 from runtime.models.route import Route
 from runtime.models.wire import dump
 from runtime.values.errors import InvalidInputError
@@ -115,7 +115,7 @@ class HttpModel(ABC):
         """Return the fields that every request has."""
 
     @abstractmethod
-    def _reader(self, call: LlmCall, sink: Sink) -> Reader: ...
+    def _reader(self, call: LlmCall, sink: Sink) -> ReplyReader: ...
 
     def _address(self, provider: str, default_url: str) -> tuple[str, str]:
         """Return the base URL and the key, from the environment where they were not given."""

@@ -40,9 +40,10 @@ async def preview(registry: SessionRegistry, key: SessionKey, request: TurnReque
         name = message_id(session.id if session else 0, row.turn, row.seq)
         verdicts[name] = Verdict(name, row.content.role, row.content.text, reason)
     recalled = []
-    for passage, _, is_neighbour in composer.recalled:
+    for passage, _, is_neighbour, by_meaning in composer.recalled:
         verdicts.pop(name := message_id(*passage[:3]), None)
-        reason = Reason.NEIGHBOUR if is_neighbour else Reason.RECALLED
+        match = Reason.SIMILAR if by_meaning else Reason.RECALLED
+        reason = Reason.NEIGHBOUR if is_neighbour else match
         recalled.append(Verdict(name, passage.role, passage.text, reason))
     asked = Verdict(None, question.role, question.text, Reason.QUESTION)
     return Preview(messages, (*verdicts.values(), *recalled, asked), composer.window.cut)

@@ -13,7 +13,7 @@ from anyio.abc import TaskGroup
 
 from runtime.agent.agent import Agent, AgentFactory, has_summary_model, resolve_agent
 from runtime.agent.caller import Caller, Switchboard
-from runtime.recall.finder import Finder
+from runtime.recall.finder import Finder, Meaning
 from runtime.sessions.entries import Entries
 from runtime.sessions.heartbeat import Heartbeat
 from runtime.sessions.request import TurnRequest
@@ -23,8 +23,9 @@ from runtime.sessions.store import Tail, check_thread, extend_tail
 from runtime.storage.accept import Accept, OnBusy, session_busy
 from runtime.storage.base import Outcome, Storage, Write
 from runtime.storage.group_commit import GroupCommit, Receipt
+from runtime.storage.restore import IfUnchanged
 from runtime.storage.summary_writes import MoveCut
-from runtime.storage.writes import AddStep, End
+from runtime.storage.writes import AddStep, Append, End
 from runtime.values.admission import Admission
 from runtime.values.errors import ClosedError
 from runtime.values.keys import SessionKey
@@ -204,11 +205,21 @@ class SessionRegistry:
 
     def _on_commit(self, write: Write[Any], outcome: Outcome) -> None:
         self._obey(write, outcome)
+        if (meaning := self.finder.meaning) is not None and meaning.is_on:
+            self._index(meaning, write)
         if self.hot_tails is not None and outcome.dropped is not None:
             self.hot_tails.drop(outcome.dropped.id)
         # Last, so that whoever wakes finds the tail.
         if self.relay is not None:
             self.relay.committed(write, outcome)
+
+    def _index(self, meaning: Meaning, write: Write[Any]) -> None:
+        if isinstance(write, Append | IfUnchanged):
+            meaning.changed(write.key)
+        elif isinstance(write, End) and (run := self.runs.get(write.claim)):
+            agent = run.entry.agent
+            if agent and agent.recall and agent.recall.embeddings:
+                meaning.changed(write.key, agent.recall.embeddings)
 
     def _obey(self, write: Write[Any], outcome: Outcome) -> None:
         entry = self.entries.busy.get(write.key)

@@ -167,6 +167,16 @@ class Session:
                 await self._registry.summaries.demand(session)
         return await self.summary()
 
+    async def wait_until_indexed(self, *, agent: Agent | None = None) -> None:
+        """Return when what has been said can be recalled by meaning, or raise what prevents it."""
+        registry = self._registry
+        registry.check_open()
+        if agent is not None and not isinstance(agent, Agent):
+            raise InvalidInputError(f"agent must be an Agent, not {type(agent).__name__}.")
+        recall = (agent or await registry.agent_for(self._key)).recall
+        if recall and recall.embeddings and registry.finder.meaning:
+            await registry.finder.meaning.demand(self._key, recall.embeddings)
+
     async def rename(self, title: str) -> None:
         """Set the title that `Scope.sessions` shows."""
         if isinstance(title, str) and len(title) > MAX_TITLE_LENGTH:

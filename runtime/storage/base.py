@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import anyio
 
 from runtime.storage.ledger import Ledger
+from runtime.values.embeddings import VectorMark
 from runtime.values.errors import SessionRuntimeError, StorageError
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Usage
@@ -124,6 +125,16 @@ class Storage(ABC):
     @abstractmethod
     async def marks(self, session_id: int) -> Marks:
         """Read the cut and the summaries, as of one moment."""
+
+    @abstractmethod
+    async def vectors(
+        self, session_id: int, model: int, digests: Sequence[int]
+    ) -> dict[int, bytes]:
+        """Read those that are stored, of up to 500 texts."""
+
+    @abstractmethod
+    async def vector_marks(self, session_ids: Sequence[int]) -> dict[int, VectorMark]:
+        """Read those that are stored, of up to 500 sessions."""
 
     @abstractmethod
     async def scan(self, scan: Scan) -> list[SessionRecord]: ...

@@ -11,6 +11,7 @@ from anyio.lowlevel import checkpoint
 
 from runtime.storage.base import Outcome, Scan, Storage, Write, apply_all
 from runtime.storage.ledger import Ledger, Slot
+from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
 from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Summary
 
@@ -21,6 +22,8 @@ class _Session:
     turns: list[StoredTurn] = field(default_factory=list)
     requests: dict[str, int] = field(default_factory=dict)
     summaries: dict[Slot, Summary] = field(default_factory=dict)
+    vectors: dict[tuple[int, int], bytes] = field(default_factory=dict)
+    vector_mark: VectorMark | None = None
 
     def tail(self) -> list[StoredTurn]:
         return self.turns[max(self.record.head - 1, 0) :]
@@ -73,6 +76,11 @@ class MemoryStorage(Storage):
         stored = self._by_key[ledger.key]
         stored.record = ledger.session
         stored.summaries |= ledger.summaries
+        for mark, vectors, afresh in ledger.vectors:
+            if afresh:
+                stored.vectors.clear()
+            stored.vectors |= {(mark.model, at): vectors[at] for at in vectors}
+            stored.vector_mark = mark
         for number in sorted(ledger.changed):
             record = ledger.turns[number]
             if ledger.is_new_turn(number):
@@ -101,6 +109,18 @@ class MemoryStorage(Storage):
         await checkpoint()
         stored = self._by_id.get(session_id)
         return Marks(stored.record.cut, *map(stored.summaries.get, Slot)) if stored else Marks()
+
+    async def vectors(
+        self, session_id: int, model: int, digests: Sequence[int]
+    ) -> dict[int, bytes]:
+        await checkpoint()
+        held = self._by_id[session_id].vectors if session_id in self._by_id else {}
+        return {digest: held[model, digest] for digest in digests if (model, digest) in held}
+
+    async def vector_marks(self, session_ids: Sequence[int]) -> dict[int, VectorMark]:
+        await checkpoint()
+        found = filter(None, map(self._by_id.get, session_ids))
+        return {each.record.id: each.vector_mark for each in found if each.vector_mark}
 
     async def scan(self, scan: Scan) -> list[SessionRecord]:
         await checkpoint()

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Iterable
 from enum import StrEnum
 
+from runtime.values.embeddings import VectorChange
 from runtime.values.keys import SessionKey
 from runtime.values.messages import PromptMessage, TurnStatus, Usage
 from runtime.values.records import Claim, MessageRecord, SessionRecord, Summary, TurnRecord
@@ -18,6 +19,8 @@ class Slot(StrEnum):
 
 class Ledger:
     """Holds the session's row, its turns from `head` on, and any turn a write asked for."""
+
+    vectors: tuple[VectorChange, ...] = ()
 
     def __init__(
         self, key: SessionKey, session: SessionRecord | None, turns: Iterable[TurnRecord]
@@ -108,3 +111,4 @@ class Ledger:
         self.changed.clear()
         self.messages.clear()
         self.summaries.clear()
+        self.vectors = ()

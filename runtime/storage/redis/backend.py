@@ -25,6 +25,7 @@ from runtime.storage.encoding import decode_message, path_range, to_key, to_path
 from runtime.storage.ledger import Ledger
 from runtime.storage.redis import rows
 from runtime.storage.redis.link import Link, Value, open_link
+from runtime.values.embeddings import VectorMark
 from runtime.values.errors import StorageError
 from runtime.values.keys import SessionKey
 from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Summary
@@ -147,6 +148,16 @@ class RedisStorage(Storage):
     async def marks(self, session_id: int) -> Marks:
         cut, *summaries = await self._run("marks", session_id)
         return Marks(int(cut or 0), *(each and Summary(*json.loads(each)) for each in summaries))
+
+    async def vectors(
+        self, session_id: int, model: int, digests: Sequence[int]
+    ) -> dict[int, bytes]:
+        found = await self._run("vectors", session_id, *(f"{model}.{each}" for each in digests))
+        return {digest: vector for digest, vector in zip(digests, found, strict=True) if vector}
+
+    async def vector_marks(self, session_ids: Sequence[int]) -> dict[int, VectorMark]:
+        found = zip(session_ids, await self._run("vector_marks", *session_ids), strict=True)
+        return {session_id: VectorMark(*json.loads(mark)) for session_id, mark in found if mark}
 
     async def scan(self, scan: Scan) -> list[SessionRecord]:
         low, high = "-", "+"

@@ -41,6 +41,14 @@ def read_turn(value: bytes) -> TurnRecord:
 def commands(ledger: Ledger, process: int) -> Iterator[Sequence[Value]]:
     """What saves the ledger. Nothing, if it did not change."""
     path, session = to_path(ledger.key), ledger.session
+    if session is not None:
+        for mark, vectors, afresh in ledger.vectors:
+            name = f"{PREFIX}vectors:{session.id}"
+            if afresh:
+                yield "UNLINK", name
+            yield "HSET", name, "mark", _dump(mark)
+            for digest, vector in vectors.items():
+                yield "HSET", name, f"{mark.model}.{digest}", vector
     if session is ledger.loaded and not ledger.changed:
         return
     claims = {turn.claim for turn in ledger.open_turns() if turn.claim}
@@ -52,7 +60,11 @@ def commands(ledger: Ledger, process: int) -> Iterator[Sequence[Value]]:
     for other in ledger.to_notify(process):
         yield "SADD", f"{PREFIX}notices:{other}", path
     if ledger.dropped:
-        yield "UNLINK", f"{PREFIX}session:{ledger.dropped.id}"
+        yield (
+            "UNLINK",
+            f"{PREFIX}session:{ledger.dropped.id}",
+            f"{PREFIX}vectors:{ledger.dropped.id}",
+        )
         yield "HDEL", f"{PREFIX}sessions", path
         yield "ZREM", f"{PREFIX}paths", path
         yield "ZREM", f"{PREFIX}behind", path

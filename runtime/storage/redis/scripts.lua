@@ -72,6 +72,14 @@ return turns
 --- marks
 return redis.call('HMGET', P .. 'session:' .. ARGV[1], 'cut', 'in_use', 'latest')
 
+--- vectors
+return redis.call('HMGET', P .. 'vectors:' .. ARGV[1], unpack(ARGV, 2))
+
+--- vector_marks
+local marks = {}
+for i, id in ipairs(ARGV) do marks[i] = redis.call('HGET', P .. 'vectors:' .. id, 'mark') end
+return marks
+
 --- range
 -- Arguments: the index, the two ends of a range of paths, and a limit.
 local paths = redis.call('ZRANGEBYLEX', P .. ARGV[1], ARGV[2], ARGV[3], 'LIMIT', 0, ARGV[4])

@@ -12,9 +12,10 @@ from sqlalchemy.exc import DBAPIError, StatementError
 
 from runtime.storage.base import Outcome, Scan, Storage, Write, apply_all
 from runtime.storage.encoding import to_key
-from runtime.storage.sql import batch, leases, liveness, reads
+from runtime.storage.sql import batch, leases, liveness, reads, vectors
 from runtime.storage.sql.database import Database
 from runtime.storage.sql.migrations import migrate
+from runtime.values.embeddings import VectorMark
 from runtime.values.errors import ClosedError, StorageError
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Usage
@@ -120,6 +121,14 @@ class SqlStorage(Storage):
 
     async def marks(self, session_id: int) -> Marks:
         return await self._read(reads.marks, session_id)
+
+    async def vectors(
+        self, session_id: int, model: int, digests: Sequence[int]
+    ) -> dict[int, bytes]:
+        return await self._read(vectors.read, session_id, model, digests)
+
+    async def vector_marks(self, session_ids: Sequence[int]) -> dict[int, VectorMark]:
+        return await self._read(vectors.marks, session_ids)
 
     async def scan(self, scan: Scan) -> list[SessionRecord]:
         return await self._read(reads.scan, scan)

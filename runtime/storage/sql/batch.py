@@ -16,7 +16,16 @@ from runtime.storage.encoding import (
     to_path,
 )
 from runtime.storage.ledger import Ledger
-from runtime.storage.sql.schema import messages, notices, sessions, summaries, turns
+from runtime.storage.sql.schema import (
+    messages,
+    notices,
+    sessions,
+    summaries,
+    turns,
+    vector_marks,
+    vectors,
+)
+from runtime.storage.sql.vectors import save as save_vectors
 from runtime.values.keys import SessionKey
 from runtime.values.records import TurnRecord
 
@@ -37,6 +46,8 @@ _REQUESTED = select(turns).where(
     turns.c.request_id.in_(bindparam("requests", expanding=True, type_=turns.c.request_id.type)),
 )
 _DROP = (
+    vectors.delete().where(vectors.c.session_id.in_(_IDS)),
+    vector_marks.delete().where(vector_marks.c.session_id.in_(_IDS)),
     summaries.delete().where(summaries.c.session_id.in_(_IDS)),
     messages.delete().where(messages.c.session_id.in_(_IDS)),
     turns.delete().where(turns.c.session_id.in_(_IDS)),
@@ -135,6 +146,8 @@ def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> s
         for slot, summary in ledger.summaries.items():
             rows[_DELETE_SUMMARY].append((session.id, slot.value))
             rows[_INSERT_SUMMARY].append((session.id, slot.value, *summary))
+        for change in ledger.vectors:
+            save_vectors(connection, session.id, change)
     for each, values in rows.items():
         each.run(connection, values)
     return {row[0] for row in rows[_INSERT_NOTICE]}

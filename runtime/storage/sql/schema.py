@@ -112,6 +112,24 @@ summaries = Table(
     Column("text", TEXT, nullable=False),
 )
 
+vectors = Table(
+    "runtime_vectors",
+    metadata,
+    Column("session_id", BigInteger, primary_key=True, autoincrement=False),
+    Column("model", BigInteger, primary_key=True, autoincrement=False),
+    Column("digest", BigInteger, primary_key=True, autoincrement=False),
+    Column("vector", LargeBinary, nullable=False),
+)
+
+vector_marks = Table(
+    "runtime_vector_marks",
+    metadata,
+    Column("session_id", ID, primary_key=True, autoincrement=False),
+    Column("model", BigInteger, nullable=False),
+    Column("next_turn", Integer, nullable=False),
+    Column("state", BigInteger, nullable=False),
+)
+
 processes = Table(
     "runtime_processes",
     metadata,

@@ -98,6 +98,20 @@ def upgrade(op: Operations) -> None:
         *required(sa.Integer, "through"),
         *required(TEXT, "text"),
     )
+    table(
+        "runtime_vectors",
+        key("session_id", sa.BigInteger),
+        key("model", sa.BigInteger),
+        key("digest", sa.BigInteger),
+        *required(sa.LargeBinary, "vector"),
+    )
+    table(
+        "runtime_vector_marks",
+        key("session_id", ID),
+        *required(sa.BigInteger, "model"),
+        *required(sa.Integer, "next_turn"),
+        *required(sa.BigInteger, "state"),
+    )
     table("runtime_processes", key("id", ID), *required(sa.Double, "beat_at"))
     table(
         "runtime_notices",

@@ -1,0 +1,43 @@
+"""Embed texts as a model call, so that the same slots, rate limits and retries apply."""
+
+from collections.abc import Sequence
+
+from runtime.agent.caller import Caller
+from runtime.values.embeddings import Embeddings
+from runtime.values.messages import NO_USAGE, PromptMessage, Role
+from runtime.values.model import Completion, Connections, LlmCall, Prompt, Sink
+
+_DONE = Completion(PromptMessage(Role.ASSISTANT, "embedded"), "stop", NO_USAGE)
+
+
+class _Call:
+    """Both the model and its draft. Nothing is streamed, and the answer is left in `vectors`."""
+
+    max_retries = 1
+    max_tokens = None
+    max_bytes = 0
+    shown = False
+
+    def __init__(self, embeddings: Embeddings, texts: Sequence[str]) -> None:
+        self.endpoint = embeddings.endpoint
+        self.rate_limit = embeddings.rate_limit
+        self.vectors: list[bytes] = []
+        self._embeddings = embeddings
+        self._texts = texts
+
+    def render(self, prompt: Prompt) -> str:
+        return "\n".join(self._texts)
+
+    async def run(self, call: LlmCall, connections: Connections, sink: Sink) -> Completion:
+        self.vectors = await self._embeddings.embed(self._texts, connections)
+        return _DONE
+
+    def text(self, piece: str) -> None: ...
+
+    def reasoning(self, piece: str) -> None: ...
+
+
+async def embed(caller: Caller, embeddings: Embeddings, texts: Sequence[str]) -> list[bytes]:
+    call = _Call(embeddings, texts)
+    await caller.ask(call, Prompt(()), call)
+    return call.vectors

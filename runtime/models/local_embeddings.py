@@ -1,0 +1,45 @@
+"""An embedding model that runs in this process."""
+
+import os
+from collections.abc import Sequence
+
+import anyio
+
+from runtime.values.embeddings import require_extra
+from runtime.values.errors import InvalidInputError
+from runtime.values.limits import RateLimit
+from runtime.values.model import Connections, Endpoint
+
+_AT_ONCE = 2
+
+
+class LocalEmbeddings:
+    """A sentence model in ONNX: its name on Hugging Face's hub, or its folder.
+
+    Making the first one for a model blocks while it is downloaded and loaded.
+    """
+
+    # The pool then decides whose texts come next, so a question passes the indexing.
+    rate_limit = RateLimit(max_in_flight=_AT_ONCE)
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        if not isinstance(model, str | os.PathLike) or not os.fspath(model).strip():
+            raise InvalidInputError("Pass a folder, or a name such as 'Xenova/all-MiniLM-L6-v2'.")
+        require_extra("local-embeddings", "onnxruntime", "tokenizers", "huggingface_hub", "numpy")
+        # It is read when onnxruntime is first imported.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        from runtime.models.onnx_encoder import load
+
+        self.endpoint = Endpoint("local", os.fspath(model))
+        self._encoder = load(self.endpoint.model, max((os.cpu_count() or 1) // _AT_ONCE, 1))
+
+    def __repr__(self) -> str:
+        return f"LocalEmbeddings({self.endpoint.model!r})"
+
+    async def embed(self, texts: Sequence[str], connections: Connections) -> list[bytes]:
+        # The pool bounds these threads. The host's limiter would make them wait for its own.
+        limiter = anyio.CapacityLimiter(1)
+        return [
+            await anyio.to_thread.run_sync(self._encoder.encode, text, limiter=limiter)
+            for text in texts
+        ]

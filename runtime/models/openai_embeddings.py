@@ -1,0 +1,124 @@
+"""An embedding model on any server that speaks OpenAI's Embeddings."""
+
+import os
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError
+
+from runtime.models.exchange import Exchange, ReportedError, Timeouts
+from runtime.models.route import Route
+from runtime.models.wire import dump
+from runtime.values.errors import ErrorKind, InvalidInputError, ModelError
+from runtime.values.limits import RateLimit
+from runtime.values.model import Connections, Endpoint
+from runtime.values.settings import describe
+
+_MAX_DIMENSIONS = 8192
+_CONNECT_TIMEOUT = 10.0
+
+
+class _Options(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, from_attributes=True)
+
+    model: str = Field(pattern=r"\S")
+    base_url: str | None
+    api_key: str | None
+    extra_headers: Mapping[str, str] | None
+    timeout: PositiveFloat
+    rate_limit: RateLimit | None
+
+
+class _Item(BaseModel):
+    index: int = 0
+    # The bounds keep out NaN, and whatever would overflow a float32 when squared.
+    embedding: list[Annotated[float, Field(gt=-1e15, lt=1e15)]] = Field(
+        min_length=1, max_length=_MAX_DIMENSIONS
+    )
+
+
+class _Answer(BaseModel):
+    data: list[_Item]
+
+
+class _Reader:
+    is_whole = is_over = False
+
+    def __init__(self) -> None:
+        self.items: list[_Item] = []
+
+    def event(self, name: str, data: str) -> bool:
+        return False
+
+    def document(self, body: Any) -> None:
+        if not isinstance(body, dict) or not body.get("data"):
+            raise ReportedError(body)
+        try:
+            self.items = sorted(_Answer.model_validate(body).data, key=lambda item: item.index)
+        except ValidationError:
+            return
+        self.is_whole = True
+
+
+@dataclass(frozen=True, repr=False)
+class OpenAIEmbeddings:
+    """`base_url` and `api_key` default to OPENAI_BASE_URL and OPENAI_API_KEY."""
+
+    model: str
+    _: KW_ONLY
+    base_url: str | None = None
+    api_key: str | None = None
+    extra_headers: Mapping[str, str] | None = field(default=None, compare=False)
+    timeout: float = 60.0
+    rate_limit: RateLimit | None = None
+
+    endpoint: Endpoint = field(init=False)
+    _route: Route = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._check()
+        base_url, key = self.base_url, self.api_key
+        if base_url is None:
+            base_url = os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1"
+        key = (os.environ.get("OPENAI_API_KEY", "") if key is None else key).strip()
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        route = Route.build(base_url, "/embeddings", {**headers, **(self.extra_headers or {})})
+        endpoint = Endpoint(route.base_url, self.model, route.credential)
+        vars(self).update(endpoint=endpoint, _route=route)
+
+    def __repr__(self) -> str:
+        return f"OpenAIEmbeddings({self.model!r}, base_url={self.endpoint.base_url!r})"
+
+    def _check(self) -> None:
+        try:
+            _Options.model_validate(self)
+            return
+        except ValidationError as error:
+            faults = describe(error)
+        # Raised out here, since pydantic's error holds the input and would be the context.
+        raise InvalidInputError(f"OpenAIEmbeddings: {faults}.")
+
+    async def embed(self, texts: Sequence[str], connections: Connections) -> list[bytes]:
+        reader = _Reader()
+        timeouts = Timeouts(_CONNECT_TIMEOUT, self.timeout, self.timeout)
+        exchange = Exchange(self._route, timeouts, reader, len(texts) * _MAX_DIMENSIONS * 8)
+        try:
+            await exchange.run(connections, dump({"model": self.model, "input": texts}).encode())
+        except ModelError as error:
+            if error.kind is not ErrorKind.TIMEOUT or error.status is not None:
+                raise
+            raise ModelError(
+                f"{self.endpoint.base_url} gave no vectors in time. If it is that slow, "
+                "raise the timeout of OpenAIEmbeddings.",
+                kind=ErrorKind.TIMEOUT,
+            ) from None
+        vectors = [item.embedding for item in reader.items]
+        if len(vectors) != len(texts) or len(set(map(len, vectors))) > 1:
+            raise ModelError(
+                f"{self.endpoint.base_url} did not give one vector of up to {_MAX_DIMENSIONS} "
+                f"numbers for each text. Check that {self.model!r} is an embedding model.",
+                kind=ErrorKind.INCOMPLETE,
+            )
+        return [struct.pack(f"<{len(vector)}f", *vector) for vector in vectors]

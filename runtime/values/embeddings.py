@@ -1,0 +1,59 @@
+"""The contract between the runtime and an embedding model, and vectors as they are stored."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from runtime.values.errors import InvalidInputError
+from runtime.values.limits import RateLimit
+from runtime.values.model import Connections, Endpoint
+
+
+@runtime_checkable
+class Embeddings(Protocol):
+    @property
+    def endpoint(self) -> Endpoint:
+        """Vectors are comparable if its `base_url` and `model` are the same."""
+
+    @property
+    def rate_limit(self) -> RateLimit | None: ...
+
+    async def embed(self, texts: Sequence[str], connections: Connections) -> list[bytes]:
+        """Make one attempt. A vector is little-endian float32. A failure is a `ModelError`."""
+
+
+class VectorMark(NamedTuple):
+    """How far a session has been embedded, and by which model."""
+
+    model: int
+    # Earlier turns have their vectors, and never change.
+    next_turn: int = 1
+    # Names the state of the session in which nothing was left to embed; 0 is none.
+    state: int = 0
+
+
+class VectorChange(NamedTuple):
+    mark: VectorMark
+    # By the digest of their texts.
+    vectors: Mapping[int, bytes]
+    # Whether those that the session had are dropped.
+    afresh: bool = False
+
+
+def digest(text: str) -> int:
+    """63 bits, which every storage can hold as a number."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+
+
+def model_id(embeddings: Embeddings) -> int:
+    return digest(ascii((embeddings.endpoint.base_url, embeddings.endpoint.model)))
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if find_spec(module) is None:
+            raise InvalidInputError(
+                f"This needs the extra '{extra}', and {module} is missing. "
+                f"Install session-runtime with it: pip install '.[{extra}]' in its folder."
+            )
