@@ -2,18 +2,9 @@
 
 from collections.abc import Callable
 
-from runtime.values.errors import ErrorKind, ModelError
+from runtime.values.errors import too_long
 from runtime.values.model import Sink
 from runtime.values.text import mend_surrogates, utf8_size
-
-
-def too_long(max_bytes: int) -> ModelError:
-    return ModelError(
-        f"The reply is longer than {max_bytes} bytes. "
-        "Set the model's max_tokens, or raise Limits.max_reply_bytes.",
-        kind=ErrorKind.INCOMPLETE,
-        retryable=False,
-    )
 
 
 class Allowance:

@@ -41,11 +41,13 @@ class SseDecoder:
 
     def feed(self, chunk: bytes) -> list[Event]:
         """Return the events that `chunk` completes."""
-        if self._between_events and len(chunk) <= self._max_bytes:
-            # Nearly every read is one whole event of one line.
-            line, _, rest = chunk.partition(b"\n")
-            if rest == b"\n" and line[:6] == b"data: " and 13 not in line:
-                return [("message", line[6:].decode("utf-8", "replace"), self._id)]
+        if self._between_events and chunk[:6] == b"data: " and chunk[-2:] == b"\n\n":
+            # Nearly every read is whole events of one line each.
+            lines = chunk[6:-2].decode("utf-8", "replace").split("\n\ndata: ")
+            is_plain = chunk.count(b"\n") == 2 * len(lines) and 13 not in chunk
+            if is_plain and len(chunk) <= self._max_bytes:
+                last_id = self._id
+                return [("message", line, last_id) for line in lines]
         if not chunk:
             return []
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import anyio
 
-from runtime.values.errors import ErrorKind, ModelError
+from runtime.values.errors import too_long
 from runtime.values.events import END, EndEvent, Position
 from runtime.values.messages import PromptMessage, Reply, Role, ToolCall, TurnStatus
 from runtime.values.text import utf8_size
@@ -30,14 +30,14 @@ Item = str | Begin | Thought | ToolCall | PromptMessage
 class TurnLog:
     """Also the `Draft` that a model writes its reply to."""
 
-    __slots__ = ("_changed", "_draft", "_ended", "_size", "end", "items", "max_bytes", "turn")
+    __slots__ = ("_changed", "_draft", "_ended", "_room", "end", "items", "max_bytes", "turn")
 
     def __init__(self, max_bytes: int, turn: int = 0) -> None:
         self.turn = turn
         self.items: list[Item] = []
         self.end: EndEvent | None = None
         self.max_bytes = max_bytes
-        self._size = 0
+        self._room = max_bytes
         self._draft = 0
         self._changed: anyio.Event | None = None
         self._ended = anyio.Event()
@@ -47,10 +47,17 @@ class TurnLog:
         self.seal()
 
     def text(self, piece: str) -> None:
-        self._add(piece, utf8_size(piece))
+        # On the path of every token, so the usual case makes no call.
+        self._room -= len(piece) if piece.isascii() else utf8_size(piece)
+        if self._room < 0:
+            raise too_long(self.max_bytes)
+        self.items.append(piece)
+        if self._changed is not None:
+            self._wake()
 
     def reasoning(self, piece: str) -> None:
-        self._add(Thought(piece), utf8_size(piece))
+        self.text(piece)
+        self.items[-1] = Thought(piece)
 
     @property
     def shown(self) -> bool:
@@ -99,18 +106,6 @@ class TurnLog:
 
     async def wait_for_end(self) -> None:
         await self._ended.wait()
-
-    def _add(self, item: Item, size: int) -> None:
-        self._size += size
-        if self._size > self.max_bytes:
-            raise ModelError(
-                f"The reply is longer than {self.max_bytes} bytes. "
-                "Set the model's max_tokens, or raise Limits.max_reply_bytes.",
-                kind=ErrorKind.INCOMPLETE,
-                retryable=False,
-            )
-        self.items.append(item)
-        self._wake()
 
     def _wake(self) -> None:
         if self._changed is not None:

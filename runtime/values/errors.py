@@ -108,3 +108,12 @@ class ModelError(SessionRuntimeError):
     def __reduce__(self) -> tuple[Any, ...]:
         # The default would call the class without `kind`.
         return partial(type(self), kind=self.kind), self.args, self.__dict__
+
+
+def too_long(max_bytes: int) -> ModelError:
+    return ModelError(
+        f"The reply is longer than {max_bytes} bytes. "
+        "Set the model's max_tokens, or raise Limits.max_reply_bytes.",
+        kind=ErrorKind.INCOMPLETE,
+        retryable=False,
+    )

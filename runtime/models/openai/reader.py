@@ -36,6 +36,20 @@ class ChatReader(Reading):
         if name == "error":
             raise ReportedError(chunk)
         if type(chunk) is dict:
+            try:
+                # Nearly every event is one piece of text, and nothing else that we read.
+                (choice,) = chunk["choices"]
+                piece = choice["delta"]["content"]
+                is_plain = (
+                    len(choice["delta"]) == 1
+                    and not (choice.get("finish_reason") or choice.get("index"))
+                    and not ("error" in chunk or "error" in choice or chunk.get("usage"))
+                )
+            except (KeyError, TypeError, ValueError):
+                is_plain = False
+            if is_plain and piece and type(piece) is str:
+                self._draft.text.add(piece)
+                return True
             return self._take(chunk, "delta")
         if data.strip() == "[DONE]":
             self.is_whole = self.is_over = True
@@ -97,10 +111,6 @@ class ChatReader(Reading):
         if type(delta) is not dict:
             raise MalformedError
         content = delta.get("content")
-        if type(content) is str and len(delta) == 1:  # Nearly every token.
-            if content:
-                self._draft.text.add(content)
-            return
         for name in ("reasoning_content", "reasoning"):
             # Some servers send the same words under both names.
             if (reasoning := delta.get(name)) and isinstance(reasoning, str):
