@@ -7,7 +7,7 @@ from functools import partial
 from runtime.agent.retry import retry_delay
 from runtime.models.connections import HttpConnections
 from runtime.pool.task import Charge, Place, TaskCall, check_place, task
-from runtime.values.errors import ErrorKind, InvalidInputError, ModelError
+from runtime.values.errors import ErrorKind, InvalidInputError, ModelError, too_long
 from runtime.values.limits import Limits
 from runtime.values.model import Completion, LlmCall, Model
 from runtime.values.text import utf8_size
@@ -53,11 +53,7 @@ class _Tally:
     def text(self, piece: str) -> None:
         self.size += utf8_size(piece)
         if self.size > self.max_bytes:
-            raise ModelError(
-                f"The reply is longer than {self.max_bytes} bytes. Set the model's max_tokens.",
-                kind=ErrorKind.INCOMPLETE,
-                retryable=False,
-            )
+            raise too_long(self.max_bytes)
 
     def reasoning(self, piece: str) -> None:
         self.text(piece)

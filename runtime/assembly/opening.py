@@ -77,7 +77,7 @@ async def _serve(
     opening = nullcontext(url) if isinstance(url, Storage) else open_storage(url)
     async with (
         opening as storage,
-        await make_connections(limits.max_concurrency, fast) as connections,
+        make_connections(limits.max_concurrency, fast) as connections,
         open_dispatcher(limits) as dispatcher,
         _open_registry(
             agent, storage, limits, Switchboard(dispatcher, connections, limits.max_concurrency)

@@ -6,7 +6,7 @@ It has no cookies and follows no redirect.
 import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 
 import anyio
@@ -17,6 +17,7 @@ from runtime.models.proxies import PROXY_PORTS
 from runtime.models.sockets import Socket
 from runtime.models.tracing import untraced
 from runtime.values.errors import ErrorKind, ModelError
+from runtime.values.model import Response
 
 # Gateways forget a silent connection without a word, and a request on it would hang.
 KEEPALIVE_SECONDS = 30.0
@@ -32,6 +33,31 @@ class Origin(NamedTuple):
     scheme: str
     host: str
     port: int
+
+
+class Request(NamedTuple):
+    origin: Origin
+    target: str
+    headers: dict[str, str]
+    body: bytes
+    connect_timeout: float
+
+
+class Borrowed(Response, Protocol):
+    """A connection, which is also the response that it is now receiving."""
+
+    origin: Origin
+    is_reusable: bool
+
+    @property
+    def has_answered(self) -> bool:
+        """Whether a byte has come since the last request."""
+
+    def has_expired(self) -> bool: ...
+
+    async def send(self, request: Request) -> None: ...
+
+    async def aclose(self) -> None: ...
 
 
 class _Body:
@@ -53,8 +79,6 @@ class _Body:
 
 
 class Connection:
-    """One connection, which is also the response that it is now receiving."""
-
     def __init__(
         self, origin: Origin, proxy: SplitResult | None, tls: ssl.SSLContext | None
     ) -> None:
@@ -84,19 +108,37 @@ class Connection:
                 retryable=False,
             ) from None
 
-    async def send(self, request: httpcore.Request) -> None:
+    @property
+    def has_answered(self) -> bool:
+        return self.socket.has_answered
+
+    def has_expired(self) -> bool:
+        return self.http.has_expired()
+
+    async def send(self, request: Request) -> None:
         self.is_reusable = False
+        scheme, host, port = request.origin
+        theirs = httpcore.Request(
+            b"POST",
+            httpcore.URL(scheme=scheme, host=host, port=port, target=request.target),
+            headers=list(request.headers.items()),
+            content=_Body(request.body),
+            extensions={"timeout": {"connect": request.connect_timeout}},
+        )
         try:
             with untraced():
-                self._response = response = await self.http.handle_async_request(request)
+                self._response = response = await self.http.handle_async_request(theirs)
         except _FAULTS as error:
             raise self._translate(error) from None
+        self._chunks = aiter(response.stream)  # type: ignore[arg-type]
+        if not self.has_answered:
+            # It came before the request did, and would give one session another's reply.
+            raise network_error(Fault.BROKEN, self._peer, "it held an answer to no request")
         self.status = response.status
         self.headers = {
             name.decode("latin-1").lower(): value.decode("latin-1")
             for name, value in response.headers
         }
-        self._chunks = aiter(response.stream)  # type: ignore[arg-type]
 
     async def read(self) -> bytes:
         if self._chunks is None:
@@ -153,23 +195,18 @@ class Connection:
 
 def build_request(
     url: str, headers: Mapping[str, str], body: bytes, connect_timeout: float
-) -> tuple[Origin, httpcore.Request]:
+) -> Request:
     parts = urlsplit(url)
     port = parts.port or (443 if parts.scheme == "https" else 80)
     origin = Origin(parts.scheme, parts.hostname or "", port)
     target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
-    return origin, httpcore.Request(
-        b"POST",
-        httpcore.URL(scheme=origin.scheme, host=origin.host, port=port, target=target),
-        headers={
-            "host": parts.netloc.rpartition("@")[2],
-            "accept-encoding": "identity",
-            **{name.lower(): value for name, value in headers.items()},
-            "content-length": str(len(body)),
-        },
-        content=_Body(body),
-        extensions={"timeout": {"connect": connect_timeout}},
-    )
+    sent = {
+        "host": parts.netloc.rpartition("@")[2],
+        "accept-encoding": "identity",
+        **{name.lower(): value for name, value in headers.items()},
+        "content-length": str(len(body)),
+    }
+    return Request(origin, target, sent, body, connect_timeout)
 
 
 def _httpcore_proxy(proxy: SplitResult, tls: ssl.SSLContext | None) -> httpcore.Proxy:

@@ -11,9 +11,8 @@ from urllib.parse import SplitResult
 
 import anyio
 import anyio.to_thread
-import httpcore
 
-from runtime.models.connection import Connection, Origin, build_request
+from runtime.models.connection import Borrowed, Connection, Origin, Request, build_request
 from runtime.models.proxies import Proxies
 from runtime.values.errors import ClosedError, ErrorKind, ModelError
 from runtime.values.model import Response
@@ -27,8 +26,8 @@ class HttpConnections:
         self._open = 0
         self._closed = False
         # Ordered sets of the same connections, the longest idle first.
-        self._idle: dict[Connection, None] = {}
-        self._idle_by_origin: dict[Origin, dict[Connection, None]] = {}
+        self._idle: dict[Borrowed, None] = {}
+        self._idle_by_origin: dict[Origin, dict[Borrowed, None]] = {}
         self._proxies: Proxies | None = None
         self._tls: ssl.SSLContext | None = None
         self._tls_lock = anyio.Lock()
@@ -61,7 +60,8 @@ class HttpConnections:
         """Send a request to an ASCII URL. Leaving before the body has ended closes the socket."""
         if self._closed:
             raise ClosedError("These connections are closed. Open a new runtime.")
-        origin, request = build_request(url, headers, body, connect_timeout)
+        request = build_request(url, headers, body, connect_timeout)
+        origin = request.origin
         self._open += 1
         connection = None
         try:
@@ -71,7 +71,7 @@ class HttpConnections:
                     await connection.aclose()
                     connection = None
             if connection is None:
-                connection = Connection(origin, *await self._way_to(origin))
+                connection = self._make(origin, *await self._way_to(origin))
                 await connection.send(request)
             yield connection
         finally:
@@ -87,7 +87,12 @@ class HttpConnections:
                 self._tls = self._tls or await anyio.to_thread.run_sync(_load_authorities)
         return proxy, self._tls
 
-    def _take(self, connection: Connection) -> Connection:
+    def _make(
+        self, origin: Origin, proxy: SplitResult | None, tls: ssl.SSLContext | None
+    ) -> Borrowed:
+        return Connection(origin, proxy, tls)
+
+    def _take(self, connection: Borrowed) -> Borrowed:
         siblings = self._idle_by_origin[connection.origin]
         del self._idle[connection], siblings[connection]
         if not siblings:
@@ -95,7 +100,7 @@ class HttpConnections:
         connection.is_reusable = False
         return connection
 
-    def _give_back(self, connection: Connection) -> list[Connection]:
+    def _give_back(self, connection: Borrowed) -> list[Borrowed]:
         """Return the connections that must now be closed."""
         surplus = []
         if self._closed or not connection.is_reusable:
@@ -106,27 +111,27 @@ class HttpConnections:
         # Borrowers take the newest, so the oldest would linger after their server had hung up.
         while self._idle:
             oldest = next(iter(self._idle))
-            if len(self._idle) <= self._max_idle and not oldest.http.has_expired():
+            if len(self._idle) <= self._max_idle and not oldest.has_expired():
                 break
             surplus.append(self._take(oldest))
         return surplus
 
 
-async def _close_all(connections: list[Connection]) -> None:
+async def _close_all(connections: list[Borrowed]) -> None:
     """Close each, even if closing another is cancelled."""
     async with AsyncExitStack() as closing:
         for connection in connections:
             closing.push_async_callback(connection.aclose)
 
 
-async def _reuse(connection: Connection, request: httpcore.Request) -> bool:
+async def _reuse(connection: Borrowed, request: Request) -> bool:
     """Send on an idle connection. Return False if the server had given it up."""
-    if connection.http.has_expired():
+    if connection.has_expired():
         return False
     try:
         await connection.send(request)
     except ModelError:
-        if connection.socket.has_answered:
+        if connection.has_answered:
             raise
         return False
     return True

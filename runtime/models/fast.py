@@ -1,147 +1,203 @@
-"""The extra `fast`: connections through aiohttp, whose HTTP parser is in C. It needs asyncio."""
+"""The extra `fast`: a connection that feeds httptools' C parser straight from asyncio."""
 
-import io
+import asyncio
+import socket
 import ssl
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-from contextvars import ContextVar
-from functools import lru_cache
-from typing import Any
-from weakref import WeakSet
+import time
+from contextlib import suppress
+from typing import Any, cast
+from urllib.parse import SplitResult
 
-import aiohttp
-from aiohttp.connector import Connection
-from yarl import URL
+import aiohappyeyeballs
+import anyio
+import httptools
 
-from runtime.models.connection import KEEPALIVE_SECONDS, Origin
+from runtime.models.connection import KEEPALIVE_SECONDS, Borrowed, Origin, Request
 from runtime.models.connections import HttpConnections
 from runtime.models.network_errors import Fault, network_error
-from runtime.values.errors import ClosedError, ModelError
-from runtime.values.model import Response
 
-_FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, UnicodeError)
-_HUNG_UP = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionError)
-# Past this aiohttp wants a body as a file, and warns otherwise.
-_LARGE = 1 << 20
-_reused: ContextVar[bool] = ContextVar("reused", default=False)
-
-
-class _Connector(aiohttp.TCPConnector):
-    """Says whether the connection that it gave had been used before."""
-
-    def __init__(self) -> None:
-        super().__init__(limit=0, keepalive_timeout=KEEPALIVE_SECONDS)
-        self._seen: WeakSet[Any] = WeakSet()
-
-    async def connect(self, *args: Any, **options: Any) -> Connection:
-        _reused.set(False)
-        connection = await super().connect(*args, **options)
-        _reused.set(connection.protocol in self._seen)
-        self._seen.add(connection.protocol)
-        return connection
-
-
-class _Response:
-    __slots__ = ("_content", "_peer", "headers", "status")
-
-    def __init__(self, response: aiohttp.ClientResponse, peer: str) -> None:
-        self.status = response.status
-        self.headers = {name.lower(): value for name, value in response.headers.items()}
-        self._content = response.content
-        self._peer = peer
-
-    async def read(self) -> bytes:
-        try:
-            return await self._content.readany()
-        except _FAULTS:
-            pass  # Its text may quote the peer, so it must not become the context.
-        # aiohttp raises at once, though it may still hold what came before the break.
-        if rest := self._content._read_nowait(-1):
-            return rest
-        raise network_error(Fault.CUT, self._peer, "no whole HTTP answer came")
-
-
-@lru_cache(maxsize=256)
-def _timeout(connect: float) -> aiohttp.ClientTimeout:
-    return aiohttp.ClientTimeout(total=None, connect=connect)
+# Bytes in a row that may be neither body nor the end of the head.
+_MAX_OVERHEAD = 100 * 1024
+# With this many streams open, one that gives over 100 chunks a second is read every 20 ms.
+_PACED_FROM = 16
+_PACE = 0.02
+# The first chunks hold the first token, which never waits.
+_UNPACED_CHUNKS = 3
 
 
 class FastConnections(HttpConnections):
     """A request through a proxy goes the plain way, so that proxies act the same on both."""
 
-    _session: aiohttp.ClientSession | None = None
+    def _make(
+        self, origin: Origin, proxy: SplitResult | None, tls: ssl.SSLContext | None
+    ) -> Borrowed:
+        if proxy is not None:
+            return super()._make(origin, proxy, tls)
+        return _Connection(origin, tls if origin.scheme == "https" else None, self)
+
+
+class _Answers(asyncio.Protocol):
+    """Parses what arrives. The `on_` methods are httptools' callbacks."""
+
+    def __init__(self) -> None:
+        self.body: list[bytes] = []
+        self.on_body = self.body.append
+        self.is_broken = False
+        self._parser: Any = httptools.HttpResponseParser(self)
+        self._waiter: asyncio.Future[None] | None = None
+        self.expect()
+
+    def expect(self) -> None:
+        self.status = self._overhead = 0
+        self.headers: dict[str, str] = {}
+        self.has_begun = self.has_ended = self.keeps_alive = False
+
+    def more(self) -> "asyncio.Future[None]":
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self.has_begun = True
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.close()
+        self._overhead = 0 if self.body else self._overhead + len(data)
+        if self._overhead > _MAX_OVERHEAD:
+            self.close()
+        self._wake()
+
+    def eof_received(self) -> None:
+        is_framed = "content-length" in self.headers or "transfer-encoding" in self.headers
+        self.has_ended |= bool(self.status) and not is_framed
+        self.close()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.is_broken, self._parser = True, None  # The parser refers to us.
+        self._wake()
+
+    def close(self) -> None:
+        self.is_broken = True
+        self.transport.abort()
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def on_message_begin(self) -> None:
+        if self.has_ended:
+            # Taken for the next answer, it would give one session another's reply.
+            raise ValueError("An answer to no request.")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self.status:
+            self.headers[name.decode("latin-1").lower()] = value.decode("latin-1").strip()
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) < 200:
+            self.headers = {}
+        else:
+            self.status = status
+
+    def on_message_complete(self) -> None:
+        self.has_ended, self.keeps_alive = bool(self.status), self._parser.should_keep_alive()
+
+
+class _Connection:
+    def __init__(self, origin: Origin, tls: ssl.SSLContext | None, lender: HttpConnections) -> None:
+        self.origin = origin
+        self.status = 0
+        self.headers: dict[str, str] = {}
+        self.is_reusable = False
+        self._tls = tls
+        self._lender = lender
+        self._peer = f"{origin.host}:{origin.port}"
+        self._answers: _Answers | None = None
+        self._chunks = 0
+        self._first_read = self._idle_since = 0.0
+
+    @property
+    def has_answered(self) -> bool:
+        return self._answers is not None and self._answers.has_begun
+
+    def has_expired(self) -> bool:
+        is_old = time.monotonic() - self._idle_since > KEEPALIVE_SECONDS
+        return is_old or self._answers is None or self._answers.is_broken
+
+    async def _connect(self, timeout: float) -> _Answers:
+        loop, (_, host, port) = asyncio.get_running_loop(), self.origin
+        try:
+            with anyio.move_on_after(timeout):
+                addresses = None
+                with suppress(socket.gaierror):  # An address needs no thread.
+                    numeric = socket.AI_NUMERICHOST
+                    addresses = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM, 0, numeric)
+                addresses = addresses or await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+                link = await aiohappyeyeballs.start_connection(addresses, happy_eyeballs_delay=0.25)
+                _, answers = await loop.create_connection(
+                    _Answers, sock=link, ssl=self._tls, server_hostname=host if self._tls else None
+                )
+                return answers
+        except ssl.SSLCertVerificationError as error:
+            raise network_error(Fault.UNTRUSTED, self._peer, error) from None
+        except (OSError, UnicodeError) as error:
+            raise network_error(Fault.UNREACHABLE, self._peer, error) from None
+        raise network_error(Fault.SLOW, self._peer)
+
+    async def send(self, request: Request) -> None:
+        self.is_reusable, self._chunks = False, 0
+        answers = self._answers = self._answers or await self._connect(request.connect_timeout)
+        answers.expect()
+        if not answers.is_broken:
+            # `Route` has refused any line break in these.
+            lines = "".join([f"{name}: {value}\r\n" for name, value in request.headers.items()])
+            head = f"POST {request.target} HTTP/1.1\r\n{lines}\r\n"
+            answers.transport.write(head.encode("ascii") + request.body)
+        while not answers.status:
+            if answers.is_broken:
+                raise network_error(Fault.BROKEN, self._peer, "no whole HTTP answer came")
+            await answers.more()
+        self.status, self.headers = answers.status, answers.headers
+
+    async def read(self) -> bytes:
+        answers = self._answers
+        assert answers is not None
+        body = answers.body
+        while not body:
+            if answers.has_ended:
+                # An answer that came before the whole request had gone leaves the rest unsent.
+                is_sound = not answers.is_broken and not answers.transport.get_write_buffer_size()
+                self.is_reusable = is_sound and answers.keeps_alive
+                self._idle_since = time.monotonic()
+                return b""
+            if answers.is_broken:
+                raise network_error(Fault.CUT, self._peer, "no whole HTTP answer came")
+            if self._chunks >= _UNPACED_CHUNKS and self._lender.open >= _PACED_FROM:
+                await self._pace(answers)
+            if not (body or answers.has_ended or answers.is_broken):
+                await answers.more()
+        if not self._chunks:
+            self._first_read = time.monotonic()
+        self._chunks += len(body)
+        data = b"".join(body)
+        body.clear()
+        return data
+
+    async def _pace(self, answers: _Answers) -> None:
+        """Let the kernel gather a quick stream's chunks: a wake-up costs more than several."""
+        now = time.monotonic()
+        if self._chunks * _PACE > 2 * (now - self._first_read):
+            answers.transport.pause_reading()
+            # All streams wake together, so their turns share commits too.
+            await asyncio.sleep(_PACE - now % _PACE)
+            if not answers.is_broken:
+                answers.transport.resume_reading()
 
     async def aclose(self) -> None:
-        try:
-            await super().aclose()
-        finally:
-            if self._session is not None:
-                await self._session.close()
-
-    @asynccontextmanager
-    async def post(
-        self, url: str, headers: Mapping[str, str], body: bytes, *, connect_timeout: float
-    ) -> AsyncIterator[Response]:
-        target = URL(url, encoded=True)
-        origin = Origin(target.scheme, target.raw_host or "", target.port or 0)
-        proxy, tls = await self._way_to(origin)
-        if proxy is not None:
-            async with super().post(url, headers, body, connect_timeout=connect_timeout) as plain:
-                yield plain
-            return
-        if self._closed:
-            raise ClosedError("These connections are closed. Open a new runtime.")
-        peer = f"{origin.host}:{origin.port}"
-        self._open += 1
-        try:
-            response = await self._send(target, headers, body, connect_timeout, tls, peer)
-            try:
-                yield _Response(response, peer)
-            finally:
-                # A body that was read to its end has already given its connection back.
-                response.close()
-        finally:
-            self._open -= 1
-
-    async def _send(
-        self,
-        url: URL,
-        headers: Mapping[str, str],
-        body: bytes,
-        connect_timeout: float,
-        tls: ssl.SSLContext | None,
-        peer: str,
-    ) -> aiohttp.ClientResponse:
-        if self._session is None:
-            self._session = aiohttp.ClientSession(
-                connector=_Connector(),
-                cookie_jar=aiohttp.DummyCookieJar(),
-                headers={"accept-encoding": "identity"},
-                auto_decompress=False,
-            )
-        for may_repeat in (True, False):
-            try:
-                return await self._session.post(
-                    url,
-                    data=io.BytesIO(body) if len(body) > _LARGE else body,
-                    headers=headers,
-                    allow_redirects=False,
-                    timeout=_timeout(connect_timeout),
-                    ssl=tls or True,
-                )
-            except _FAULTS as error:
-                failure = _translate(error, peer)
-                # The server had given up a kept connection, so it never saw the request.
-                if not (may_repeat and _reused.get() and isinstance(error, _HUNG_UP)):
-                    break
-        raise failure
-
-
-def _translate(error: Exception, peer: str) -> ModelError:
-    if isinstance(error, TimeoutError):
-        return network_error(Fault.SLOW, peer)
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return network_error(Fault.UNTRUSTED, peer, error.certificate_error)
-    if isinstance(error, aiohttp.ClientConnectorError):
-        return network_error(Fault.UNREACHABLE, peer, error.os_error)
-    return network_error(Fault.BROKEN, peer, "no whole HTTP answer came")
+        if self._answers is not None:
+            self._answers.close()
+            # asyncio closes the socket in the loop's next step.
+            await anyio.lowlevel.cancel_shielded_checkpoint()

@@ -13,6 +13,7 @@ import pytest
 
 from runtime.models import HttpConnections, OpenAIChat
 from runtime.models.proxies import Proxies
+from runtime.testing import ScriptedServer
 from runtime.values.errors import ClosedError, ModelError
 from tests.models.peers import Collector, RawServer, ask, chunk, delta, head, response
 
@@ -72,9 +73,9 @@ async def test_a_connection_is_reused_without_cookies_or_redirects(connections):
     assert not any("cookie" in lines.lower() for _, lines, _ in server.requests)
 
 
-async def test_the_most_recent_connections_are_kept_and_used_first():
+async def test_the_most_recent_connections_are_kept_and_used_first(transport):
     with RawServer() as server, RawServer() as other:
-        async with HttpConnections(max_idle=2) as connections:
+        async with transport(max_idle=2) as connections:
             async with connections.post(server.url, {}, b"", connect_timeout=9) as outer:
                 await ask(connections, server.model)
                 assert (connections.open, connections.idle) == (1, 1)
@@ -185,9 +186,7 @@ async def test_cancelling_at_any_step_closes_the_socket(
                         await pause(steps)
                         group.cancel_scope.cancel()
                 assert connections.open == 0
-            if answer == UNFINISHED:  # A whole answer leaves a connection that can be kept.
-                await server.all_closed()
-        await server.all_closed()
+            await server.all_closed()
     gc.collect()
 
 
@@ -269,3 +268,34 @@ async def test_giving_a_connection_back_closes_the_idle_ones_that_expired(connec
         await gone.all_closed()
         await ask(connections, other.model)
         assert connections.idle == 1
+
+
+async def test_an_answer_to_no_request_is_never_given_to_the_next_caller(connections):
+    stray = response(delta(content="Not yours") + b"data: [DONE]\n\n")
+    with RawServer(response() + stray, response()) as server:
+        for _ in range(2):
+            assert (await ask(connections, server.model)).message.text == "Hello"
+
+
+async def test_an_early_hint_and_a_body_that_ends_with_the_connection_are_read(connections):
+    body = delta(content="Hello") + b"data: [DONE]\n\n"
+    with RawServer(hang_up(b"HTTP/1.1 103 Hints\r\n\r\nHTTP/1.0 200 OK\r\n\r\n" + body)) as server:
+        assert (await ask(connections, server.model)).message.text == "Hello"
+
+
+async def test_a_head_with_no_end_is_given_up(connections):
+    with RawServer(b"HTTP/1.1 200 OK\r\nx: " + b"y" * 200_000) as server:
+        assert (await failure(connections, server.model)).kind == "unavailable"
+
+
+async def test_many_quick_streams_at_once_each_arrive_whole(connections):
+    words = [f"{number} " for number in range(40)]
+
+    async def check(model):
+        assert (await ask(connections, model)).message.text == "".join(words)
+
+    async with ScriptedServer(lambda prompt: words, chunk_delay=0.001) as server:
+        model = OpenAIChat("m", base_url=server.base_url.replace("127.0.0.1", "localhost"))
+        async with anyio.create_task_group() as tasks:
+            for _ in range(24):
+                tasks.start_soon(check, model)
