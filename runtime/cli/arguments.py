@@ -81,6 +81,13 @@ def _add_serve(serve: ArgumentParser) -> None:
     serve.add_argument("--host", help="default: 127.0.0.1")
     serve.add_argument("--port", help="default: 8000")
     _add_model(serve, required=False)
+    serve.add_argument("--system", metavar="TEXT", help="the system prompt; users are not shown it")
+    for option, about in (
+        ("--recall", "quote older messages that match the question"),
+        ("--summaries", "have the model summarize older messages"),
+    ):
+        # None, so that a flag that is left out does not beat the environment or the file.
+        serve.add_argument(option, action="store_true", default=None, help=about)
     serve.add_argument("--storage", metavar="URL", help="default: sqlite:///chats.db")
     serve.add_argument("--redis", metavar="URL", help="to share live events and rate limits")
     serve.add_argument(

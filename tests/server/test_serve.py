@@ -110,14 +110,13 @@ def test_it_recalls_summarizes_and_keeps_its_prompt_and_searches_private(tmp_pat
         prompts.append(repr(prompt))
         return [Thought("SECRET"), "Noted."]
 
-    (tmp_path / "serve.toml").write_text('system = "SECRET"\nrecall = true\nsummaries = true')
     with (
         start_blocking_portal() as portal,
         portal.wrap_async_context_manager(ScriptedServer(answer)) as provider,
         serve_command(
             tmp_path,
             *("--model", "any", "--base-url", provider.base_url, "--key", "ann=acme:ann"),
-            *("--config", "serve.toml"),
+            *("--system", "SECRET", "--recall", "--summaries"),
         ) as server,
     ):
         http = server.http
