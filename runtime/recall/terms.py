@@ -16,7 +16,7 @@ _FILLER = frozenset(
         """a about am an and any are as at be been but by can could d did do does for from had has
         have he her him his how i if in is it its ll m me my of on or our re s she should so t
         that the their them there they this to us ve was we were what when where which who whom
-        whose why will with would you your 的 了 吗 呢 是 我 你 他 她 什 么 什么 怎么 哪""",
+        whose why will with would you your 的 了 吗 呢 是 我 你 他 她 什 么 怎 哪 多少""",
     )
 )
 
@@ -33,12 +33,16 @@ def spaced(text: str) -> str:
     return text.replace("\0", " ")
 
 
+def _is_filler(word: str) -> bool:
+    return word in _FILLER or (not word.isascii() and _FILLER.issuperset(word))
+
+
 def to_query(text: str) -> str:
     """Match any of the words. Each is quoted and holds no quote, so none is read as syntax."""
     # Of a long text, the start and the end are where the question is.
     text = text if len(text) <= 4000 else f"{text[:2000]} {text[-2000:]}"
     words = list(dict.fromkeys(filter(None, _SEPARATORS.split(spaced(text).lower()))))
-    words = [word for word in words if word not in _FILLER] or words
+    words = [word for word in words if not _is_filler(word)] or words
     if len(words) > MAX_TERMS:
         words = words[: MAX_TERMS // 2] + words[-MAX_TERMS // 2 :]
     return " OR ".join(f'"{word}"' for word in words)

@@ -57,7 +57,7 @@ async def test_chinese_is_found_and_a_question_is_never_query_syntax():
     async with open_runtime(agent(), storage="memory://") as rt:
         me = rt.scope("acme", "u1")
         await me.session("zh").append(
-            said("我的猫叫小白，住在杭州", "今天天气很好", "Café NEAR here")
+            said("我的猫叫小白，住在杭州", "我的天气是很好", "Café NEAR here")
         )
         for query, found in {
             "我的猫叫什么名字？": "我的猫叫小白，住在杭州",
