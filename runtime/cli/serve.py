@@ -4,6 +4,7 @@ import os
 import secrets
 import signal
 import socket
+import sys
 from argparse import Namespace
 
 import anyio
@@ -19,13 +20,16 @@ def run(args: Namespace) -> int:
     try:
         import uvicorn
 
-        from runtime.server.settings import load_settings
+        from runtime.server.settings import load_settings, unknown_variables
         from runtime.server.standalone import HANDOVER, build_app
     except ModuleNotFoundError as error:
         raise SessionRuntimeError(
-            f"serve needs {error.name}. Run: pip install 'session-runtime[server]'"
+            f"serve needs {error.name}. "
+            "Install session-runtime with it: pip install '.[server]' in its folder."
         ) from None
 
+    for name in unknown_variables(os.environ):
+        print(f"warning: {name} is not a setting, and is ignored.", file=sys.stderr)
     settings = load_settings(vars(args), os.environ)
     # Faults are found here, where they can be told in one line and not by each worker.
     build_app(settings)

@@ -8,7 +8,8 @@ try:
     from runtime.server.tracing import Tracing
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"runtime.server needs {error.name}. Run: pip install 'session-runtime[server]'",
+        f"runtime.server needs {error.name}. "
+        "Install session-runtime with it: pip install '.[server]' in its folder.",
         name=error.name,
     ) from None
 from runtime.server.identity import Identity

@@ -50,6 +50,8 @@ class ChatApi:
             raise InvalidInputError("identity must be a dependency that returns an Identity.")
         if not set(reveal) <= set(get_args(Private)):
             raise InvalidInputError("reveal must be a list of 'system', 'tools' and 'reasoning'.")
+        if not (isinstance(observers, Sequence) and all(map(callable, observers))):
+            raise InvalidInputError("observers must be a list of functions, such as [Metrics()].")
         if type(max_body_bytes) is not int or max_body_bytes < 1:
             raise InvalidInputError("max_body_bytes must be a whole number, 1 or more.")
         opener = partial(
@@ -89,6 +91,8 @@ class ChatApi:
         """Whether new turns are taken."""
         if not self._service.ready:
             raise HTTPException(503, "The server is starting or stopping.")
+        if not await self._service.storage_answers():
+            raise HTTPException(503, "The server's storage does not answer.")
         return {"status": "ready"}
 
 

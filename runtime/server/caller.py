@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from fastapi import Depends, Header, Request
 
 from runtime import Agent, InvalidInputError, Session
-from runtime.server.identity import Identity
+from runtime.server.identity import BadIdentityError, Identity
 from runtime.server.observing import Operation
 from runtime.server.sampling import model_name
 from runtime.server.service import Service
@@ -49,7 +49,7 @@ def admission(service: Service, identify: Callable[..., Any]) -> Callable[..., A
 
     async def admit(request: Request, identity: Annotated[Any, Depends(identify)]) -> None:
         if not isinstance(identity, Identity):
-            raise TypeError(
+            raise BadIdentityError(
                 f"The identity dependency returned a {type(identity).__name__}. "
                 "Return an Identity, or raise HTTPException(401)."
             )

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fastapi import Response
+from fastapi.encoders import jsonable_encoder
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
@@ -21,6 +22,7 @@ from runtime import (
     StorageError,
     TurnCancelledError,
 )
+from runtime.server.identity import BadIdentityError
 
 
 class Problem(BaseModel):
@@ -62,7 +64,13 @@ class FieldError(InvalidInputError):
 
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_HTTP_CODES = {401: "invalid_api_key", 403: "forbidden", 404: "not_found", 413: "body_too_large"}
+_HTTP_CODES = {
+    401: "invalid_api_key",
+    403: "forbidden",
+    404: "not_found",
+    405: "method_not_allowed",
+    413: "body_too_large",
+}
 _MAX_FAULTS = 10
 _PASSED_ON = {
     InvalidInputError: (400, "invalid_input"),
@@ -98,11 +106,19 @@ def to_fault(error: Exception) -> Fault:
             return _invalid(error)
         case HTTPException():
             code = _HTTP_CODES.get(error.status_code, "refused")
-            return Fault(error.status_code, code, str(error.detail))
+            return Fault(error.status_code, code, _as_text(error.detail))
+        case BadIdentityError():
+            return INTERNAL
     for kind, (status, code) in _PASSED_ON.items():
         if isinstance(error, kind):
             return Fault(status, code, str(error), getattr(error, "param", None))
     return INTERNAL
+
+
+def _as_text(detail: object) -> str:
+    if isinstance(detail, str):
+        return detail
+    return json.dumps(jsonable_encoder(detail), ensure_ascii=False)
 
 
 def _invalid(error: RequestValidationError) -> Fault:

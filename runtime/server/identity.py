@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass
 
-from runtime import SessionKey
+from runtime import InvalidInputError, SessionKey
+
+
+class BadIdentityError(InvalidInputError):
+    """The fault of the host, which makes identities, and not of the one who is asking."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,4 +18,7 @@ class Identity:
     source: str = "default"
 
     def __post_init__(self) -> None:
-        SessionKey(self.tenant, self.user, self.source, "any")  # Checks each part.
+        try:
+            SessionKey(self.tenant, self.user, self.source, "any")  # Checks each part.
+        except InvalidInputError as error:
+            raise BadIdentityError(str(error)) from None

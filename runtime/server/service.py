@@ -17,10 +17,12 @@ from anyio.abc import TaskGroup, TaskStatus
 from runtime import Agent, ClosedError, ReplyStream, Runtime, Scope, SessionKey, Turn
 from runtime.server.identity import Identity
 from runtime.server.observing import Observer, Operation, Reading, observed
+from runtime.server.readiness import StorageCheck
 from runtime.server.sampling import Tune
 
 # The conversation that the runtime names to an agent factory for a call with no session.
 _STATELESS = "(stateless)"
+_NOBODY = Identity("(readiness)", "(readiness)")
 # Once the runtime has closed, a watcher needs only to be scheduled to hear the end.
 _LAST_WORDS = 1.0
 
@@ -37,6 +39,7 @@ class Service:
     ready: bool = field(default=False, init=False)
     _runtime: Runtime | None = field(default=None, init=False)
     _watchers: TaskGroup = field(init=False)
+    _check: StorageCheck | None = field(default=None, init=False)
     _requests: set[object] = field(default_factory=set, init=False)
     _streams: int = field(default=0, init=False)
     _quiet: anyio.Event | None = field(default=None, init=False)
@@ -68,7 +71,13 @@ class Service:
             # Watchers raise nothing, so this is the runtime's error or the body's.
             raise group.exceptions[0] from None
         finally:
-            self.ready, self._runtime = False, None
+            self.ready, self._runtime, self._check = False, None, None
+
+    async def storage_answers(self) -> bool:
+        if self._check is None or self._check.is_stale:
+            self._check = StorageCheck()
+            self._watchers.start_soon(self._check.run, self.scope(_NOBODY))
+        return await self._check.passes()
 
     @contextmanager
     def streaming(self) -> Iterator[None]:

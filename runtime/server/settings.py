@@ -11,6 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from runtime import InvalidInputError
 
 _PREFIX = "SESSION_RUNTIME_"
+# Variables that other parts of the library read.
+_OF_OTHERS = ("fast", "bench_key")
 
 
 class Settings(BaseModel):
@@ -60,11 +62,26 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> S
     return settings
 
 
+def unknown_variables(environment: Mapping[str, str]) -> list[str]:
+    known = {_PREFIX + name.upper() for name in (*Settings.model_fields, "config", *_OF_OTHERS)}
+    return sorted(name for name in environment if name.startswith(_PREFIX) and name not in known)
+
+
+def _holds_an_owner(value: object) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return any(map(_holds_an_owner, value))
+    return isinstance(value, str) and re.fullmatch(r"[^=/:]*:[^/]*", value) is not None
+
+
 def _describe(fault: Mapping[str, Any]) -> str:
     name = fault["loc"][0]
     if fault["type"] == "extra_forbidden":
         # Its name is not quoted if it may be a key, written as `KEY = "tenant:user"`.
-        which = "a line" if ":" in str(fault["input"]) and "/" not in str(fault["input"]) else name
+        which = name
+        if name != "keys" and _holds_an_owner(fault["input"]):
+            which = 'one like NAME = "TENANT:USER", whose name may be a key and is not shown'
         return f"Unknown setting: {which}. The settings are {', '.join(Settings.model_fields)}."
     if name == "key":
         return "key: Give a list of texts, each of the form KEY=TENANT:USER."

@@ -12,12 +12,15 @@ from typing import Annotated, get_args
 
 import anyio
 from anyio.abc import TaskStatus
-from fastapi import Depends, FastAPI
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import RedirectResponse
+from starlette.exceptions import HTTPException
 
 from runtime import Agent, Limits, OpenAIChat, Recall, RollingSummary
 from runtime.server.api import ChatApi, Private
 from runtime.server.console import console_router
+from runtime.server.errors import to_response
+from runtime.server.gateway import ReplyAborted
 from runtime.server.keys import Keys
 from runtime.server.metrics import Metrics
 from runtime.server.operator import operator_router
@@ -32,6 +35,7 @@ HANDOVER = "_SESSION_RUNTIME_SETTINGS"
 
 def worker_app() -> FastAPI:
     logging.getLogger("uvicorn.access").addFilter(_without_query)
+    logging.getLogger("uvicorn.error").addFilter(_abort_in_one_line)
     return build_app(Settings.model_validate_json(os.environ[HANDOVER]))
 
 
@@ -42,6 +46,17 @@ def _without_query(record: logging.LogRecord) -> bool:
             each.partition("?")[0] if isinstance(each, str) else each for each in record.args
         )
     return True
+
+
+def _abort_in_one_line(record: logging.LogRecord) -> bool:
+    """The gateway raises on purpose, so the traceback tells nothing."""
+    if record.exc_info and isinstance(error := record.exc_info[1], ReplyAborted):
+        record.msg, record.args, record.exc_info = "A reply was cut off: %s", (str(error),), None
+    return True
+
+
+async def _unrouted(request: Request, error: Exception) -> Response:
+    return to_response(error)
 
 
 def _agent(settings: Settings) -> Agent:
@@ -79,6 +94,7 @@ def build_app(settings: Settings) -> FastAPI:
         lifespan=partial(_draining, chat),
         docs_url=None,  # These pages load scripts from other sites.
         redoc_url=None,
+        exception_handlers={HTTPException: _unrouted},
     )
     app.include_router(chat.router)
     app.include_router(chat.probes)

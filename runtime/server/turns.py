@@ -8,6 +8,7 @@ from fastapi import APIRouter, Header, Response
 from runtime import (
     ClosedError,
     Event,
+    InvalidInputError,
     ReasoningEvent,
     StorageError,
     TextEvent,
@@ -16,6 +17,7 @@ from runtime import (
     Turn,
 )
 from runtime.server.caller import Admitted, RequestId, UntilSent
+from runtime.server.errors import FieldError
 from runtime.server.route import report
 from runtime.server.sessions import SESSION, Question
 from runtime.server.streaming import EventStream, frame, media
@@ -55,10 +57,18 @@ async def stream_events(
     """The turn's events: text, reasoning, tool_call, tool_result, and last of all end."""
     service, after = caller.service, after or None
     turn = await caller.session(conversation).turn(number)
-    if not turn.status.is_open and await anext(turn.events(after), None) is None:
+    if not turn.status.is_open and await anext(_events(turn, after), None) is None:
         return Response(status_code=204)  # This is what stops an EventSource from reconnecting.
     stack.enter_context(service.streaming())
-    return EventStream(_frames(turn, turn.events(after), service.reveal), service.grace)
+    return EventStream(_frames(turn, _events(turn, after), service.reveal), service.grace)
+
+
+def _events(turn: Turn, after: str | None) -> AsyncIterator[Event]:
+    try:
+        return turn.events(after)
+    except InvalidInputError:
+        message = "Send the id of an event of this turn, or leave the header out."
+        raise FieldError("Last-Event-ID", message) from None
 
 
 async def _frames(

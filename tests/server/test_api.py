@@ -120,7 +120,15 @@ async def test_an_error_in_the_lifespan_comes_out_as_itself():
 
 
 @pytest.mark.parametrize(
-    "option", [{"identity": None}, {"reveal": "tools"}, {"max_body_bytes": 0}, {"retention": 1}]
+    "option",
+    [
+        {"identity": None},
+        {"reveal": "tools"},
+        {"max_body_bytes": 0},
+        {"retention": 1},
+        {"observers": print},
+        {"observers": [1]},
+    ],
 )
 def test_a_wrong_option_is_refused_at_once(option):
     with pytest.raises(InvalidInputError, match=next(iter(option))):
@@ -148,4 +156,4 @@ def test_the_server_uses_only_the_public_api():
 def test_a_missing_extra_is_named(code, tmp_path):
     code = f"import sys; sys.modules['fastapi'] = None; {code}"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
-    assert (run.returncode, "session-runtime[server]" in run.stderr) == (1, True)
+    assert (run.returncode, "pip install '.[server]'" in run.stderr) == (1, True)

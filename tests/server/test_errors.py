@@ -4,8 +4,10 @@ import logging
 import anyio
 import httpx
 import pytest
+from fastapi import HTTPException
 
 from runtime import Agent, Limits, ModelError
+from runtime.server import Identity
 from runtime.testing import ScriptedModel
 from tests.server.kit import CHAT, COMPLETIONS, GATEWAY, asking, connection, read_until, serving
 
@@ -65,6 +67,34 @@ async def test_an_agent_factorys_error_is_a_500_that_keeps_its_secret():
             assert "RAW" not in answer.text
 
 
+@pytest.mark.parametrize("identity", [lambda: Identity("", "ann"), lambda: "ann"])
+async def test_a_bad_identity_is_the_servers_fault_and_is_logged(identity, caplog):
+    async with serving(ScriptedModel(), identity=identity) as server:
+        answer = await server.http.get("/api/v1/sessions")
+    assert (answer.status_code, answer.json()["error"]["code"]) == (500, "internal_error")
+    assert "BadIdentityError" in caplog.text
+
+
+async def test_a_dependencys_structured_detail_comes_as_json():
+    def identity():
+        raise HTTPException(402, {"why": "pay"})
+
+    async with serving(ScriptedModel(), identity=identity) as server:
+        answer = await server.http.get("/api/v1/sessions")
+    error = answer.json()["error"]
+    assert (answer.status_code, error["code"]) == (402, "refused")
+    assert error["message"] == '{"why": "pay"}'
+
+
+async def test_a_wrong_last_event_id_is_named_as_the_header():
+    async with serving(ScriptedModel()) as server:
+        await server.http.post(f"{CHAT}/turns", json={"text": "Hi"})
+        for wrong in ("junk", "2.1.end"):
+            headers = {"Last-Event-ID": wrong}
+            answer = await server.http.get(f"{CHAT}/turns/1/events", headers=headers)
+            assert (answer.status_code, answer.json()["error"]["param"]) == (400, "Last-Event-ID")
+
+
 async def test_a_full_runtime_and_a_busy_session_answer_429():
     model = ScriptedModel(lambda prompt: anyio.Event())
     limits = Limits(max_pending=2, tenant_share=1, shutdown_grace=0)
@@ -110,7 +140,7 @@ async def test_the_gateway_streams_bare_text_and_aborts_on_a_late_failure():
     async with serving(model) as server:
         assert (await server.http.post(GATEWAY, json={"query": "Hi"})).text == "你好 there"
         with pytest.raises(httpx.RemoteProtocolError):
-            await server.http.post(GATEWAY, json={"query": "Again"})
+            await server.http.post(GATEWAY, json={"query": "Again", "session_id": ""})
         assert len(await server.session("default_session").history()) == 4
 
 

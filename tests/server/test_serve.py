@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack, contextmanager
 
 import anyio
+import httpx
 import pytest
 from anyio.from_thread import start_blocking_portal
 
@@ -101,6 +102,32 @@ def test_sigterm_turns_readiness_off_and_gives_open_streams_the_grace(tmp_path, 
             assert parse_events("".join(chunks))[-1].data["status"] == status
         assert server.process.wait(15) == 0
     assert "Traceback" not in server.log.read_text()
+
+
+def test_a_gateway_reply_that_outlasts_the_grace_is_logged_in_one_line(tmp_path):
+    with (
+        held_provider() as (options, _),
+        serve_command(tmp_path, *options, "--grace", "0.1") as server,
+        server.http.stream("POST", GATEWAY, json={"query": "Hi"}) as stream,
+    ):
+        chunks = stream.iter_text()
+        read_until(chunks, " two")
+        server.process.terminate()
+        with pytest.raises(httpx.RemoteProtocolError):
+            list(chunks)
+        assert server.process.wait(15) == 0
+    log = server.log.read_text()
+    assert (log.count("A reply was cut off"), "Traceback" in log) == (1, False)
+
+
+def test_a_wrong_path_method_or_variable_is_told(tmp_path):
+    env = {"SESSION_RUNTIME_PROT": "1", "SESSION_RUNTIME_FAST": "0", "SESSION_RUNTIME_GRACE": "1"}
+    with serve_command(tmp_path, env=env) as server:
+        path, method = server.http.get("/nowhere"), server.http.get(GATEWAY)
+    assert (path.status_code, path.json()["error"]["code"]) == (404, "not_found")
+    assert (method.status_code, method.json()["error"]["code"]) == (405, "method_not_allowed")
+    assert method.headers["Allow"] == "POST"
+    assert re.findall(r"warning: (\w+)", server.log.read_text()) == ["SESSION_RUNTIME_PROT"]
 
 
 def test_it_recalls_summarizes_and_keeps_its_prompt_and_searches_private(tmp_path):

@@ -34,6 +34,10 @@ def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path):
         (b"summaries = true", "--model"),
         (b'[key]\nSECRET = "t:u"', "KEY=TENANT:USER"),
         (b'SECRET = "t:u"', "Unknown setting"),
+        (b'SECRET.part = ["t:u"]', "Unknown setting"),
+        (b'keys = ["SECRET=t:u"]', "Unknown setting: keys"),
+        (b'[keys]\nSECRET = "t:u"', "Unknown setting: keys"),
+        (b"[server]\nport = 1", "Unknown setting: server"),
     ],
 )
 def test_a_wrong_setting_is_named_and_no_key_is_quoted(tmp_path, content, message):

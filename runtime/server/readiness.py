@@ -1,0 +1,40 @@
+"""Whether the storage answers, found by one read that many probes share."""
+
+import math
+
+import anyio
+
+from runtime import Scope
+from runtime.server.observing import log
+
+_TIME_LIMIT = 1.0
+_KEPT_FOR = 1.0
+
+
+class StorageCheck:
+    """It runs in a task of its own, since a read in a thread may outlast its cancellation."""
+
+    def __init__(self) -> None:
+        self._deadline = anyio.current_time() + _TIME_LIMIT
+        self._expiry = math.inf  # So reads do not pile up behind one that hangs.
+        self._ended = anyio.Event()
+        self._has_passed = False
+
+    @property
+    def is_stale(self) -> bool:
+        return anyio.current_time() >= self._expiry
+
+    async def run(self, scope: Scope) -> None:
+        try:
+            with anyio.move_on_at(self._deadline):
+                await scope.sessions(limit=1)
+                self._has_passed = True
+        except Exception as error:
+            log.warning("Not ready: %s", error)
+        self._expiry = anyio.current_time() + _KEPT_FOR
+        self._ended.set()
+
+    async def passes(self) -> bool:
+        with anyio.move_on_at(self._deadline):
+            await self._ended.wait()
+        return self._has_passed
