@@ -21,7 +21,9 @@ def run(args: Namespace) -> int:
     owner, url = owner_of(args), existing(args.storage)
     with _open(args.output, database_file(url)) as file:
         count = anyio.run(_export, url, file, owner)
-    if args.output != "-":
+    if not count:
+        print("No session matched, so the export is empty.", file=sys.stderr)
+    elif args.output != "-":
         print(f"Sessions exported: {count}.", file=sys.stderr)
     return 0
 

@@ -7,7 +7,7 @@ from runtime.storage.base import Write
 from runtime.storage.restore import RestoreMarks, RestoreTurns
 from runtime.storage.writes import Rename
 from runtime.transfer.documents import BadLineError, Document, blame
-from runtime.transfer.lines import FORMAT, VERSION, SessionLine, TurnLine
+from runtime.transfer.lines import FORMAT, VERSION, EndLine, SessionLine, TurnLine
 from runtime.transfer.snapshots import Snapshot
 from runtime.values.errors import ConflictError
 from runtime.values.keys import SessionKey
@@ -70,21 +70,52 @@ def is_header(value: Any) -> bool:
 
 
 def read_exported(documents: Iterator[Document]) -> Iterator[ExportedSession]:
+    """That sessions are missing is raised last, once those that are there have been given."""
+    start: int | None = None  # The first line of an export that is not yet closed.
+    count = 0
+    gap: BadLineError | None = None
     for line, value in documents:
         if is_header(value):  # It comes again where exports were joined.
-            if (version := value.get("version")) != VERSION:
-                raise BadLineError(
-                    line,
-                    f"The export has version {version!r:.20}, and this release reads {VERSION}. "
-                    "Upgrade session-runtime",
-                )
-            continue
-        if _type(value) != "session":
-            raise BadLineError(line, "A line of type 'session' must come here")
-        with blame(line):
-            head = SessionLine.model_validate(value)
-            key = head.to_key()
-        yield ExportedSession(line, key, head, _read_turns(documents, line, head.turns))
+            _check_version(line, value.get("version"))
+            if start is not None:
+                gap = gap or _cut_off(start)
+            start, count = line, 0
+        elif _type(value) == "end":
+            with blame(line):
+                written = EndLine.model_validate(value).sessions
+            if written != count:
+                cause = f"The closing line counts {written} sessions, but the export holds {count}"
+                gap = gap or BadLineError(line, f"{cause}. Export again, or mend the count")
+            start, count = None, 0
+        elif _type(value) == "session":
+            with blame(line):
+                head = SessionLine.model_validate(value)
+                key = head.to_key()
+            start, count = start or line, count + 1
+            yield ExportedSession(line, key, head, _read_turns(documents, line, head.turns))
+        else:
+            raise BadLineError(line, "A line of type 'session' or 'end' must come here")
+    if start is not None:
+        gap = gap or _cut_off(start)
+    if gap is not None:
+        raise gap
+
+
+def _check_version(line: int, version: object) -> None:
+    if version != VERSION:
+        raise BadLineError(
+            line,
+            f"The export has version {version!r:.20}, and this release reads {VERSION}. "
+            "Upgrade session-runtime",
+        )
+
+
+def _cut_off(start: int) -> BadLineError:
+    return BadLineError(
+        start,
+        "The export that begins here has no closing line, so sessions may be missing. "
+        "Copy or export it again",
+    )
 
 
 def _type(value: Any) -> Any:

@@ -3,7 +3,7 @@
 from typing import IO
 
 from runtime.storage.base import Storage
-from runtime.transfer.lines import HEADER, SessionLine, TurnLine, to_json
+from runtime.transfer.lines import HEADER, EndLine, SessionLine, TurnLine, to_json
 from runtime.transfer.snapshots import scan_all, take_snapshot
 
 
@@ -16,4 +16,5 @@ async def export(storage: Storage, file: IO[bytes], owner: tuple[str, ...] = ())
             file.write(SessionLine.of(snapshot.session, snapshot.marks).encode())
             file.writelines(TurnLine.of(turn).encode() for turn in snapshot.turns)
             count += 1
+    file.write(EndLine(type="end", sessions=count).encode())
     return count

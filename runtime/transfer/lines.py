@@ -207,6 +207,13 @@ class TurnLine(Part):
         return StoredTurn(record, tuple(rows))
 
 
+class EndLine(Part):
+    """The closing line, without which a file that was cut between sessions would seem whole."""
+
+    type: Literal["end"]
+    sessions: Count
+
+
 class SessionLine(Part):
     type: Literal["session"]
     tenant: str

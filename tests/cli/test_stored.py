@@ -90,6 +90,15 @@ def test_a_failed_export_keeps_the_earlier_file_and_none_replaces_the_database(
     assert not list(Path().glob(".export*"))
 
 
+def test_an_empty_export_says_so_and_one_that_was_cut_off_fails_the_import(cli, store):
+    store("a", dialogue(1))
+    assert "No session matched" in cli("export", "--tenant", "nobody").err
+    Path("cut").write_text("".join(cli("export").out.splitlines(keepends=True)[:-1]))
+    out, err = cli("import", "cut", "--storage", "sqlite:///copy.db", status=1)
+    assert "1 new" in out
+    assert "no closing line" in err
+
+
 def test_a_diverged_session_fails_the_import(store):
     store("a", dialogue(1))
     assert "local/me/default/a is left alone" in store("a", dialogue(1, 5), status=1).err

@@ -93,7 +93,7 @@ async def test_every_field_survives_and_a_second_export_is_the_same(storage):
             assert (now.marks, now.turns) == (was.marks, was.turns)
             assert now.session._replace(id=0, revision=0) == was.session._replace(id=0, revision=0)
         assert await target.claims_of(1) == []
-        assert len(data.decode().splitlines()) == 10
+        assert len(data.decode().splitlines()) == 11
         assert b'"interrupted"' in data
 
 
@@ -188,3 +188,21 @@ async def test_a_bad_line_is_named_and_leaves_no_half_session(old, new, message)
     with pytest.raises(BadLineError, match=message):
         await load(target, data.replace(old, new))
     assert await target.session(KEY) is None
+
+
+@pytest.mark.parametrize(
+    ("damage", "message", "has_other"),
+    [
+        (lambda lines: lines[:8], "line 1: .*no closing line", False),
+        (lambda lines: lines[:8] + lines, "line 1: .*no closing line", True),
+        (lambda lines: lines + lines[:8], "line 12: .*no closing line", True),
+        (lambda lines: lines[:8] + lines[-1:], "line 9: .*counts 2 .* holds 1", False),
+    ],
+)
+async def test_missing_sessions_are_reported_once_the_rest_is_in(damage, message, has_other):
+    data, target = await dump(await everything()), MemoryStorage()
+    with pytest.raises(BadLineError, match=message):
+        await load(target, b"".join(damage(data.splitlines(keepends=True))))
+    assert await target.session(KEY)
+    assert bool(await target.session(OTHER)) == has_other
+    assert len(await load(target, data + data)) == 4
