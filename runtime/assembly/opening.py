@@ -79,10 +79,9 @@ async def _serve(
         opening as storage,
         make_connections(limits.max_concurrency, fast) as connections,
         open_dispatcher(limits) as dispatcher,
-        _open_registry(
-            agent, storage, limits, Switchboard(dispatcher, connections, limits.max_concurrency)
-        ) as registry,
-        sharing(front, registry, tails=not is_redis(url)),
+        nullcontext(Switchboard(dispatcher, connections, limits.max_concurrency)) as board,
+        _open_registry(agent, storage, limits, board) as registry,
+        sharing(front, registry, board, tails=not is_redis(url)),
         open_leases(storage, registry.process) as leases,
         BlockingPortal() as portal,
         open_shared_supervisor(leases, lambda: now() / 1e6) as actors,

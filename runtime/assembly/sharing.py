@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
+from runtime.agent.caller import Switchboard
 from runtime.agent.shared_limits import SharedLimits
 from runtime.sessions.hot_tails import HotTails
 from runtime.sessions.registry import SessionRegistry
@@ -57,14 +58,13 @@ def _identify(storage: str) -> object:
 
 @asynccontextmanager
 async def sharing(
-    front: "Front | None", registry: SessionRegistry, tails: bool
+    front: "Front | None", registry: SessionRegistry, board: Switchboard, tails: bool
 ) -> AsyncIterator[None]:
     if front is None:
         yield
         return
     registry.relay = Relay(registry, front)
-    limits = SharedLimits(front, registry.limits, registry.pool.slots)
-    registry._board.shared_limits = limits
+    limits = board.shared_limits = SharedLimits(front, registry.limits, board.pool.slots)
     async with registry.relay.serving(), anyio.create_task_group() as tasks:
         tasks.start_soon(limits.run)
         if tails:
