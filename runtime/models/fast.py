@@ -1,6 +1,7 @@
 """The extra `fast`: a connection that feeds httptools' C parser straight from asyncio."""
 
 import asyncio
+import select
 import socket
 import ssl
 import time
@@ -57,7 +58,8 @@ class _Answers(asyncio.Protocol):
         return self._waiter
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
+        # With TLS, `transport` is then replaced by the layer above the wire.
+        self.transport = self.wire = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
         self.has_begun = True
@@ -76,6 +78,8 @@ class _Answers(asyncio.Protocol):
         self.close()
 
     def connection_lost(self, error: Exception | None) -> None:
+        if error is None and not self.is_broken:
+            self.eof_received()  # uvloop skips it if a TLS peer hangs up with no close_notify.
         self.is_broken, self._parser = True, None  # The parser refers to us.
         self._wake()
 
@@ -125,7 +129,9 @@ class _Connection:
 
     def has_expired(self) -> bool:
         is_old = time.monotonic() - self._idle_since > KEEPALIVE_SECONDS
-        return is_old or self._answers is None or self._answers.is_broken
+        answers = self._answers
+        # Bytes that the loop has yet to read would pass for the answer to the next request.
+        return is_old or answers is None or answers.is_broken or _is_readable(answers.wire)
 
     async def _connect(self, timeout: float) -> _Answers:
         loop, (_, host, port) = asyncio.get_running_loop(), self.origin
@@ -137,10 +143,9 @@ class _Connection:
                     addresses = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM, 0, numeric)
                 addresses = addresses or await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
                 link = await aiohappyeyeballs.start_connection(addresses, happy_eyeballs_delay=0.25)
-                _, answers = await loop.create_connection(
-                    _Answers, sock=link, ssl=self._tls, server_hostname=host if self._tls else None
-                )
-                return answers
+                if self._tls is not None:
+                    return await _secure(link, self._tls, host)
+                return (await loop.create_connection(_Answers, sock=link))[1]
         except ssl.SSLCertVerificationError as error:
             raise network_error(Fault.UNTRUSTED, self._peer, error) from None
         except (OSError, UnicodeError) as error:
@@ -169,7 +174,10 @@ class _Connection:
         while not body:
             if answers.has_ended:
                 # An answer that came before the whole request had gone leaves the rest unsent.
-                is_sound = not answers.is_broken and not answers.transport.get_write_buffer_size()
+                is_sound = not answers.is_broken and not (
+                    answers.transport.get_write_buffer_size()
+                    or answers.wire.get_write_buffer_size()
+                )
                 self.is_reusable = is_sound and answers.keeps_alive
                 self._idle_since = time.monotonic()
                 return b""
@@ -190,14 +198,41 @@ class _Connection:
         """Let the kernel gather a quick stream's chunks: a wake-up costs more than several."""
         now = time.monotonic()
         if self._chunks * _PACE > 2 * (now - self._first_read):
-            answers.transport.pause_reading()
+            # Not the TLS layer: uvloop's drops what it holds if the peer hangs up meanwhile.
+            answers.wire.pause_reading()
             # All streams wake together, so their turns share commits too.
             await asyncio.sleep(_PACE - now % _PACE)
             if not answers.is_broken:
-                answers.transport.resume_reading()
+                answers.wire.resume_reading()
 
     async def aclose(self) -> None:
         if self._answers is not None:
             self._answers.close()
             # asyncio closes the socket in the loop's next step.
             await anyio.lowlevel.cancel_shielded_checkpoint()
+
+
+async def _secure(link: socket.socket, tls: ssl.SSLContext, host: str) -> _Answers:
+    """Connect in two steps, since only that gives the transport under TLS."""
+    loop, answers = asyncio.get_running_loop(), _Answers()
+    # Nothing that comes before the handshake may reach the parser.
+    wire, _ = await loop.create_connection(asyncio.Protocol, sock=link)
+    if wire.is_closing():
+        raise ConnectionResetError("the peer closed the connection")
+    answers.connection_made(wire)
+    secured = await loop.start_tls(wire, answers, tls, server_hostname=host)
+    if secured is None:
+        raise ConnectionResetError("the peer closed the connection")
+    answers.transport = secured
+    return answers
+
+
+def _is_readable(wire: asyncio.Transport) -> bool:
+    if wire.is_closing():
+        return True
+    descriptor = wire.get_extra_info("socket").fileno()
+    if not hasattr(select, "poll"):  # Windows.
+        return bool(select.select([descriptor], [], [], 0)[0])
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(0))

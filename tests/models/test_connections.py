@@ -12,6 +12,7 @@ import anyio
 import pytest
 
 from runtime.models import HttpConnections, OpenAIChat
+from runtime.models.fast import FastConnections
 from runtime.models.proxies import Proxies
 from runtime.testing import ScriptedServer
 from runtime.values.errors import ClosedError, ModelError
@@ -299,3 +300,77 @@ async def test_many_quick_streams_at_once_each_arrive_whole(connections):
         async with anyio.create_task_group() as tasks:
             for _ in range(24):
                 tasks.start_soon(check, model)
+
+
+async def test_a_stray_answer_that_the_loop_has_not_seen_is_not_the_next_caller_s(connections):
+    is_idle, is_sent = threading.Event(), threading.Event()
+
+    def answer_twice(peer):
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        peer.sendall(response())
+        is_idle.wait(10)
+        peer.sendall(response(delta(content="Not yours") + b"data: [DONE]\n\n"))
+        is_sent.set()
+        return peer
+
+    with RawServer(answer_twice, response()) as server:
+        await ask(connections, server.model)
+        is_idle.set()
+        is_sent.wait(10)  # Blocks the loop, as a busy one would be.
+        assert (await ask(connections, server.model)).message.text == "Hello"
+
+
+async def test_a_body_may_end_with_a_tls_connection_that_says_no_goodbye(connections, tls):
+    with RawServer(hang_up(b"HTTP/1.0 200 OK\r\n\r\nwhole"), tls=tls) as server:
+        async with connections.post(server.url, {}, b"", connect_timeout=9) as answer:
+            assert [await answer.read(), await answer.read()] == [b"whole", b""]
+
+
+@pytest.mark.parametrize("is_secure", [False, True])
+async def test_a_paced_stream_is_whole_though_its_peer_hangs_up(
+    connections, tls, monkeypatch, is_secure
+):
+    monkeypatch.setattr("runtime.models.fast._PACED_FROM", 1)
+    is_paced = threading.Event()
+
+    def finish_and_leave(peer):
+        peer.sendall(head() + chunk(b"a") * 50)
+        is_paced.wait(10)
+        peer.sendall(chunk(b"end") + chunk(b""))
+
+    async def hang_up_meanwhile():
+        is_paced.set()
+        await server.all_closed()
+
+    with RawServer(finish_and_leave, tls=tls if is_secure else None) as server:
+        async with connections.post(server.url, {}, b"", connect_timeout=9) as answer:
+            body = b""
+            while len(body) < 50:
+                body += await answer.read()
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(hang_up_meanwhile)
+                while data := await answer.read():
+                    body += data
+    assert body == b"a" * 50 + b"end"
+
+
+@pytest.mark.parametrize("transport", [FastConnections])
+@pytest.mark.parametrize("is_secure", [False, True])
+async def test_a_connection_with_half_a_request_unsent_is_not_kept(connections, tls, is_secure):
+    is_over = threading.Event()
+
+    def refuse_early():
+        peer, _ = listener.accept()
+        with tls.wrap_socket(peer, server_side=True) if is_secure else peer as peer:
+            peer.recv(100)
+            peer.sendall(response(b"too large", 413))
+            is_over.wait(10)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"{'https' if is_secure else 'http'}://127.0.0.1:{listener.getsockname()[1]}"
+        threading.Thread(target=refuse_early, daemon=True).start()
+        async with connections.post(url, {}, bytes(16 << 20), connect_timeout=9) as answer:
+            while await answer.read():
+                pass
+        is_over.set()
+    assert (answer.status, connections.idle) == (413, 0)
