@@ -42,6 +42,9 @@ async def embed_page(
     caller = registry.caller_for(session.key, session.id, Priority.LOW)
     mark = (await storage.vector_marks([session.id])).get(session.id)
     afresh = mark is None or mark.model != model
+    if afresh and first > 1:
+        # Another process's model has the session now. Taking it back would never end.
+        return None
     if mark is None or afresh:
         mark, first = VectorMark(model), 1
     first = max(first, mark.next_turn)

@@ -74,7 +74,7 @@ class Indexer(Actor[Due | None, Attempt | None]):
         self._tasks = tasks
         self._jobs: dict[SessionKey, _Job] = {}
         self._by_tenant: Counter[str] = Counter()
-        self._room = anyio.Semaphore(AT_ONCE)
+        self._room = anyio.Semaphore(_share(registry.limits.max_concurrency, AT_ONCE))
         self._rooms: WeakValueDictionary[str, _Room] = WeakValueDictionary()
         self._sweeping = False
         self._knows_models = False
@@ -139,7 +139,9 @@ class Indexer(Actor[Due | None, Attempt | None]):
         storage = self._registry.storage
         if (session := await storage.session(key)) is None:
             return
-        room = self._rooms.setdefault(key.tenant, _Room())
+        limits = self._registry.limits
+        slots = limits.tenants.get(key.tenant, limits.default_tenant).max_in_flight
+        room = self._rooms.setdefault(key.tenant, _Room(slots))
         first: int | None = 1
         while first is not None:
             if is_done(
@@ -199,5 +201,10 @@ class Indexer(Actor[Due | None, Attempt | None]):
 class _Room:
     """A tenant's. It lives as long as one of its jobs does."""
 
-    def __init__(self) -> None:
-        self.places = anyio.Semaphore(AT_ONCE_OF_TENANT)
+    def __init__(self, slots: int | None) -> None:
+        self.places = anyio.Semaphore(_share(slots, AT_ONCE_OF_TENANT))
+
+
+def _share(slots: int | None, most: int) -> int:
+    """Of few slots, indexing gets a quarter."""
+    return most if slots is None else min(max(slots // 4, 1), most)

@@ -16,6 +16,7 @@ from runtime.recall.index import Index
 from runtime.recall.indexes import Indexes, Reach, scope_of
 from runtime.recall.ranking import fuse, with_neighbours
 from runtime.storage.base import Storage
+from runtime.values.cancellation import contain_cancellation
 from runtime.values.embeddings import Embeddings, model_id
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Role
@@ -128,7 +129,7 @@ class Finder:
         self, meaning: Meaning, embeddings: Embeddings, key: SessionKey, text: str, recall: Recall
     ) -> bytes | None:
         try:
-            with anyio.move_on_after(recall.timeout / 2):
+            with anyio.move_on_after(recall.timeout / 2), contain_cancellation():
                 return await meaning.embed_question(key, embeddings, text)
         except Exception as error:
             logger.warning("Recall goes by words alone in %r: %r", key, error)

@@ -147,3 +147,15 @@ def test_wrong_embeddings_and_a_missing_extra_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "apsw", None)
     with pytest.raises(InvalidInputError, match="extra 'meaning'"):
         Recall(embeddings=Topics())
+
+
+async def test_a_stray_cancellation_in_the_embeddings_does_not_fail_a_turn():
+    topics = Topics()
+
+    async def cancelled(texts):
+        raise anyio.get_cancelled_exc_class()
+
+    topics.before = cancelled
+    async with open_runtime(agent(topics, reach="scope"), storage="memory://") as rt:
+        assert (await session(rt).send("q")).text == "a"
+        assert rt.statistics().recall.words_only == 1

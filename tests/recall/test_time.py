@@ -10,6 +10,7 @@ from runtime.jobs.indexer import SWEEP_INTERVAL
 from runtime.recall.indexes import MAX_IDLE
 from runtime.storage.in_memory import MemoryStorage
 from runtime.testing import ScriptedModel
+from runtime.values.limits import TenantLimit
 from tests.kit import dialogue, session
 from tests.recall.kit import Topics, reasons, user
 
@@ -163,3 +164,31 @@ async def test_a_huge_scope_and_small_ones_do_not_push_each_other_out(autojump_c
         for tenant in ("small", "huge"):
             assert await rt.scope(tenant, "u1").search("q1")
         assert storage.reads == 0
+
+
+async def test_two_models_do_not_take_a_long_session_from_each_other_for_ever(autojump_clock):
+    class Distant(MemoryStorage):
+        async def release_lease(self, *args):
+            await super().release_lease(*args)
+            await anyio.sleep(1)
+
+    storage, old, new = Distant(), Topics("old"), Topics("new")
+    async with open_runtime(agent(), storage=storage) as rt:
+        await session(rt).append(dialogue(150))
+    async with open_runtime(agent(old), storage=storage), open_runtime(agent(new), storage=storage):
+        await anyio.sleep(30)
+    assert len(old.texts) + len(new.texts) <= 600
+
+
+@pytest.mark.parametrize(
+    "limits", [Limits(max_concurrency=4), Limits(default_tenant=TenantLimit(max_in_flight=4))]
+)
+async def test_hung_indexing_leaves_slots_of_a_small_pool_to_turns(autojump_clock, limits):
+    topics = Topics()
+    topics.before = lambda texts: anyio.sleep_forever()
+    async with open_runtime(agent(topics), storage="memory://", limits=limits) as rt:
+        for name in "abcd":
+            await session(rt, name).append(user("one"))
+        await anyio.sleep(1)
+        with anyio.fail_after(5):
+            await session(rt).send("q")
