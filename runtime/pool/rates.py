@@ -94,6 +94,7 @@ class Backoff:
         "_backoff",
         "_careful_until",
         "_cut_at",
+        "_longest_pause",
         "_rate",
         "expires_at",
         "ready_at",
@@ -102,6 +103,7 @@ class Backoff:
     def __init__(self) -> None:
         self.ready_at = self.expires_at = self._cut_at = self._careful_until = -inf
         self._rate = inf
+        self._longest_pause = 0.0
         self._backoff = _FIRST_BACKOFF
         self._accepted = False  # Whether a call has succeeded since the last cut.
 
@@ -127,8 +129,10 @@ class Backoff:
         pause = self._backoff if retry_after is None else min(retry_after, _LONGEST_PAUSE)
         self.ready_at = max(self.ready_at, now + pause)
         self.expires_at = self.ready_at + _MEMORY
+        self._longest_pause = max(self._longest_pause, pause)
         if self._careful_until > now:
-            self._careful_until = self.expires_at
+            # Where 429s cost next to no pause, it is cheaper to meet another than to creep.
+            self._careful_until = self.ready_at + _MEMORY * min(self._longest_pause, 1.0)
 
     def succeeded(self, started_at: float, now: float) -> None:
         self._accepted = True
