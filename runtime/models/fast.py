@@ -1,7 +1,6 @@
 """The extra `fast`: a connection that feeds httptools' C parser straight from asyncio."""
 
 import asyncio
-import select
 import socket
 import ssl
 import time
@@ -16,6 +15,7 @@ import httptools
 from runtime.models.connection import KEEPALIVE_SECONDS, Borrowed, Origin, Request
 from runtime.models.connections import HttpConnections
 from runtime.models.network_errors import Fault, network_error
+from runtime.models.sockets import is_readable
 
 # Bytes in a row that may be neither body nor the end of the head.
 _MAX_OVERHEAD = 100 * 1024
@@ -228,11 +228,4 @@ async def _secure(link: socket.socket, tls: ssl.SSLContext, host: str) -> _Answe
 
 
 def _is_readable(wire: asyncio.Transport) -> bool:
-    if wire.is_closing():
-        return True
-    descriptor = wire.get_extra_info("socket").fileno()
-    if not hasattr(select, "poll"):  # Windows.
-        return bool(select.select([descriptor], [], [], 0)[0])
-    poll = select.poll()
-    poll.register(descriptor, select.POLLIN)
-    return bool(poll.poll(0))
+    return wire.is_closing() or is_readable(wire.get_extra_info("socket").fileno())

@@ -93,13 +93,20 @@ class Socket(httpcore.AsyncNetworkBackend, httpcore.AsyncNetworkStream):
         return self._is_readable() if info == "is_readable" else None
 
     def _is_readable(self) -> bool:
-        if self._tcp is None or (fd := self._tcp.extra(SocketAttribute.raw_socket).fileno()) < 0:
-            return True
-        if not hasattr(select, "poll"):  # Windows. Elsewhere select() fails past descriptor 1023.
-            return bool(select.select([fd], [], [], 0)[0])
-        poll = select.poll()
-        poll.register(fd, select.POLLIN)
-        return bool(poll.poll(0))
+        return self._tcp is None or is_readable(
+            self._tcp.extra(SocketAttribute.raw_socket).fileno()
+        )
+
+
+def is_readable(descriptor: int) -> bool:
+    """Whether a socket has bytes waiting, or is closed."""
+    if descriptor < 0:
+        return True
+    if not hasattr(select, "poll"):  # Windows. Elsewhere select() fails past descriptor 1023.
+        return bool(select.select([descriptor], [], [], 0)[0])
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(0))
 
 
 def _reason(error: BaseException) -> str:
