@@ -60,6 +60,8 @@ def open_runtime(
         raise InvalidInputError(f"limits must be a Limits, not {type(limits).__name__}.")
     if retention is not None and not (isinstance(retention, timedelta) and retention > timedelta()):
         raise InvalidInputError("retention must be a positive timedelta.")
+    if not isinstance(fast, bool):
+        raise InvalidInputError("fast must be True or False.")
     front = make_front(storage, redis)
     return hosted(partial(_serve, agent, storage, front, limits or Limits(), retention, fast))
 

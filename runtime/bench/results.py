@@ -109,7 +109,7 @@ class Result(_Part):
     def read(cls, path: Path) -> Self:
         try:
             return cls.model_validate_json(path.read_bytes())
-        except ValidationError:
+        except (OSError, ValidationError):
             raise InvalidInputError(
-                f"{path} is not a result. Give a file that `bench --json` wrote."
+                f"{path} is missing or is not a result. Give a file that `bench --json` wrote."
             ) from None

@@ -76,7 +76,8 @@ class ServedTarget:
             except TargetError as error:
                 raise SessionRuntimeError(
                     f"A first request with key {number} failed: {error.kind}. "
-                    "Check that `serve` is running at --url, and that it has this key."
+                    "Check that --url is the root of a running `serve`, with no /v1, "
+                    "and that it has this key."
                 ) from None
 
     async def _fetch(self, key: str, method: str, path: str) -> None:

@@ -61,7 +61,7 @@ def headline(step: Step) -> list[Figure]:
         Figure("Failed turns", step.failed, number),
         Figure("CPU a turn", each_turn(step.cpu), duration),
         Figure("Peak memory", step.memory_peak, size),
-        Figure("Disk a turn", each_turn(step.disk), size),
+        Figure("Disk a turn", each_turn(step.disk or None), size),
     ]
 
 

@@ -29,6 +29,8 @@ _SWEEP_REACH = 32
 def check_options(args: Namespace) -> None:
     """Refuse an option that would have no effect."""
     given = {name for name, value in vars(args).items() if value is not None}
+    if args.json and args.json == args.html:
+        raise InvalidInputError("--json and --html name the same file. Give each its own.")
     excludes, needs = dict(_EXCLUDES), dict(_NEEDS)
     excludes["compare"] = tuple(sorted(given - {"compare", "html", "command", "module"}))
     if "url" in given:

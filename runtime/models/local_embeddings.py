@@ -25,6 +25,8 @@ class LocalEmbeddings:
     def __init__(self, model: str | os.PathLike[str]) -> None:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model).strip():
             raise InvalidInputError("Pass a folder, or a name such as 'Xenova/all-MiniLM-L6-v2'.")
+        if os.path.isabs(model) and not os.path.isdir(model):
+            raise InvalidInputError(f"There is no folder {os.fspath(model)}.")
         require_extra("local-embeddings", "onnxruntime", "tokenizers", "huggingface_hub", "numpy")
         # It is read when onnxruntime is first imported.
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

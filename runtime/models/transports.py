@@ -4,13 +4,21 @@ import os
 from contextlib import suppress
 
 import sniffio
+from pydantic import TypeAdapter, ValidationError
 
 from runtime.models.connections import HttpConnections
+from runtime.values.errors import InvalidInputError
+
+
+def _is_allowed() -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(os.environ.get("SESSION_RUNTIME_FAST") or True)
+    except ValidationError:
+        raise InvalidInputError("SESSION_RUNTIME_FAST must be 0 or 1.") from None
 
 
 def make_connections(max_idle: int, fast: bool = True) -> HttpConnections:
-    wanted = fast and os.environ.get("SESSION_RUNTIME_FAST") != "0"
-    if wanted and sniffio.current_async_library() == "asyncio":
+    if fast and _is_allowed() and sniffio.current_async_library() == "asyncio":
         with suppress(ImportError):
             from runtime.models.fast import FastConnections
 

@@ -121,5 +121,9 @@ async def test_the_fast_transport_is_used_on_asyncio_unless_turned_off(
     monkeypatch.delenv("SESSION_RUNTIME_FAST", raising=False)
     assert await is_fast() == (anyio_backend_name == "asyncio")
     assert not await is_fast(fast=False)
-    monkeypatch.setenv("SESSION_RUNTIME_FAST", "0")
-    assert not await is_fast()
+    for off in ("0", "false"):
+        monkeypatch.setenv("SESSION_RUNTIME_FAST", off)
+        assert not await is_fast()
+    monkeypatch.setenv("SESSION_RUNTIME_FAST", "banana")
+    with pytest.raises(InvalidInputError, match="SESSION_RUNTIME_FAST"):
+        await is_fast()
