@@ -42,7 +42,7 @@ def _peer(label, client, storage, *packages):
 _PLAIN = ("session-runtime", "anyio", "httpx")
 CONTENDERS = {
     "aiohttp": Contender("Bare aiohttp", "bare", None, ("aiohttp",)),
-    "fast": Contender("session-runtime[fast]", "ours", "SQLite", (*_PLAIN, "aiohttp"), fast=True),
+    "fast": Contender("session-runtime[fast]", "ours", "SQLite", (*_PLAIN, "httptools"), fast=True),
     "plain": Contender("session-runtime", "ours", "SQLite", _PLAIN),
     "trio": Contender("session-runtime on trio", "ours", "SQLite", (*_PLAIN, "trio"), loop="trio"),
     "langgraph": _peer(

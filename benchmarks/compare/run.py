@@ -36,7 +36,7 @@ async def timed(args, ask, sends_history):
 
 async def measure(args):
     contender = CONTENDERS[args.contender]
-    # First, so that `fast` without aiohttp fails here and is not measured as the plain transport.
+    # First, so that `fast` without its extra fails here and is not measured as the plain transport.
     names = [package.partition("[")[0] for package in contender.packages]
     versions = {name: metadata.version(name) for name in names}
     client = import_module(f"benchmarks.compare.clients.{contender.client}")

@@ -56,9 +56,10 @@ def _by_name(functions: Sequence[Tool | Callable[..., Any]]) -> dict[str, Tool]:
     toolbox: dict[str, Tool] = {}
     for function in functions:
         tool = function if isinstance(function, Tool) else Tool(function)
-        if toolbox.setdefault(tool._spec.name, tool) is not tool:
+        name = tool._spec.name
+        if toolbox.setdefault(name, tool) is not tool:
             raise InvalidInputError(
-                f"Two tools are named {tool._spec.name!r}. Rename one with Tool(function, name=...)."
+                f"Two tools are named {name!r}. Rename one with Tool(function, name=...)."
             )
     return toolbox
 
