@@ -3,6 +3,7 @@
 import sys
 
 import anyio
+import psycopg
 import pytest
 
 from runtime import Agent, InvalidInputError, StorageError, open_runtime
@@ -92,6 +93,23 @@ async def test_a_restart_of_the_server_loses_nothing_and_needs_no_new_runtime(ki
             await anyio.to_thread.run_sync(server.start)
         await session(rt).send("q2")
         assert texts(await session(rt).history()) == ["q1", "a", "q2", "a"]
+
+
+@pytest.mark.parametrize("statement", ["FOR UPDATE", "JOIN runtime_messages"])
+async def test_a_connection_left_mid_statement_is_replaced(statement, server_of, monkeypatch):
+    """psycopg leaves one so if it polls in the instant of a reset: 1 time in 200 at a crash."""
+    doomed, execute = [statement], psycopg.Cursor.execute
+
+    def give_up(cursor, query, *args, **options):
+        if doomed and doomed[0] in query:
+            doomed.clear()
+            cursor.connection.pgconn.send_query(b"SELECT 1")
+            raise psycopg.OperationalError("connection socket closed")
+        return execute(cursor, query, *args, **options)
+
+    monkeypatch.setattr(psycopg.Cursor, "execute", give_up)
+    assert await send(server_of("postgresql").new_database()) == ["q", "a"]
+    assert not doomed
 
 
 async def test_postgresql_wakes_a_waiting_turn_without_polling(server_of, monkeypatch):

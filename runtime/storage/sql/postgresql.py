@@ -6,7 +6,9 @@ from typing import Any
 
 import anyio
 import psycopg
-from sqlalchemy import Connection, Double, func, literal_column, select
+from psycopg.pq import TransactionStatus
+from sqlalchemy import Connection, Double, event, func, literal_column, select
+from sqlalchemy.engine import ExceptionContext
 
 from runtime.storage.addresses import Address
 from runtime.storage.base import POLL_INTERVAL, RolledBackError
@@ -39,6 +41,14 @@ class _WholeQueries(psycopg.ClientCursor[Any]):
         self.execute(";".join(self.mogrify(query, each) for each in params_seq))
 
 
+def _drop_if_stuck(context: ExceptionContext) -> None:
+    """After a reset, psycopg may call a connection sound that awaits its answer for ever."""
+    link = context.connection
+    if link is not None and not (context.is_disconnect or link.invalidated or link.closed):
+        driver: Any = link.connection.dbapi_connection
+        context.is_disconnect = driver.info.transaction_status is TransactionStatus.ACTIVE
+
+
 class Postgresql(Database):
     wakes_waiters = True
     clock = literal_column("extract(epoch FROM clock_timestamp())::float8", Double)
@@ -47,6 +57,8 @@ class Postgresql(Database):
         self._address = Address.parse(location)
         self.name = f"PostgreSQL at {self._address!r}"
         self.reader, self.writer = server_engines("postgresql+psycopg://", self._connect)
+        for engine in (self.reader, self.writer):
+            event.listen(engine, "handle_error", _drop_if_stuck)
         self._listener: psycopg.Connection[Any] | None = None
 
     def _connect(self, writes: bool) -> "psycopg.Connection[Any]":
