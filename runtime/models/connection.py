@@ -6,6 +6,7 @@ It has no cookies and follows no redirect.
 import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple, Protocol, Self
 from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 
@@ -196,17 +197,22 @@ class Connection:
 def build_request(
     url: str, headers: Mapping[str, str], body: bytes, connect_timeout: float
 ) -> Request:
-    parts = urlsplit(url)
-    port = parts.port or (443 if parts.scheme == "https" else 80)
-    origin = Origin(parts.scheme, parts.hostname or "", port)
-    target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+    origin, host, target = _split(url)
     sent = {
-        "host": parts.netloc.rpartition("@")[2],
+        "host": host,
         "accept-encoding": "identity",
         **{name.lower(): value for name, value in headers.items()},
         "content-length": str(len(body)),
     }
     return Request(origin, target, sent, body, connect_timeout)
+
+
+@lru_cache(maxsize=128)
+def _split(url: str) -> tuple[Origin, str, str]:
+    parts = urlsplit(url)
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+    return Origin(parts.scheme, parts.hostname or "", port), parts.netloc.rpartition("@")[2], target
 
 
 def _httpcore_proxy(proxy: SplitResult, tls: ssl.SSLContext | None) -> httpcore.Proxy:

@@ -5,6 +5,7 @@ import socket
 import ssl
 import time
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, cast
 from urllib.parse import SplitResult
 
@@ -15,19 +16,23 @@ import httptools
 from runtime.models.connection import KEEPALIVE_SECONDS, Borrowed, Origin, Request
 from runtime.models.connections import HttpConnections
 from runtime.models.network_errors import Fault, network_error
+from runtime.models.pacing import CAN_PACE, PACE, Pacer
 from runtime.models.sockets import is_readable
 
 # Bytes in a row that may be neither body nor the end of the head.
 _MAX_OVERHEAD = 100 * 1024
 # With this many streams open, one that gives over 100 chunks a second is read every 20 ms.
 _PACED_FROM = 16
-_PACE = 0.02
 # The first chunks hold the first token, which never waits.
 _UNPACED_CHUNKS = 3
 
 
 class FastConnections(HttpConnections):
     """A request through a proxy goes the plain way, so that proxies act the same on both."""
+
+    @cached_property
+    def pacer(self) -> Pacer:
+        return Pacer()
 
     def _make(
         self, origin: Origin, proxy: SplitResult | None, tls: ssl.SSLContext | None
@@ -45,6 +50,7 @@ class _Answers(asyncio.Protocol):
         self.on_body = self.body.append
         self.is_broken = False
         self._parser: Any = httptools.HttpResponseParser(self)
+        self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self.expect()
 
@@ -54,7 +60,7 @@ class _Answers(asyncio.Protocol):
         self.has_begun = self.has_ended = self.keeps_alive = False
 
     def more(self) -> "asyncio.Future[None]":
-        self._waiter = asyncio.get_running_loop().create_future()
+        self._waiter = self._loop.create_future()
         return self._waiter
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -111,7 +117,7 @@ class _Answers(asyncio.Protocol):
 
 
 class _Connection:
-    def __init__(self, origin: Origin, tls: ssl.SSLContext | None, lender: HttpConnections) -> None:
+    def __init__(self, origin: Origin, tls: ssl.SSLContext | None, lender: FastConnections) -> None:
         self.origin = origin
         self.status = 0
         self.headers: dict[str, str] = {}
@@ -180,13 +186,14 @@ class _Connection:
                 )
                 self.is_reusable = is_sound and answers.keeps_alive
                 self._idle_since = time.monotonic()
+                # Else the mark would hide stray bytes, and delay the next answer.
+                self._lender.pacer.release(answers.wire)
                 return b""
             if answers.is_broken:
                 raise network_error(Fault.CUT, self._peer, "no whole HTTP answer came")
-            if self._chunks >= _UNPACED_CHUNKS and self._lender.open >= _PACED_FROM:
-                await self._pace(answers)
-            if not (body or answers.has_ended or answers.is_broken):
-                await answers.more()
+            if self._is_paced():
+                self._lender.pacer.hold(answers.wire)
+            await answers.more()
         if not self._chunks:
             self._first_read = time.monotonic()
         self._chunks += len(body)
@@ -194,16 +201,13 @@ class _Connection:
         body.clear()
         return data
 
-    async def _pace(self, answers: _Answers) -> None:
-        """Let the kernel gather a quick stream's chunks: a wake-up costs more than several."""
-        now = time.monotonic()
-        if self._chunks * _PACE > 2 * (now - self._first_read):
-            # Not the TLS layer: uvloop's drops what it holds if the peer hangs up meanwhile.
-            answers.wire.pause_reading()
-            # All streams wake together, so their turns share commits too.
-            await asyncio.sleep(_PACE - now % _PACE)
-            if not answers.is_broken:
-                answers.wire.resume_reading()
+    def _is_paced(self) -> bool:
+        return (
+            CAN_PACE
+            and self._chunks >= _UNPACED_CHUNKS
+            and self._lender.open >= _PACED_FROM
+            and self._chunks * PACE > 2 * (time.monotonic() - self._first_read)
+        )
 
     async def aclose(self) -> None:
         if self._answers is not None:

@@ -37,7 +37,7 @@ class SseDecoder:
         self._id = ""
         self._first_line = True
         self._after_cr = False
-        self._between_events = False
+        self._between_events = True
 
     def feed(self, chunk: bytes) -> list[Event]:
         """Return the events that `chunk` completes."""
@@ -46,7 +46,7 @@ class SseDecoder:
             lines = chunk[6:-2].decode("utf-8", "replace").split("\n\ndata: ")
             is_plain = chunk.count(b"\n") == 2 * len(lines) and 13 not in chunk
             if is_plain and len(chunk) <= self._max_bytes:
-                last_id = self._id
+                self._first_line, last_id = False, self._id
                 return [("message", line, last_id) for line in lines]
         if not chunk:
             return []

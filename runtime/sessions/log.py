@@ -1,10 +1,11 @@
 """A turn's events, kept once. Readers follow with cursors, so a slow one holds nothing up."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import NamedTuple
 
 import anyio
 
+from runtime.values.bell import new_bell
 from runtime.values.errors import too_long
 from runtime.values.events import END, EndEvent, Position
 from runtime.values.messages import PromptMessage, Reply, Role, ToolCall, TurnStatus
@@ -30,7 +31,17 @@ Item = str | Begin | Thought | ToolCall | PromptMessage
 class TurnLog:
     """Also the `Draft` that a model writes its reply to."""
 
-    __slots__ = ("_changed", "_draft", "_ended", "_room", "end", "items", "max_bytes", "turn")
+    __slots__ = (
+        "_bell",
+        "_draft",
+        "_ended",
+        "_is_awaited",
+        "_room",
+        "end",
+        "items",
+        "max_bytes",
+        "turn",
+    )
 
     def __init__(self, max_bytes: int, turn: int = 0) -> None:
         self.turn = turn
@@ -39,7 +50,8 @@ class TurnLog:
         self.max_bytes = max_bytes
         self._room = max_bytes
         self._draft = 0
-        self._changed: anyio.Event | None = None
+        self._bell = new_bell()
+        self._is_awaited = False
         self._ended = anyio.Event()
 
     def begin(self, attempt: int, message: int) -> None:
@@ -52,7 +64,7 @@ class TurnLog:
         if self._room < 0:
             raise too_long(self.max_bytes)
         self.items.append(piece)
-        if self._changed is not None:
+        if self._is_awaited:
             self._wake()
 
     def reasoning(self, piece: str) -> None:
@@ -99,15 +111,14 @@ class TurnLog:
         self._ended.set()
         self._wake()
 
-    async def wait_for_more(self) -> None:
-        if self._changed is None:
-            self._changed = anyio.Event()
-        await self._changed.wait()
+    def wait_for_more(self) -> Awaitable[object]:
+        """Await this at once."""
+        self._is_awaited = True
+        return self._bell.wait()
 
     async def wait_for_end(self) -> None:
         await self._ended.wait()
 
     def _wake(self) -> None:
-        if self._changed is not None:
-            self._changed.set()
-            self._changed = None
+        self._is_awaited = False
+        self._bell.ring()

@@ -1,5 +1,6 @@
 """Cursors over a turn's log. They are plain iterators, so dropping one needs no clean-up."""
 
+from collections.abc import Awaitable
 from typing import Protocol, Self
 
 from runtime.sessions.log import Begin, Item, Thought, TurnLog
@@ -20,7 +21,7 @@ class Feed(Protocol):
     @property
     def log(self) -> TurnLog: ...
 
-    async def wait_for_more(self) -> None: ...
+    def wait_for_more(self) -> Awaitable[object]: ...
 
     async def wait_for_end(self) -> None: ...
 

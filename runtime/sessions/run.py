@@ -1,7 +1,7 @@
 """One open turn of this process, from its acceptance to its last commit."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import TYPE_CHECKING
 
 import anyio
@@ -162,8 +162,8 @@ class TurnRun:
             return status, result
         return status, endings.to_outcome(record, message.text if message else "")
 
-    async def wait_for_more(self) -> None:
-        await self.log.wait_for_more()
+    def wait_for_more(self) -> Awaitable[object]:
+        return self.log.wait_for_more()
 
     async def wait_for_end(self) -> None:
         await self.log.wait_for_end()

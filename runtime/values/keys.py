@@ -13,6 +13,8 @@ _DOTTED_I = "\u0130".lower()
 
 def check_part(name: str, value: str) -> str:
     """Return `value` if it can be part of a key."""
+    if type(value) is str and 0 < len(value) <= MAX_PART_LENGTH and value.isprintable():
+        return value
     if not isinstance(value, str):
         raise InvalidInputError(f"{name} must be a str, not {type(value).__name__}.")
     if not value:

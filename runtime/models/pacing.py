@@ -1,0 +1,50 @@
+"""Let the kernel gather a quick stream's chunks: one wake-up costs more than several chunks."""
+
+import asyncio
+import platform
+import re
+import socket
+import sys
+import time
+
+PACE = 0.02
+# So many waiting bytes are read at once. So is the end of the connection.
+_ENOUGH_BYTES = 16 * 1024
+
+# Only from Linux 4.18 does lowering the mark report the bytes that were already waiting.
+_KERNEL = [int(part) for part in re.findall(r"\d+", platform.release())[:2]]
+CAN_PACE = sys.platform == "linux" and _KERNEL >= [4, 18]
+
+
+class Pacer:
+    """Hides sockets' bytes from the loop until the next tick, by their low-water mark.
+
+    All streams wake on one tick, so their turns share commits too.
+    """
+
+    def __init__(self) -> None:
+        self._held: set[asyncio.Transport] = set()
+        self._is_ticking = False
+
+    def hold(self, wire: asyncio.Transport) -> None:
+        if wire not in self._held:
+            self._held.add(wire)
+            _set_mark(wire, _ENOUGH_BYTES)
+        if not self._is_ticking:
+            self._is_ticking = True
+            asyncio.get_running_loop().call_later(PACE - time.monotonic() % PACE, self._tick)
+
+    def release(self, wire: asyncio.Transport) -> None:
+        if wire in self._held:
+            self._held.remove(wire)
+            _set_mark(wire, 1)
+
+    def _tick(self) -> None:
+        self._is_ticking = False
+        while self._held:
+            _set_mark(self._held.pop(), 1)
+
+
+def _set_mark(wire: asyncio.Transport, size: int) -> None:
+    if not wire.is_closing():  # Its descriptor may by now be another socket's.
+        wire.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
