@@ -5,20 +5,21 @@ from typing import TYPE_CHECKING
 
 from runtime.values.errors import ConflictError
 from runtime.values.keys import SessionKey
+from runtime.values.records import Claim
 
 if TYPE_CHECKING:
     from runtime.sessions.registry import SessionRegistry
-    from runtime.sessions.run import TurnRun
 
 # The turns that cannot end before the current code does: its own, and those whose tools sent it.
-held_up: ContextVar[tuple["TurnRun", ...]] = ContextVar("held_up", default=())
+# It holds claims and not turns, since a kept connection has a copy of its first turn's context.
+held_up: ContextVar[tuple[Claim, ...]] = ContextVar("held_up", default=())
 
 
 def check_may_wait(registry: "SessionRegistry", key: SessionKey, number: int | None = None) -> None:
     """`number` is the open turn to wait for, or None for a new one."""
-    for run in held_up.get():
+    for claim in held_up.get():
         if (
-            registry.runs.get(run.claim) is run
+            (run := registry.runs.get(claim))
             and run.entry.key == key
             and (number is None or number >= run.record.number)
         ):

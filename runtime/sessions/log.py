@@ -52,7 +52,7 @@ class TurnLog:
         self._draft = 0
         self._bell = new_bell()
         self._is_awaited = False
-        self._ended = anyio.Event()
+        self._ended: anyio.Event | None = None
 
     def begin(self, attempt: int, message: int) -> None:
         self.items.append(Begin(attempt, message))
@@ -108,7 +108,8 @@ class TurnLog:
     def finish(self, attempt: int, status: TurnStatus, outcome: Reply | Exception) -> None:
         reply, error = (outcome, None) if isinstance(outcome, Reply) else (None, outcome)
         self.end = EndEvent(Position(self.turn, attempt, END), status, reply, error)
-        self._ended.set()
+        if self._ended is not None:
+            self._ended.set()
         self._wake()
 
     def wait_for_more(self) -> Awaitable[object]:
@@ -117,6 +118,10 @@ class TurnLog:
         return self._bell.wait()
 
     async def wait_for_end(self) -> None:
+        if self._ended is None:
+            self._ended = anyio.Event()
+            if self.end is not None:
+                self._ended.set()
         await self._ended.wait()
 
     def _wake(self) -> None:

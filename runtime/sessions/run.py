@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Sequence
 from typing import TYPE_CHECKING
 
 import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from runtime.agent.agent import frame_of
 from runtime.agent.loop import answer
@@ -53,11 +54,12 @@ class TurnRun:
         self.log = TurnLog(registry.limits.max_reply_bytes)
         # It stays false for a repeated request, whose turn is some other run's.
         self.accepted = False
-        # Set once the turn has loaded its history.
+        # Set from when the turn has loaded its history until it ends.
         self.journal: TurnJournal | None = None
-        self.holds_up: tuple[TurnRun, ...] = ()
+        self.holds_up: tuple[Claim, ...] = ()
         self._registry = registry
-        self._may_run = anyio.Event()
+        # Made only by a turn that has to queue.
+        self._may_run: anyio.Event | None = None
         self._scope = anyio.CancelScope()
         self._stopped_as: TurnStatus | None = None
         self._deleted = False
@@ -70,7 +72,7 @@ class TurnRun:
             self.log.turn = record.number
             if record.cancel_requested:
                 self.stop(TurnStatus.CANCELLED)
-            elif record.status is TurnStatus.RUNNING:
+            elif record.status is TurnStatus.RUNNING and self._may_run is not None:
                 self._may_run.set()
         elif self.accepted:
             self._deleted |= session is None or session.id != self.session.id
@@ -94,16 +96,20 @@ class TurnRun:
         finally:
             # Released first, so that a caller who hears the end finds the room free.
             self._registry.release(self)
+            self.journal = None  # A cycle would leave every turn to the garbage collector.
             if self.accepted:
                 self.record = self.record._replace(status=status)
             self.log.finish(self.record.attempt if self.accepted else 0, status, outcome)
 
     async def _work(self) -> Completion | Exception | None:
         """Return the reply, the reason why there is none, or None if stopped."""
-        token = held_up.set((*self.holds_up, self))
+        token = held_up.set((*self.holds_up, self.claim))
         try:
             with self._scope, contain_cancellation():
-                await self._may_run.wait()
+                await checkpoint_if_cancelled()
+                if self.record.status is not TurnStatus.RUNNING:
+                    self._may_run = anyio.Event()
+                    await self._may_run.wait()
                 return await self._answer()
         except SessionRuntimeError as error:
             return error

@@ -1,4 +1,6 @@
+import gc
 import random
+import weakref
 
 import anyio
 import pytest
@@ -7,13 +9,14 @@ from runtime import (
     Agent,
     Limits,
     ModelError,
+    OpenAIChat,
     SessionKey,
     SlidingWindow,
     WrongThreadError,
     open_runtime,
 )
 from runtime.sessions.store import Tail
-from runtime.testing import ScriptedModel
+from runtime.testing import ScriptedModel, ScriptedServer
 from tests.kit import session, texts
 
 pytestmark = pytest.mark.anyio
@@ -21,6 +24,23 @@ pytestmark = pytest.mark.anyio
 
 def key(name):
     return SessionKey("acme", "u1", "default", name)
+
+
+async def test_an_ended_turn_is_freed_without_the_collector_though_its_connection_is_kept():
+    async with (
+        ScriptedServer("a") as server,
+        open_runtime(Agent(OpenAIChat("m", base_url=server.base_url)), storage="memory://") as rt,
+    ):
+        gc.disable()
+        try:
+            turn = await session(rt).start("q")
+            await turn.result()
+            run = weakref.ref(turn._feed)
+            del turn
+            await anyio.wait_all_tasks_blocked()
+            assert run() is None
+        finally:
+            gc.enable()
 
 
 async def test_the_least_recently_used_session_is_evicted_and_disposed_of(storage):
