@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import anyio
 
-from runtime.values.bell import new_bell
 from runtime.values.errors import too_long
 from runtime.values.events import END, EndEvent, Position
 from runtime.values.messages import PromptMessage, Reply, Role, ToolCall, TurnStatus
@@ -32,10 +31,10 @@ class TurnLog:
     """Also the `Draft` that a model writes its reply to."""
 
     __slots__ = (
-        "_bell",
         "_draft",
         "_ended",
         "_is_awaited",
+        "_more",
         "_room",
         "end",
         "items",
@@ -50,7 +49,7 @@ class TurnLog:
         self.max_bytes = max_bytes
         self._room = max_bytes
         self._draft = 0
-        self._bell = new_bell()
+        self._more = anyio.Event()
         self._is_awaited = False
         self._ended: anyio.Event | None = None
 
@@ -115,7 +114,7 @@ class TurnLog:
     def wait_for_more(self) -> Awaitable[object]:
         """Await this at once."""
         self._is_awaited = True
-        return self._bell.wait()
+        return self._more.wait()
 
     async def wait_for_end(self) -> None:
         if self._ended is None:
@@ -125,5 +124,8 @@ class TurnLog:
         await self._ended.wait()
 
     def _wake(self) -> None:
-        self._is_awaited = False
-        self._bell.ring()
+        if self._is_awaited:
+            self._is_awaited = False
+            self._more.set()
+            # `anyio.Event()` would first ask which loop runs, which costs more than a token does.
+            self._more = type(self._more)()
