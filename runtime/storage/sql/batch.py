@@ -1,9 +1,9 @@
 """Load and save the ledgers of a batch, in a number of statements that does not grow with it."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Executable, Table, bindparam, select
+from sqlalchemy import Connection, bindparam, select
 
 from runtime.storage.base import Write
 from runtime.storage.encoding import (
@@ -25,6 +25,7 @@ from runtime.storage.sql.schema import (
     vector_marks,
     vectors,
 )
+from runtime.storage.sql.statement import Statement
 from runtime.storage.sql.vectors import save as save_vectors
 from runtime.values.keys import SessionKey
 from runtime.values.records import TurnRecord
@@ -54,39 +55,17 @@ _DROP = (
     sessions.delete().where(sessions.c.id.in_(_IDS)),
 )
 
-
-class _Statement:
-    """A statement that is run for many rows, each with its values in the table's order."""
-
-    def __init__(self, statement: Executable, names: Sequence[str]) -> None:
-        self._statement = statement
-        self._names = names
-
-    @classmethod
-    def insert(cls, table: Table) -> "_Statement":
-        given = [each.name for each in table.c if each is not table.autoincrement_column]
-        return cls(table.insert(), given)
-
-    @classmethod
-    def update(cls, table: Table) -> "_Statement":
-        match = (each == bindparam(f"_{each.name}") for each in table.primary_key)
-        names = [f"_{each.name}" if each.primary_key else each.name for each in table.c]
-        return cls(table.update().where(*match), names)
-
-    def run(self, connection: Connection, rows: Iterable[Row]) -> None:
-        if values := [dict(zip(self._names, row, strict=True)) for row in rows]:
-            connection.execute(self._statement, values)
-
-
-_INSERT_SESSION, _UPDATE_SESSION = _Statement.insert(sessions), _Statement.update(sessions)
-_INSERT_TURN, _UPDATE_TURN = _Statement.insert(turns), _Statement.update(turns)
-_INSERT_MESSAGE, _INSERT_NOTICE = _Statement.insert(messages), _Statement.insert(notices)
-_INSERT_SUMMARY = _Statement.insert(summaries)
-_DELETE_SUMMARY = _Statement(
+_INSERT_SESSION = Statement.insert(sessions)
+# SQLite rewrites the index of any column that is set, even to the value it had.
+_UPDATE_SESSION = Statement.update(sessions, but="path")
+_INSERT_TURN, _UPDATE_TURN = Statement.insert(turns), Statement.update(turns)
+_INSERT_MESSAGE, _INSERT_NOTICE = Statement.insert(messages), Statement.insert(notices)
+_INSERT_SUMMARY = Statement.insert(summaries)
+_DELETE_SUMMARY = Statement(
     summaries.delete().where(
         summaries.c.session_id == bindparam("id"), summaries.c.slot == bindparam("name")
     ),
-    ["id", "name"],
+    {"id": 0, "name": 1},
 )
 
 
@@ -115,7 +94,7 @@ def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> s
         for statement in _DROP:
             connection.execute(statement, {"ids": dropped})
 
-    rows: dict[_Statement, list[Row]] = {
+    rows: dict[Statement, list[Row]] = {
         statement: []
         for statement in (
             _INSERT_SESSION,
