@@ -1,5 +1,6 @@
 """Read a Chat Completions answer, streamed or whole, with no I/O."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ _FAILED_FINISHES = {
     "abort": ErrorKind.UNAVAILABLE,
     "error": ErrorKind.UNAVAILABLE,
 }
+_TEXT = re.compile(r'"content": ?"([^"]*)"')
 
 
 class ChatReader(Reading):
@@ -30,11 +32,19 @@ class ChatReader(Reading):
         self._usage = NO_USAGE
         self._reasoning_field = ""
         self._extra_content: Any = None
+        # What stood on either side of the text in the first plain event.
+        self._before = self._after = ""
 
     def event(self, name: str, data: str) -> bool:
-        chunk = parse(data)
         if name == "error":
-            raise ReportedError(chunk)
+            raise ReportedError(parse(data))
+        if data.startswith(self._before) and data.endswith(self._after):
+            # An event that differs from that one only inside the text's quotes needs no parsing.
+            piece = data[len(self._before) : -len(self._after)]
+            if piece and '"' not in piece and "\\" not in piece:
+                self._draft.text.add(piece)
+                return True
+        chunk = parse(data)
         if type(chunk) is dict:
             try:
                 # Nearly every event is one piece of text, and nothing else that we read.
@@ -48,6 +58,8 @@ class ChatReader(Reading):
             except (KeyError, TypeError, ValueError):
                 is_plain = False
             if is_plain and piece and type(piece) is str:
+                if not self._before:
+                    self._before, self._after = _around_text(data)
                 self._draft.text.add(piece)
                 return True
             return self._take(chunk, "delta")
@@ -145,6 +157,14 @@ class ChatReader(Reading):
             or token_count(usage, "prompt_cache_hit_tokens")
             or self._usage.cached_tokens,
         )
+
+
+def _around_text(data: str) -> tuple[str, str]:
+    """Split a plain event around its text, unless a key's place is in doubt."""
+    found = _TEXT.search(data)
+    if found is None or "\\" in data or data.count('"content"') > 1:
+        return "", ""
+    return data[: found.start(1)], data[found.end(1) :]
 
 
 def _add_call(calls: Calls, fragment: Any, position: int | None) -> None:

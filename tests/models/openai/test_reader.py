@@ -50,6 +50,29 @@ def test_a_plain_json_answer_works_wherever_it_is_split():
         assert [call.arguments for call in message.tool_calls] == ['{"a":1}'] * 2
 
 
+@given(st.lists(st.text(st.sampled_from('a é"\\\n:}😀'), max_size=4)), st.booleans())
+def test_events_that_differ_only_in_their_text_give_that_text(pieces, is_escaped):
+    sink = Collector()
+    chunks = [{"choices": [{"delta": {"content": piece}}]} for piece in ["a", *pieces]]
+    lines = [f"data: {json.dumps(each, ensure_ascii=is_escaped)}\n\n" for each in chunks]
+    read(["".join(lines).encode(), DONE], sink)
+    assert sink.pieces == ["a", *filter(None, pieces)]
+
+
+@pytest.mark.parametrize("key", ["content", "\\u0063ontent"])
+def test_another_field_named_content_is_never_taken_for_the_text(key):
+    shape = 'data: {"note":{"content":"%s"},"choices":[{"delta":{"%s":"a"}}]}\n\n'
+    steps = [(shape % (note, key)).encode() for note in "xy"]
+    assert read([*steps, DONE]).message.text == "aa"
+
+
+def test_an_event_that_begins_and_ends_like_plain_text_may_hold_more():
+    shape = 'data: {"choices":[{"delta":{"content":"%s"}}]}\n\n'
+    steps = [(shape % text).encode() for text in ("a", 'b","reasoning":"hm')]
+    message = read([*steps, DONE]).message
+    assert (message.text, message.reasoning) == ("ab", "hm")
+
+
 def test_content_may_come_in_parts():
     thought = {"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}
     message = read([delta(content=[thought, {"type": "text", "text": "4"}]), DONE]).message
