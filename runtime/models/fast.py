@@ -16,13 +16,14 @@ import httptools
 from runtime.models.connection import KEEPALIVE_SECONDS, Borrowed, Origin, Request
 from runtime.models.connections import HttpConnections
 from runtime.models.network_errors import Fault, network_error
-from runtime.models.pacing import CAN_PACE, PACE, Pacer
+from runtime.models.pacing import CAN_PACE, Pacer
 from runtime.models.sockets import is_readable
 
 # Bytes in a row that may be neither body nor the end of the head.
 _MAX_OVERHEAD = 100 * 1024
-# With this many streams open, one that gives over 100 chunks a second is read every 20 ms.
+# With this many streams open, one that gives more than this many chunks a second is paced.
 _PACED_FROM = 16
+_PACED_RATE = 100
 # The first chunks hold the first token, which never waits.
 _UNPACED_CHUNKS = 3
 
@@ -206,7 +207,7 @@ class _Connection:
             CAN_PACE
             and self._chunks >= _UNPACED_CHUNKS
             and self._lender.open >= _PACED_FROM
-            and self._chunks * PACE > 2 * (time.monotonic() - self._first_read)
+            and self._chunks > _PACED_RATE * (time.monotonic() - self._first_read)
         )
 
     async def aclose(self) -> None:

@@ -7,7 +7,7 @@ import socket
 import sys
 import time
 
-PACE = 0.02
+_PACE = 0.04  # 25 updates a second still look smooth.
 # So many waiting bytes are read at once. So is the end of the connection.
 _ENOUGH_BYTES = 16 * 1024
 
@@ -32,7 +32,7 @@ class Pacer:
             _set_mark(wire, _ENOUGH_BYTES)
         if not self._is_ticking:
             self._is_ticking = True
-            asyncio.get_running_loop().call_later(PACE - time.monotonic() % PACE, self._tick)
+            asyncio.get_running_loop().call_later(_PACE - time.monotonic() % _PACE, self._tick)
 
     def release(self, wire: asyncio.Transport) -> None:
         if wire in self._held:

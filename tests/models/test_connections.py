@@ -13,6 +13,7 @@ import pytest
 
 from runtime.models import HttpConnections, OpenAIChat
 from runtime.models.fast import FastConnections
+from runtime.models.pacing import CAN_PACE
 from runtime.models.proxies import Proxies
 from runtime.testing import ScriptedServer
 from runtime.values.errors import ClosedError, ModelError
@@ -352,6 +353,43 @@ async def test_a_paced_stream_is_whole_though_its_peer_hangs_up(
                 while data := await answer.read():
                     body += data
     assert body == b"a" * 50 + b"end"
+
+
+@pytest.mark.skipif(not CAN_PACE, reason="pacing needs Linux 4.18")
+@pytest.mark.parametrize("transport", [FastConnections])
+async def test_a_paced_connection_hides_no_byte_once_it_is_kept(connections, monkeypatch):
+    monkeypatch.setattr("runtime.models.fast._PACED_FROM", 1)
+    monkeypatch.setattr("runtime.models.fast._PACED_RATE", 0)
+    monkeypatch.setattr("runtime.models.pacing._PACE", 1e12)
+    is_paced, marks = threading.Event(), []
+
+    def finish_in_bulk(peer):
+        peer.sendall(head() + chunk(b"a") * 5)
+        is_paced.wait(10)
+        peer.sendall(chunk(b"b" * 16 * 1024) + chunk(b""))
+        peer.recv(1)
+
+    def note_the_mark():
+        link = answer._answers.wire.get_extra_info("socket")
+        marks.append(link.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT))
+
+    async def go_on_once_paced():
+        await anyio.wait_all_tasks_blocked()
+        note_the_mark()
+        is_paced.set()
+
+    with RawServer(finish_in_bulk) as server:
+        async with connections.post(server.url, {}, b"", connect_timeout=9) as answer:
+            body = b""
+            while len(body) < 5:
+                body += await answer.read()
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(go_on_once_paced)
+                while await answer.read():
+                    pass
+        note_the_mark()
+        await connections.aclose()
+    assert marks == [16 * 1024, 1]
 
 
 @pytest.mark.parametrize("transport", [FastConnections])
