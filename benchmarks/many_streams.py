@@ -22,7 +22,9 @@ async def run(args):
             peaks.append(rt.statistics().pool.running)
 
     agent = Agent(OpenAIChat("scripted", base_url=args.url, connect_timeout=60))
-    limits = Limits(max_concurrency=streams)
+    limits = Limits(
+        max_concurrency=streams, max_sessions=streams, max_pending=streams, tenant_share=1
+    )
     with TemporaryDirectory() as folder:
         async with open_runtime(agent, storage=f"sqlite:///{folder}/b.db", limits=limits) as rt:
             peaks = []
@@ -37,22 +39,23 @@ async def run(args):
 
 def main():
     options = harness.parser(__doc__, runs=3)
+    options.add_argument("--streams", type=int, default=3000, help="to compare with 300")
     # Long enough for the last stream to open before the first ends.
     options.add_argument("--chunk-delay", type=float, default=0.2)
     args = options.parse_args()
     if args.contender:
         harness.contend(run, args, args.loop)
         return
-    results = {"300": [], "3000": []}
+    results = [("300", []), (str(args.streams), [])]
     with harness.model_server("--chunks", CHUNKS, "--chunk-delay", args.chunk_delay) as url:
         for _ in range(args.runs):
-            for streams, runs in results.items():
+            for streams, runs in results:
                 runs.append(harness.measure("benchmarks.many_streams", streams, url))
-    for streams, runs in results.items():
+    for streams, runs in results:
         least = min(each["open"] for each in runs)
         cpu = harness.spread([each["ms"] for each in runs])
         print(f"{streams} streams ({least} open when the first ended): {cpu} ms a turn")
-    pairs = zip(*results.values(), strict=True)
+    pairs = zip(*(runs for _, runs in results), strict=True)
     print(f"ratio: {harness.spread([many['ms'] / few['ms'] for few, many in pairs])}")
 
 
