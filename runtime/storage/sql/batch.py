@@ -65,7 +65,7 @@ _DELETE_SUMMARY = Statement(
     summaries.delete().where(
         summaries.c.session_id == bindparam("id"), summaries.c.slot == bindparam("name")
     ),
-    {"id": 0, "name": 1},
+    ["id", "name"],
 )
 
 
