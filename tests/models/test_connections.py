@@ -327,6 +327,18 @@ async def test_a_body_may_end_with_a_tls_connection_that_says_no_goodbye(connect
             assert [await answer.read(), await answer.read()] == [b"whole", b""]
 
 
+async def read_with_a_pause(answer, size, meanwhile):
+    """Read the whole body, and start `meanwhile` once `size` bytes have come."""
+    body = b""
+    while len(body) < size:
+        body += await answer.read()
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(meanwhile)
+        while data := await answer.read():
+            body += data
+    return body
+
+
 @pytest.mark.parametrize("is_secure", [False, True])
 async def test_a_paced_stream_is_whole_though_its_peer_hangs_up(
     connections, tls, monkeypatch, is_secure
@@ -345,13 +357,7 @@ async def test_a_paced_stream_is_whole_though_its_peer_hangs_up(
 
     with RawServer(finish_and_leave, tls=tls if is_secure else None) as server:
         async with connections.post(server.url, {}, b"", connect_timeout=9) as answer:
-            body = b""
-            while len(body) < 50:
-                body += await answer.read()
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(hang_up_meanwhile)
-                while data := await answer.read():
-                    body += data
+            body = await read_with_a_pause(answer, 50, hang_up_meanwhile)
     assert body == b"a" * 50 + b"end"
 
 
@@ -380,13 +386,7 @@ async def test_a_paced_connection_hides_no_byte_once_it_is_kept(connections, mon
 
     with RawServer(finish_in_bulk) as server:
         async with connections.post(server.url, {}, b"", connect_timeout=9) as answer:
-            body = b""
-            while len(body) < 5:
-                body += await answer.read()
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(go_on_once_paced)
-                while await answer.read():
-                    pass
+            await read_with_a_pause(answer, 5, go_on_once_paced)
         note_the_mark()
         await connections.aclose()
     assert marks == [16 * 1024, 1]
