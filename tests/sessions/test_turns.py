@@ -106,6 +106,29 @@ async def test_a_send_cancelled_while_its_question_is_committed_leaves_no_open_t
     assert not model.prompts
 
 
+async def test_a_turn_cancelled_before_it_is_accepted_never_calls_the_agent_factory():
+    storage, asked = FlakyStorage(), []
+
+    def agent_for(key):
+        asked.append(key)
+        return Agent(ScriptedModel())
+
+    async def cancel_then_commit(caller):
+        await storage.holding.wait()
+        caller.cancel()
+        await anyio.wait_all_tasks_blocked()
+        storage.hold.set()
+
+    async with open_runtime(agent_for, storage=storage) as rt:
+        storage.hold = anyio.Event()
+        async with anyio.create_task_group() as tasks:
+            with anyio.CancelScope() as caller:
+                tasks.start_soon(cancel_then_commit, caller)
+                await session(rt).send("q")
+        assert await statuses(session(rt)) == ["cancelled"]
+    assert not asked
+
+
 async def test_a_queued_turn_can_be_cancelled_without_disturbing_its_neighbours(storage):
     go = anyio.Event()
     model = ScriptedModel([[go, "a1"], "a3"])
