@@ -32,13 +32,13 @@ class ChatReader(Reading):
         self._usage = NO_USAGE
         self._reasoning_field = ""
         self._extra_content: Any = None
-        # What stood on either side of the text in the first plain event.
+        # What stood on either side of the text in the first plain event; empty until then.
         self._before = self._after = ""
 
     def event(self, name: str, data: str) -> bool:
         if name == "error":
             raise ReportedError(parse(data))
-        if data.startswith(self._before) and data.endswith(self._after):
+        if self._before and data.startswith(self._before) and data.endswith(self._after):
             # An event that differs from that one only inside the text's quotes needs no parsing.
             piece = data[len(self._before) : -len(self._after)]
             if piece and '"' not in piece and "\\" not in piece:
