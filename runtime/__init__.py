@@ -11,6 +11,19 @@ from runtime.agent.signatures import ToolContext
 from runtime.agent.tool import Tool, ToolError
 from runtime.assembly.handle import Runtime, Statistics
 from runtime.assembly.opening import open_runtime
+from runtime.errors import (
+    ClosedError,
+    ConflictError,
+    InvalidInputError,
+    ModelError,
+    NotFoundError,
+    OverloadedError,
+    SessionBusyError,
+    SessionRuntimeError,
+    StorageError,
+    TurnCancelledError,
+    WrongThreadError,
+)
 from runtime.memory.budget import TokenBudget
 from runtime.memory.kinds import RollingSummary, SlidingWindow
 from runtime.memory.preview import Preview, Verdict
@@ -29,19 +42,6 @@ from runtime.recall.finder import Hit
 from runtime.sessions.scope import Scope
 from runtime.sessions.session import Session
 from runtime.sessions.turn import ReplyStream, Turn
-from runtime.values.errors import (
-    ClosedError,
-    ConflictError,
-    InvalidInputError,
-    ModelError,
-    NotFoundError,
-    OverloadedError,
-    SessionBusyError,
-    SessionRuntimeError,
-    StorageError,
-    TurnCancelledError,
-    WrongThreadError,
-)
 from runtime.values.events import (
     EndEvent,
     Event,

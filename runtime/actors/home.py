@@ -10,7 +10,7 @@ from anyio.abc import TaskGroup
 from anyio.lowlevel import current_token
 
 from runtime.actors.leases import Leases
-from runtime.values.errors import WrongThreadError
+from runtime.errors import WrongThreadError
 
 T = TypeVar("T")
 

@@ -17,8 +17,8 @@ from runtime.actors.schedules import Named, Schedule
 from runtime.actors.thread import ActorThread
 from runtime.actors.timer import Timer
 from runtime.actors.waits import Waits
-from runtime.values.cancellation import contain_cancellation
-from runtime.values.errors import ClosedError, InvalidInputError
+from runtime.concurrency.cancellation import contain_cancellation
+from runtime.errors import ClosedError, InvalidInputError
 
 logger = logging.getLogger("runtime")
 

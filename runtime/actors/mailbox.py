@@ -6,7 +6,7 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint
 
-from runtime.values.errors import ClosedError
+from runtime.errors import ClosedError
 
 
 class Letter:

@@ -9,7 +9,7 @@ from runtime.actors.home import Home
 from runtime.actors.mailbox import Letter, Mailbox
 from runtime.actors.schedules import Named
 from runtime.actors.timer import LOOK_AT_WALL_CLOCK, Timer
-from runtime.values.errors import ClosedError, InvalidInputError, StorageError
+from runtime.errors import ClosedError, InvalidInputError, StorageError
 
 logger = logging.getLogger("runtime")
 

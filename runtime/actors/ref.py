@@ -10,7 +10,7 @@ from anyio.lowlevel import checkpoint
 from runtime.actors.mailbox import Letter
 from runtime.actors.schedules import Cron, Interval, Once, with_name
 from runtime.actors.timer import Timer
-from runtime.values.errors import ConflictError, OverloadedError
+from runtime.errors import ConflictError, OverloadedError
 
 if TYPE_CHECKING:
     from runtime.actors.life import Life

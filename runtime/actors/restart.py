@@ -2,7 +2,7 @@
 
 from pydantic import NonNegativeInt, PositiveFloat
 
-from runtime.values.settings import Settings
+from runtime.validation import Settings
 
 
 class RestartPolicy(Settings):

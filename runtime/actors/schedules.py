@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
 
-from runtime.values.errors import InvalidInputError
+from runtime.errors import InvalidInputError
 from runtime.values.keys import check_part
 
 # A clock that goes back further than this was wrong before, so its ticks are not waited out.

@@ -17,8 +17,8 @@ from runtime.actors.life import GiveUp, Life
 from runtime.actors.ref import ActorRef
 from runtime.actors.restart import RestartPolicy
 from runtime.actors.schedules import check_seconds
-from runtime.values.errors import ClosedError, InvalidInputError
-from runtime.values.hosting import Host, hosted
+from runtime.concurrency.hosting import Host, hosted
+from runtime.errors import ClosedError, InvalidInputError
 
 M = TypeVar("M")
 A = TypeVar("A")

@@ -6,16 +6,15 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from runtime.agent.tool import Tool
+from runtime.errors import InvalidInputError
 from runtime.memory.budget import TokenBudget
 from runtime.memory.composer import Frame
 from runtime.memory.kinds import Memory, RollingSummary, check_memory
 from runtime.memory.recall import Recall
-from runtime.values.errors import InvalidInputError
+from runtime.validation import check_count, mend_surrogates
 from runtime.values.fallback import Fallback, check_model
 from runtime.values.keys import SessionKey
 from runtime.values.model import Model
-from runtime.values.numbers import check_count
-from runtime.values.text import mend_surrogates
 
 _DEFAULT_MEMORY = RollingSummary()
 

@@ -14,13 +14,13 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from runtime.agent.health import OUTAGES, Health
 from runtime.agent.retry import MAX_EXCUSED, retry_delay
 from runtime.agent.shared_limits import SharedLimits
+from runtime.errors import ErrorKind, ModelError
 from runtime.memory.cleaning import is_blank
 from runtime.pool.dispatcher import Dispatcher
-from runtime.values.errors import ErrorKind, ModelError
+from runtime.validation import utf8_size
 from runtime.values.fallback import Fallback
 from runtime.values.limits import Priority
 from runtime.values.model import Completion, Connections, Endpoint, LlmCall, Model, Prompt, Sink
-from runtime.values.text import utf8_size
 
 logger = logging.getLogger("runtime")
 
@@ -56,7 +56,7 @@ class _Watched:
         return await self._model.run(call, connections, sink)
 
 
-class Switchboard:
+class ModelCallResources:
     """What all the model calls and tool calls of a runtime share."""
 
     def __init__(self, pool: Dispatcher, connections: Connections, threads: int) -> None:
@@ -75,10 +75,10 @@ class Switchboard:
 
 
 @dataclass(frozen=True, slots=True)
-class Caller:
+class ModelCaller:
     """The switchboard, as lent to one user's work."""
 
-    board: Switchboard
+    resources: ModelCallResources
     tenant: str
     user: str
     session_id: str
@@ -87,7 +87,7 @@ class Caller:
     async def ask(self, model: Model | Fallback, prompt: Prompt, draft: Draft) -> Completion:
         if not isinstance(model, Fallback):
             return await self._ask_one(model, prompt, draft, patient=True)
-        health = self.board.health
+        health = self.resources.health
         fit, skipped = health.rank(model, anyio.current_time())
         for index, each in enumerate((*fit, *skipped), 1):
             try:
@@ -100,7 +100,7 @@ class Caller:
                 if error.kind in OUTAGES and health.failed(
                     model, each, error, anyio.current_time()
                 ):
-                    for waiting in self.board.traffic_of(each).impatient:
+                    for waiting in self.resources.traffic_of(each).impatient:
                         waiting.cancel()
                 if error.kind not in OUTAGES or draft.shown or index == len(model.models):
                     raise
@@ -115,7 +115,7 @@ class Caller:
         self, model: Model, prompt: Prompt, draft: Draft
     ) -> Completion | None:
         """Return None if the model comes to be skipped while this call still waits for a slot."""
-        traffic = self.board.traffic_of(model)
+        traffic = self.resources.traffic_of(model)
         with anyio.CancelScope() as scope:
             traffic.impatient[scope] = None
             started = partial(traffic.impatient.pop, scope, None)
@@ -131,7 +131,7 @@ class Caller:
         self, model: Model, prompt: Prompt, draft: Draft, patient: bool
     ) -> Completion:
         call = LlmCall(self.session_id, model.render(prompt))
-        traffic = self.board.traffic_of(model)
+        traffic = self.resources.traffic_of(model)
         successes = traffic.successes
         retries = excused = 0
         while True:
@@ -157,11 +157,11 @@ class Caller:
         self, model: Model, call: LlmCall, draft: Draft, patient: bool
     ) -> Completion:
         tokens = utf8_size(call.text) // 3 + (model.max_tokens or 0)
-        if (shared := self.board.shared_limits) is None:
+        if (shared := self.resources.shared_limits) is None:
             completion = await self._call(model, call, draft, tokens)
         else:
             async with (
-                self.board.pool.stand_aside(),
+                self.resources.pool.stand_aside(),
                 shared.permit(
                     model, self.tenant, self.user, self.priority, tokens, patient
                 ) as permit,
@@ -174,10 +174,10 @@ class Caller:
         return completion
 
     async def _call(self, model: Model, call: LlmCall, draft: Draft, tokens: int) -> Completion:
-        return await self.board.pool.call_model(
+        return await self.resources.pool.call_model(
             model,
             call,
-            self.board.connections,
+            self.resources.connections,
             draft,
             tenant=self.tenant,
             user=self.user,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from runtime.agent.caller import Caller
+from runtime.agent.caller import ModelCaller
 from runtime.values.embeddings import Embeddings
 from runtime.values.messages import NO_USAGE, PromptMessage, Role
 from runtime.values.model import Completion, Connections, LlmCall, Prompt, Sink
@@ -37,7 +37,7 @@ class _Call:
     def reasoning(self, piece: str) -> None: ...
 
 
-async def embed(caller: Caller, embeddings: Embeddings, texts: Sequence[str]) -> list[bytes]:
+async def embed(caller: ModelCaller, embeddings: Embeddings, texts: Sequence[str]) -> list[bytes]:
     call = _Call(embeddings, texts)
     await caller.ask(call, Prompt(()), call)
     return call.vectors

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runtime.values.errors import ErrorKind, ModelError
+from runtime.errors import ErrorKind, ModelError
 from runtime.values.fallback import Fallback
 from runtime.values.model import Endpoint, Model
 

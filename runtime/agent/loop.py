@@ -7,11 +7,11 @@ import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from runtime.agent.agent import Agent
-from runtime.agent.caller import Caller, Draft
+from runtime.agent.caller import Draft, ModelCaller
 from runtime.agent.signatures import ToolContext
 from runtime.agent.tool import error_result
+from runtime.errors import ErrorKind, ModelError, SessionRuntimeError
 from runtime.memory.composer import Composer
-from runtime.values.errors import ErrorKind, ModelError, SessionRuntimeError
 from runtime.values.messages import PromptMessage, ToolCall, Usage
 from runtime.values.model import Completion
 
@@ -33,7 +33,9 @@ class Journal(Protocol):
     def context_for(self, call: ToolCall) -> ToolContext: ...
 
 
-async def answer(agent: Agent, composer: Composer, caller: Caller, turn: Journal) -> Completion:
+async def answer(
+    agent: Agent, composer: Composer, caller: ModelCaller, turn: Journal
+) -> Completion:
     """Return the reply that calls no tool. A stored call is never run, only a new one."""
     rounds = 0
     while True:
@@ -54,7 +56,7 @@ async def answer(agent: Agent, composer: Composer, caller: Caller, turn: Journal
         await _run_round(agent, completion.message.tool_calls, caller, turn)
 
 
-async def _ask(agent: Agent, composer: Composer, caller: Caller, turn: Journal) -> Completion:
+async def _ask(agent: Agent, composer: Composer, caller: ModelCaller, turn: Journal) -> Completion:
     draft = turn.begin_reply()
     while True:
         prompt = composer.compose(turn.messages)
@@ -66,7 +68,7 @@ async def _ask(agent: Agent, composer: Composer, caller: Caller, turn: Journal) 
 
 
 async def _run_round(
-    agent: Agent, calls: Sequence[ToolCall], caller: Caller, turn: Journal
+    agent: Agent, calls: Sequence[ToolCall], caller: ModelCaller, turn: Journal
 ) -> None:
     todo = iter(calls)
     failures: list[SessionRuntimeError] = []
@@ -76,7 +78,7 @@ async def _run_round(
         while not failures and (call := next(todo, None)):
             await checkpoint_if_cancelled()
             if tool := agent._toolbox.get(call.name):
-                result = await tool._run(call, turn.context_for(call), caller.board.threads)
+                result = await tool._run(call, turn.context_for(call), caller.resources.threads)
             else:
                 known = ", ".join(agent._toolbox) or "none"
                 result = error_result(call, f"There is no such tool. The tools are: {known}.")

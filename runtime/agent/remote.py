@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from runtime.agent.retry import retry_delay
+from runtime.errors import ErrorKind, InvalidInputError, ModelError, too_long
 from runtime.models.connections import HttpConnections
 from runtime.pool.task import Charge, Place, TaskCall, check_place, task
-from runtime.values.errors import ErrorKind, InvalidInputError, ModelError, too_long
+from runtime.validation import utf8_size
 from runtime.values.limits import Limits
 from runtime.values.model import Completion, LlmCall, Model
-from runtime.values.text import utf8_size
 
 _MAX_REPLY_BYTES = Limits().max_reply_bytes
 

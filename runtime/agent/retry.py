@@ -1,6 +1,6 @@
 """Whether a failed model call is made again, and after how long."""
 
-from runtime.values.errors import ModelError
+from runtime.errors import ModelError
 
 FIRST_DELAY = 0.5
 MAX_DELAY = 8.0

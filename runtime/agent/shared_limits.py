@@ -13,16 +13,16 @@ from weakref import WeakValueDictionary
 
 import anyio
 
+from runtime.errors import ErrorKind, ModelError
 from runtime.pool.rates import pause_after_429, request_seconds, token_seconds
 from runtime.pool.slots import Slot, Slots
-from runtime.values.errors import ErrorKind, ModelError
 from runtime.values.limits import Limits, Priority, RateLimit
 from runtime.values.model import Completion, Model
 
 if TYPE_CHECKING:
-    from runtime.storage.redis.front import Front
+    from runtime.storage.redis.sidecar import RedisSidecar
 
-# A third of a lease's life in front.lua.
+# A third of a lease's life in sidecar.lua.
 _RENEW_INTERVAL = 5.0
 
 
@@ -49,7 +49,7 @@ class Permit:
 
     def __init__(
         self,
-        front: "Front",
+        sidecar: "RedisSidecar",
         lease: str,
         tenant: _Budget,
         endpoint: _Budget,
@@ -59,7 +59,7 @@ class Permit:
         self.lease = lease
         self.tenant, self.endpoint = self.budgets = tenant, endpoint
         self.places: list[tuple[Slots, Slot]] = []
-        self._front = front
+        self._sidecar = sidecar
         self._tokens = tokens
         # A call with a model to fall back on does better to get a 429 than to sit out a pause.
         self._patient = int(patient)
@@ -71,7 +71,7 @@ class Permit:
             *self.tenant.terms(self._tokens),
             *self.endpoint.terms(self._tokens),
         )
-        wait, for_tenant = await self._front.ask("take", self.lease, process, *terms) or (0, 0)
+        wait, for_tenant = await self._sidecar.ask("take", self.lease, process, *terms) or (0, 0)
         return wait / 1000, bool(for_tenant)
 
     def started(self) -> None:
@@ -85,24 +85,24 @@ class Permit:
 
     def failed(self, error: ModelError) -> None:
         if error.kind is ErrorKind.RATE_LIMIT and error.retryable:
-            self._front.tell("pause", self.endpoint.name, pause_after_429(error.retry_after))
+            self._sidecar.tell("pause", self.endpoint.name, pause_after_429(error.retry_after))
             self._correct(0)
 
     def tell_leases(self, operation: str) -> None:
         for name, limit in self.budgets:
             if limit.max_in_flight:
-                self._front.tell(operation, name, self.lease)
+                self._sidecar.tell(operation, name, self.lease)
 
     def _correct(self, used: int) -> None:
         for name, limit in self.budgets:
             if limit.tokens_per_minute:
                 seconds = token_seconds(limit, self._tokens), token_seconds(limit, used)
-                self._front.tell("correct", name, *seconds)
+                self._sidecar.tell("correct", name, *seconds)
 
 
 class SharedLimits:
-    def __init__(self, front: "Front", limits: Limits, slots: Slots) -> None:
-        self._front = front
+    def __init__(self, sidecar: "RedisSidecar", limits: Limits, slots: Slots) -> None:
+        self._sidecar = sidecar
         self._slots = slots
         self._limits = limits
         # A line is as fair as the pool. A tenant's own lets two through, so that one is always
@@ -127,7 +127,7 @@ class SharedLimits:
     ) -> AsyncIterator[Permit]:
         limits, at = self._limits, model.endpoint
         permit = Permit(
-            self._front,
+            self._sidecar,
             f"{self._process}.{next(self._leases)}",
             _Budget(self._name(tenant), limits.tenants.get(tenant, limits.default_tenant)),
             _Budget(
@@ -150,7 +150,7 @@ class SharedLimits:
 
     def _name(self, *parts: str) -> str:
         # Hashed, since a base URL can hold a password.
-        return f"{self._front.namespace}:{hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]}"
+        return f"{self._sidecar.namespace}:{hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]}"
 
     async def _wait(self, permit: Permit, tenant: str, user: str, priority: Priority) -> None:
         def join(key: Hashable) -> Slot:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_args, get_type_hints
 import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
 
-from runtime.values.errors import InvalidInputError
+from runtime.errors import InvalidInputError
 from runtime.values.keys import SessionKey
 
 

@@ -12,13 +12,11 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 
 from runtime.agent.signatures import ToolContext, parameters_of
-from runtime.values.cancellation import contain_cancellation
-from runtime.values.errors import InvalidInputError
+from runtime.concurrency.cancellation import contain_cancellation
+from runtime.errors import InvalidInputError
+from runtime.validation import check_count, describe, mend_surrogates
 from runtime.values.messages import PromptMessage, Role, ToolCall
 from runtime.values.model import ToolSpec
-from runtime.values.numbers import check_count
-from runtime.values.settings import describe
-from runtime.values.text import mend_surrogates
 
 logger = logging.getLogger("runtime")
 

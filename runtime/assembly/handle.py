@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from anyio.from_thread import BlockingPortal
 
 from runtime.actors.supervisor import ActorStatistics, Supervisor
+from runtime.errors import InvalidInputError
 from runtime.pool.pool import TaskPool
 from runtime.pool.statistics import PoolStatistics
 from runtime.recall.finder import RecallStatistics
@@ -14,7 +15,6 @@ from runtime.sessions.scanning import SessionKeys, SessionPages, erase
 from runtime.sessions.scope import Scope
 from runtime.storage.base import Scan
 from runtime.storage.group_commit import StorageStatistics
-from runtime.values.errors import InvalidInputError
 from runtime.values.keys import SessionKey, check_part
 from runtime.values.messages import Usage
 

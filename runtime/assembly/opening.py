@@ -11,9 +11,11 @@ from anyio.from_thread import BlockingPortal
 
 from runtime.actors.supervisor import open_shared_supervisor
 from runtime.agent.agent import Agent, AgentFactory
-from runtime.agent.caller import Switchboard
+from runtime.agent.caller import ModelCallResources
 from runtime.assembly.handle import Runtime
-from runtime.assembly.sharing import is_redis, make_front, sharing
+from runtime.assembly.sharing import is_redis, make_sidecar, sharing
+from runtime.concurrency.hosting import Host, hosted
+from runtime.errors import InvalidInputError
 from runtime.jobs.indexing import Indexing
 from runtime.jobs.leases import open_leases
 from runtime.jobs.retention import Retention
@@ -24,13 +26,11 @@ from runtime.pool.pool import TaskPool
 from runtime.sessions.registry import SessionRegistry
 from runtime.storage.base import Storage
 from runtime.storage.urls import open_storage
-from runtime.values.errors import InvalidInputError
-from runtime.values.hosting import Host, hosted
 from runtime.values.limits import Limits
 from runtime.values.records import now
 
 if TYPE_CHECKING:
-    from runtime.storage.redis.front import Front
+    from runtime.storage.redis.sidecar import RedisSidecar
 
 _RETIRE_TIMEOUT = 10.0
 
@@ -62,14 +62,14 @@ def open_runtime(
         raise InvalidInputError("retention must be a positive timedelta.")
     if not isinstance(fast, bool):
         raise InvalidInputError("fast must be True or False.")
-    front = make_front(storage, redis)
-    return hosted(partial(_serve, agent, storage, front, limits or Limits(), retention, fast))
+    sidecar = make_sidecar(storage, redis)
+    return hosted(partial(_serve, agent, storage, sidecar, limits or Limits(), retention, fast))
 
 
 async def _serve(
     agent: Agent | AgentFactory,
     url: str | Storage,
-    front: "Front | None",
+    sidecar: "RedisSidecar | None",
     limits: Limits,
     retention: timedelta | None,
     fast: bool,
@@ -81,9 +81,11 @@ async def _serve(
         opening as storage,
         make_connections(limits.max_concurrency, fast) as connections,
         open_dispatcher(limits) as dispatcher,
-        nullcontext(Switchboard(dispatcher, connections, limits.max_concurrency)) as board,
-        _open_registry(agent, storage, limits, board) as registry,
-        sharing(front, registry, board, tails=not is_redis(url)),
+        nullcontext(
+            ModelCallResources(dispatcher, connections, limits.max_concurrency)
+        ) as resources,
+        _open_registry(agent, storage, limits, resources) as registry,
+        sharing(sidecar, registry, resources, tails=not is_redis(url)),
         open_leases(storage, registry.process) as leases,
         BlockingPortal() as portal,
         open_shared_supervisor(leases, lambda: now() / 1e6) as actors,
@@ -111,12 +113,12 @@ async def _serve(
 
 @asynccontextmanager
 async def _open_registry(
-    agent: Agent | AgentFactory, storage: Storage, limits: Limits, board: Switchboard
+    agent: Agent | AgentFactory, storage: Storage, limits: Limits, resources: ModelCallResources
 ) -> AsyncIterator[SessionRegistry]:
     registry = None
     try:
         async with anyio.create_task_group() as tasks:
-            registry = SessionRegistry(agent, storage, limits, board, tasks)
+            registry = SessionRegistry(agent, storage, limits, resources, tasks)
             first_beat = await storage.beat(registry.process)
             tasks.start_soon(registry.commits.run)
             try:

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from runtime.agent.caller import Switchboard
+from runtime.agent.caller import ModelCallResources
 from runtime.agent.shared_limits import SharedLimits
+from runtime.errors import InvalidInputError
 from runtime.sessions.hot_tails import HotTails
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.relay import Relay
 from runtime.storage.addresses import Address
 from runtime.storage.urls import needing
-from runtime.values.errors import InvalidInputError
 
 if TYPE_CHECKING:
-    from runtime.storage.redis.front import Front
+    from runtime.storage.redis.sidecar import RedisSidecar
 
 _PORTS = {"postgresql": 5432, "postgres": 5432, "mysql": 3306, "mariadb": 3306}
 
@@ -29,17 +29,17 @@ def is_redis(url: object) -> bool:
     return isinstance(url, str) and url.lower().startswith(("redis://", "rediss://"))
 
 
-def make_front(storage: object, redis: str | None) -> "Front | None":
+def make_sidecar(storage: object, redis: str | None) -> "RedisSidecar | None":
     """Connects to nothing yet."""
     if redis is None and not is_redis(storage):
         return None
     if redis is not None and not is_redis(redis):
         raise InvalidInputError("redis must be a URL such as 'redis://localhost:6379/0'.")
     with needing("redis"):
-        from runtime.storage.redis.front import Front
+        from runtime.storage.redis.sidecar import RedisSidecar
     # The format of what is shared is part of its name, so releases that differ do not meet.
     name = ascii((1, _identify(str(storage)) if redis not in (None, storage) else None))
-    return Front(redis or str(storage), hashlib.sha256(name.encode()).hexdigest()[:16])
+    return RedisSidecar(redis or str(storage), hashlib.sha256(name.encode()).hexdigest()[:16])
 
 
 def _identify(storage: str) -> object:
@@ -58,17 +58,20 @@ def _identify(storage: str) -> object:
 
 @asynccontextmanager
 async def sharing(
-    front: "Front | None", registry: SessionRegistry, board: Switchboard, tails: bool
+    sidecar: "RedisSidecar | None",
+    registry: SessionRegistry,
+    resources: ModelCallResources,
+    tails: bool,
 ) -> AsyncIterator[None]:
-    if front is None:
+    if sidecar is None:
         yield
         return
-    registry.relay = Relay(registry, front)
-    limits = board.shared_limits = SharedLimits(front, registry.limits, board.pool.slots)
+    registry.relay = Relay(registry, sidecar)
+    limits = resources.shared_limits = SharedLimits(sidecar, registry.limits, resources.pool.slots)
     async with registry.relay.serving(), anyio.create_task_group() as tasks:
         tasks.start_soon(limits.run)
         if tails:
-            registry.hot_tails = HotTails(front)
+            registry.hot_tails = HotTails(sidecar)
             tasks.start_soon(registry.hot_tails.run)
         yield
         tasks.cancel_scope.cancel()

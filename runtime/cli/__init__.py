@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from runtime.cli.arguments import parser
-from runtime.values.errors import InvalidInputError, SessionRuntimeError
+from runtime.errors import InvalidInputError, SessionRuntimeError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, ArgumentTypeError
 
 from runtime.cli.bench_arguments import add_bench
-from runtime.values.errors import InvalidInputError
+from runtime.errors import InvalidInputError
 from runtime.values.keys import check_part
 
 SUMMARY_SIZES = {

@@ -12,9 +12,9 @@ from typing import IO
 import anyio
 
 from runtime.cli.stored import database_file, existing, owner_of
+from runtime.errors import InvalidInputError
 from runtime.storage.urls import open_storage
 from runtime.transfer.exporting import export
-from runtime.values.errors import InvalidInputError
 
 
 def run(args: Namespace) -> int:

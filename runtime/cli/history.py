@@ -8,9 +8,9 @@ import anyio
 
 from runtime.cli.stored import existing, label, print_json
 from runtime.cli.terminal import one_line, printable
+from runtime.errors import NotFoundError
 from runtime.sessions.transcript import to_messages
 from runtime.storage.urls import open_storage
-from runtime.values.errors import NotFoundError
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Message, Role, TurnStatus
 

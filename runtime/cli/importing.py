@@ -14,10 +14,10 @@ import anyio
 
 from runtime.cli.stored import label
 from runtime.cli.terminal import complain
+from runtime.errors import ConflictError
 from runtime.storage.urls import open_storage
 from runtime.transfer.importing import Incoming, read_sessions, restore
 from runtime.transfer.plain import Destination, PlainSession
-from runtime.values.errors import ConflictError
 
 _RESULTS = ("new", "updated", "unchanged", "left alone")
 

@@ -4,8 +4,8 @@ from argparse import Namespace
 
 import anyio
 
+from runtime.errors import InvalidInputError
 from runtime.storage.urls import open_storage
-from runtime.values.errors import InvalidInputError
 
 
 def run(args: Namespace) -> int:

@@ -5,8 +5,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from runtime.errors import InvalidInputError, StorageError
 from runtime.transfer.lines import to_json
-from runtime.values.errors import InvalidInputError, StorageError
 from runtime.values.keys import SessionKey
 
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import anyio
 
-from runtime.agent.caller import Caller
+from runtime.agent.caller import ModelCaller
 from runtime.agent.embedding import embed
+from runtime.errors import ErrorKind, ModelError
 from runtime.recall.passages import passages_of
 from runtime.sessions.registry import SessionRegistry
 from runtime.storage.vector_writes import KeepVectors
 from runtime.values.embeddings import Embeddings, VectorChange, VectorMark, digest, model_id
-from runtime.values.errors import ErrorKind, ModelError
 from runtime.values.limits import Priority
 from runtime.values.records import SessionRecord, StoredTurn
 
@@ -71,7 +71,9 @@ def _texts(session_id: int, turns: Sequence[StoredTurn]) -> dict[int, str]:
     return {digest(passage.text): passage.text for passage in passages_of(session_id, turns)}
 
 
-async def _embed(caller: Caller, embeddings: Embeddings, texts: Sequence[str]) -> dict[int, bytes]:
+async def _embed(
+    caller: ModelCaller, embeddings: Embeddings, texts: Sequence[str]
+) -> dict[int, bytes]:
     """A refused batch is halved: it may be too large for the server, or hold one bad text."""
     if not texts:
         return {}

@@ -13,13 +13,13 @@ from anyio.abc import TaskGroup
 
 from runtime.actors.actor import Actor
 from runtime.agent.agent import Agent
+from runtime.concurrency.cancellation import contain_cancellation
+from runtime.errors import ClosedError, StorageError
 from runtime.jobs.embed_session import embed_page, is_done, state_of
 from runtime.jobs.leases import Leases
 from runtime.sessions.registry import SessionRegistry
 from runtime.storage.base import Scan
-from runtime.values.cancellation import contain_cancellation
 from runtime.values.embeddings import Embeddings, VectorMark
-from runtime.values.errors import ClosedError, StorageError
 from runtime.values.keys import SessionKey
 from runtime.values.records import SessionRecord
 

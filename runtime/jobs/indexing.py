@@ -11,12 +11,12 @@ from runtime.actors.ref import ActorRef
 from runtime.actors.supervisor import Supervisor
 from runtime.agent.agent import Agent, AgentFactory
 from runtime.agent.embedding import embed
+from runtime.errors import ClosedError, OverloadedError
 from runtime.jobs.indexer import MAX_JOBS, Attempt, Due, Indexer, embeddings_of
 from runtime.jobs.leases import Leases
 from runtime.recall.passages import MAX_CHARS
 from runtime.sessions.registry import SessionRegistry
 from runtime.values.embeddings import Embeddings
-from runtime.values.errors import ClosedError, OverloadedError
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Priority
 

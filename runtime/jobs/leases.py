@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import anyio
 from anyio.abc import TaskGroup
 
+from runtime.errors import StorageError
 from runtime.storage.base import Storage
-from runtime.values.errors import StorageError
 
 logger = logging.getLogger("runtime")
 

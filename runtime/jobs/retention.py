@@ -4,11 +4,11 @@ import logging
 from datetime import timedelta
 
 from runtime.actors.actor import Actor
+from runtime.errors import StorageError
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.scanning import SessionPages
 from runtime.storage.base import Scan
 from runtime.storage.writes import Delete
-from runtime.values.errors import StorageError
 from runtime.values.records import now
 
 logger = logging.getLogger("runtime")

@@ -1,16 +1,16 @@
 """Bring one session's summary up to date, from snapshots."""
 
-from runtime.agent.caller import Caller
-from runtime.memory.budget import Meter, estimate_tokens
+from runtime.agent.caller import ModelCaller
+from runtime.errors import ErrorKind, ModelError
+from runtime.memory.budget import TokenCounter, estimate_tokens
 from runtime.memory.cleaning import CleanTurn, clean_backwards
 from runtime.memory.kinds import RollingSummary
-from runtime.memory.pieces import Piece, split, summary_prompt
+from runtime.memory.pieces import TranscriptPart, split, summary_prompt
 from runtime.memory.window import reach_of, select
 from runtime.sessions.log import TurnLog
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.store import Tail, extend_tail
 from runtime.storage.summary_writes import ProposeSummary
-from runtime.values.errors import ErrorKind, ModelError
 from runtime.values.fallback import Fallback
 from runtime.values.limits import Priority
 from runtime.values.model import Model
@@ -27,7 +27,7 @@ async def due_cut(registry: SessionRegistry, session: SessionRecord, memory: Rol
     known = Tail(session.id)
     tail, _ = await extend_tail(registry.storage, known, session.last_turn, reach_of(memory))
     turns = list(clean_backwards(tail.turns))[::-1]
-    cut = select(memory, turns, Marks(session.cut), Meter(estimate_tokens), None).cut
+    cut = select(memory, turns, Marks(session.cut), TokenCounter(estimate_tokens), None).cut
     # An open turn can still change, and so can the last.
     return min(cut, session.head - 1)
 
@@ -81,11 +81,11 @@ async def _read_span(
 
 async def _fold(
     registry: SessionRegistry,
-    caller: Caller,
+    caller: ModelCaller,
     memory: RollingSummary,
     model: Model | Fallback,
     so_far: str,
-    piece: Piece,
+    piece: TranscriptPart,
 ) -> str:
     prompt = summary_prompt(memory, so_far, piece)
     try:

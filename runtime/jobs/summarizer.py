@@ -15,13 +15,13 @@ from runtime.actors.actor import Actor
 from runtime.actors.ref import ActorRef
 from runtime.actors.supervisor import Supervisor
 from runtime.agent.agent import Agent, AgentFactory, has_summary_model
+from runtime.concurrency.cancellation import contain_cancellation
+from runtime.errors import ClosedError, InvalidInputError, OverloadedError, StorageError
 from runtime.jobs.leases import Leases
 from runtime.jobs.summarize import due_cut, summarize
 from runtime.memory.kinds import RollingSummary
 from runtime.sessions.registry import SessionRegistry
 from runtime.storage.base import Scan
-from runtime.values.cancellation import contain_cancellation
-from runtime.values.errors import ClosedError, InvalidInputError, OverloadedError, StorageError
 from runtime.values.keys import SessionKey
 from runtime.values.records import SessionRecord
 

@@ -4,11 +4,10 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 
-from runtime.values.errors import InvalidInputError
+from runtime.errors import InvalidInputError
+from runtime.validation import check_count, utf8_size
 from runtime.values.messages import PromptMessage
 from runtime.values.model import ToolSpec
-from runtime.values.numbers import check_count
-from runtime.values.text import utf8_size
 
 # What a chat template puts around a message or a tool.
 _FRAME = 8
@@ -50,7 +49,7 @@ def prompt_tokens(budget: TokenBudget, model_cap: int | None) -> int:
     return budget.max_tokens - (model_cap or min(budget.max_tokens // 4, 4096))
 
 
-class Meter:
+class TokenCounter:
     """Counts for one turn. A user's tokenizer can be slow, so no text is counted twice."""
 
     def __init__(self, count: Callable[[str], int]) -> None:

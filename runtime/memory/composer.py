@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from runtime.memory.budget import Meter, TokenBudget, estimate_tokens, prompt_tokens
+from runtime.errors import ErrorKind, ModelError
+from runtime.memory.budget import TokenBudget, TokenCounter, estimate_tokens, prompt_tokens
 from runtime.memory.cleaning import CleanTurn, clean_backwards, well_formed
 from runtime.memory.digest import Notes
 from runtime.memory.kinds import Memory
 from runtime.memory.prompt import arrange
 from runtime.memory.recall import Found, choose, quote
 from runtime.memory.window import make_notes, newest_within, room_for_notes, select
-from runtime.values.errors import ErrorKind, ModelError
 from runtime.values.messages import PromptMessage
 from runtime.values.model import Prompt, ToolSpec
 from runtime.values.records import Marks, PastTurn
@@ -44,7 +44,7 @@ class Composer:
         self, frame: Frame, past: Sequence[PastTurn], marks: Marks, refused: bool = False
     ) -> None:
         self._frame = frame
-        self._meter = Meter(frame.budget.count if frame.budget else estimate_tokens)
+        self._meter = TokenCounter(frame.budget.count if frame.budget else estimate_tokens)
         self._room: int | None = None
         lasting = None
         if frame.budget is not None:

@@ -2,12 +2,12 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+from runtime.errors import InvalidInputError
 from runtime.memory.budget import TokenBudget
 from runtime.memory.cleaning import is_blank
-from runtime.values.errors import InvalidInputError
+from runtime.validation import check_count
 from runtime.values.fallback import Fallback, check_model
 from runtime.values.model import Model
-from runtime.values.numbers import check_count
 
 SUMMARY_PROMPT = (
     "You keep the running summary of a conversation. Rewrite the summary so far to take in the "

@@ -10,31 +10,31 @@ from runtime.values.messages import PromptMessage, Role
 from runtime.values.model import Prompt
 
 
-class Piece(NamedTuple):
+class TranscriptPart(NamedTuple):
     """Some transcript. With it, turns up to `through` are whole; None if it ends inside one."""
 
     text: str
     through: int | None
 
 
-def split(turns: Iterable[CleanTurn], max_chars: int) -> Iterator[Piece]:
+def split(turns: Iterable[CleanTurn], max_chars: int) -> Iterator[TranscriptPart]:
     """Split between turns, and inside one only if it is too long by itself."""
     held, through = "", None
     for turn in turns:
         texts = ((message.role, describe(message)) for message in turn.messages)
         text = "".join(f"{role}: {one_line(text, len(text))}\n" for role, text in texts)
         if held and len(held) + len(text) > max_chars:
-            yield Piece(held, through)
+            yield TranscriptPart(held, through)
             held = ""
         whole = max(len(text) - 1, 0) // max_chars * max_chars
         for start in range(0, whole, max_chars):
-            yield Piece(text[start : start + max_chars], None)
+            yield TranscriptPart(text[start : start + max_chars], None)
         held, through = held + text[whole:], turn.number
     if through is not None:
-        yield Piece(held, through)
+        yield TranscriptPart(held, through)
 
 
-def summary_prompt(memory: RollingSummary, so_far: str, piece: Piece) -> Prompt:
+def summary_prompt(memory: RollingSummary, so_far: str, piece: TranscriptPart) -> Prompt:
     system = f"{memory.prompt}\n\nUse at most {memory.summary_chars} characters."
     request = f"The summary so far:\n{so_far or '(none)'}\n\nThe new messages:\n{piece.text}"
     return Prompt((PromptMessage(Role.SYSTEM, system), PromptMessage(Role.USER, request)))

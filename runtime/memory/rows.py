@@ -6,19 +6,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from runtime.errors import InvalidInputError
 from runtime.memory.budget import TokenBudget
 from runtime.memory.cleaning import is_blank
 from runtime.memory.composer import Frame
 from runtime.memory.kinds import Memory, RollingSummary, check_memory
+from runtime.memory.message_lists import parse_message
 from runtime.memory.preview import Preview, Reason, Verdict, composer_for, explain
-from runtime.values.choices import check_choice
-from runtime.values.errors import InvalidInputError
+from runtime.validation import check_choice, check_count, check_text
 from runtime.values.keys import SessionKey
-from runtime.values.message_lists import parse_message
 from runtime.values.messages import PromptMessage, Role, TurnStatus
-from runtime.values.numbers import check_count
 from runtime.values.records import Marks, PastTurn
-from runtime.values.text import check_text
 
 Notice = str | re.Pattern[str]
 _FIELDS = ("role", "content", "tool_calls", "tool_call_id")

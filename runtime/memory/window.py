@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from runtime.memory.budget import Meter
+from runtime.memory.budget import TokenCounter
 from runtime.memory.cleaning import CleanTurn
 from runtime.memory.digest import Notes, make_digest, quote_summary
 from runtime.memory.kinds import Memory, SlidingWindow
@@ -46,7 +46,7 @@ def room_for_notes(memory: Memory, room: int) -> int:
 
 
 def select(
-    memory: Memory, turns: Sequence[CleanTurn], marks: Marks, meter: Meter, room: int | None
+    memory: Memory, turns: Sequence[CleanTurn], marks: Marks, meter: TokenCounter, room: int | None
 ) -> Window:
     if isinstance(memory, SlidingWindow):
         return Window(newest_within(turns, memory.size - 1, _length), marks.cut)

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
+from runtime.errors import InvalidInputError
 from runtime.models.anthropic import request
 from runtime.models.anthropic.reader import MessagesReader
 from runtime.models.http_model import HttpModel, Options
 from runtime.models.route import Route
-from runtime.values.errors import InvalidInputError
 from runtime.values.model import LlmCall, Prompt, Sink
 
 # The version that compatible servers were written for.

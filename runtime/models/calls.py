@@ -6,8 +6,8 @@ from typing import Any
 
 from runtime.models.draft import Allowance
 from runtime.models.wire import dump, is_object, parse
+from runtime.validation import mend_surrogates, utf8_size
 from runtime.values.messages import ToolCall
-from runtime.values.text import mend_surrogates, utf8_size
 
 _CALL_BYTES = 32  # What a call costs by itself, so that empty ones are bounded too.
 

@@ -13,11 +13,11 @@ from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 import anyio
 import httpcore
 
+from runtime.errors import ErrorKind, ModelError
 from runtime.models.network_errors import Fault, network_error
 from runtime.models.proxies import PROXY_PORTS
 from runtime.models.sockets import Socket
 from runtime.models.tracing import untraced
-from runtime.values.errors import ErrorKind, ModelError
 from runtime.values.model import Response
 
 # Gateways forget a silent connection without a word, and a request on it would hang.

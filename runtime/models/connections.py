@@ -12,9 +12,9 @@ from urllib.parse import SplitResult
 import anyio
 import anyio.to_thread
 
+from runtime.errors import ClosedError, ErrorKind, ModelError
 from runtime.models.connection import Borrowed, Connection, Origin, Request, build_request
 from runtime.models.proxies import Proxies
-from runtime.values.errors import ClosedError, ErrorKind, ModelError
 from runtime.values.model import Response
 
 

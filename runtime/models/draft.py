@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from runtime.values.errors import too_long
+from runtime.errors import too_long
+from runtime.validation import mend_surrogates, utf8_size
 from runtime.values.model import Sink
-from runtime.values.text import mend_surrogates, utf8_size
 
 
 class Allowance:

@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 import anyio
 
+from runtime.errors import ErrorKind, ModelError, too_long
 from runtime.models.faults import classify
 from runtime.models.route import Route
 from runtime.models.sse import SseDecoder
 from runtime.models.wire import parse
-from runtime.values.errors import ErrorKind, ModelError, too_long
 from runtime.values.model import Completion, Connections, Response
 
 _MAX_ERROR_BYTES = 64 * 1024

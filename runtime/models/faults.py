@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
+from runtime.errors import ErrorKind, ModelError
 from runtime.models.route import Route
-from runtime.values.errors import ErrorKind, ModelError
 
 # Codes that say more than any status does. The numbers are Zhipu's.
 _TELLING_CODES = {

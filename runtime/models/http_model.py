@@ -19,13 +19,13 @@ from pydantic import (
     ValidationError,
 )
 
+from runtime.errors import InvalidInputError
 from runtime.models.exchange import Exchange, ReplyReader, Timeouts
 from runtime.models.route import Route
 from runtime.models.wire import dump
-from runtime.values.errors import InvalidInputError
+from runtime.validation import describe
 from runtime.values.limits import RateLimit
 from runtime.values.model import Completion, Connections, Endpoint, LlmCall, Prompt, Sink
-from runtime.values.settings import describe
 
 
 class Options(BaseModel):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import anyio
 
-from runtime.values.embeddings import require_extra
-from runtime.values.errors import InvalidInputError
+from runtime.errors import InvalidInputError
+from runtime.validation import require_extra
 from runtime.values.limits import RateLimit
 from runtime.values.model import Connections, Endpoint
 

@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from runtime.values.errors import ErrorKind, ModelError
+from runtime.errors import ErrorKind, ModelError
 
 
 class Fault(Enum):

@@ -8,7 +8,7 @@ import onnxruntime  # type: ignore[import-untyped]
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from tokenizers import Tokenizer, Truncation
 
-from runtime.values.errors import InvalidInputError
+from runtime.errors import InvalidInputError
 
 # Enough for a passage of English.
 _MAX_TOKENS = 256

@@ -8,13 +8,13 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError
 
+from runtime.errors import ErrorKind, InvalidInputError, ModelError
 from runtime.models.exchange import Exchange, ReportedError, Timeouts
 from runtime.models.route import Route
 from runtime.models.wire import dump
-from runtime.values.errors import ErrorKind, InvalidInputError, ModelError
+from runtime.validation import describe
 from runtime.values.limits import RateLimit
 from runtime.values.model import Connections, Endpoint
-from runtime.values.settings import describe
 
 _MAX_DIMENSIONS = 8192
 _CONNECT_TIMEOUT = 10.0

@@ -5,7 +5,7 @@ import urllib.request
 from contextlib import suppress
 from urllib.parse import SplitResult, urlsplit
 
-from runtime.values.errors import ErrorKind, ModelError
+from runtime.errors import ErrorKind, ModelError
 
 PROXY_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from runtime.errors import ErrorKind, ModelError
 from runtime.models.calls import Calls, MalformedError
 from runtime.models.draft import Draft
 from runtime.models.route import Route
-from runtime.values.errors import ErrorKind, ModelError
 from runtime.values.messages import PromptMessage, Role
 from runtime.values.model import Sink
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import quote, unquote, unquote_plus, urlsplit
 
-from runtime.values.errors import InvalidInputError
-from runtime.values.text import mend_surrogates
+from runtime.errors import InvalidInputError
+from runtime.validation import mend_surrogates
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~]*")

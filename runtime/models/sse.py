@@ -2,7 +2,7 @@
 
 from codecs import BOM_UTF8
 
-from runtime.values.errors import ErrorKind, ModelError
+from runtime.errors import ErrorKind, ModelError
 
 # Type, data and last event id. A named tuple would cost a Python call for every token.
 Event = tuple[str, str, str]

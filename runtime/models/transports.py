@@ -6,8 +6,8 @@ from contextlib import suppress
 import sniffio
 from pydantic import TypeAdapter, ValidationError
 
+from runtime.errors import InvalidInputError
 from runtime.models.connections import HttpConnections
-from runtime.values.errors import InvalidInputError
 
 
 def _is_allowed() -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from runtime.values.text import mend_surrogates
+from runtime.validation import mend_surrogates
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 

@@ -10,6 +10,8 @@ from typing import Any, TypeVarTuple
 import anyio
 from anyio.abc import TaskGroup
 
+from runtime.errors import ClosedError, ModelError, WrongThreadError
+from runtime.pool.admission import Admission
 from runtime.pool.metering import meter_answer, meter_error
 from runtime.pool.nesting import job_of, slot_given_up
 from runtime.pool.processes import Processes, count_cores
@@ -19,8 +21,6 @@ from runtime.pool.statistics import PoolStatistics, with_queue
 from runtime.pool.threads import waker
 from runtime.pool.work import Work
 from runtime.pool.worker import refuse_while_loading_script
-from runtime.values.admission import Admission
-from runtime.values.errors import ClosedError, ModelError, WrongThreadError
 from runtime.values.limits import Limits, Priority
 from runtime.values.model import Completion, Connections, LlmCall, Model, Sink
 

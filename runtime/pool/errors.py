@@ -1,6 +1,6 @@
 """How a task can end, other than by its own exception."""
 
-from runtime.values.errors import SessionRuntimeError
+from runtime.errors import SessionRuntimeError
 
 
 class TaskError(SessionRuntimeError):

@@ -11,11 +11,11 @@ from typing import Any
 
 import anyio
 
+from runtime.errors import InvalidInputError
 from runtime.pool.errors import TaskCancelledError, TaskError
 from runtime.pool.flag import Flag
 from runtime.pool.signature import pack
 from runtime.pool.task import TaskCall
-from runtime.values.errors import InvalidInputError
 
 _current: ContextVar["RunningTask"] = ContextVar("runtime.task")
 

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from runtime.concurrency.cancellation import contain_cancellation
+from runtime.errors import ModelError
 from runtime.pool.errors import TaskCancelledError
 from runtime.pool.execution import Failure, RunningTask, run_on_loop
 from runtime.pool.metering import meter_answer, meter_error
@@ -20,8 +22,6 @@ from runtime.pool.slots import Slot, Slots
 from runtime.pool.task import TaskCall
 from runtime.pool.threads import Errand
 from runtime.pool.work import Work
-from runtime.values.cancellation import contain_cancellation
-from runtime.values.errors import ModelError
 
 if TYPE_CHECKING:
     from runtime.pool.dispatcher import Dispatcher

@@ -1,7 +1,7 @@
 """Tell the rate limits how a model call went."""
 
+from runtime.errors import ErrorKind, ModelError
 from runtime.pool.slots import Slot
-from runtime.values.errors import ErrorKind, ModelError
 from runtime.values.model import Completion
 
 

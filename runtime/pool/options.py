@@ -5,8 +5,8 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Literal, TypedDict
 
+from runtime.errors import InvalidInputError
 from runtime.pool.slots import to_priority
-from runtime.values.errors import InvalidInputError
 from runtime.values.keys import check_part
 from runtime.values.limits import Priority
 

@@ -3,8 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
+from runtime.errors import OverloadedError
 from runtime.pool.job import Job
-from runtime.values.errors import OverloadedError
 
 
 class Places:

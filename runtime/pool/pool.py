@@ -5,6 +5,8 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, Never, TypeVar, Unpack
 
+from runtime.concurrency.hosting import Host, hosted
+from runtime.errors import InvalidInputError
 from runtime.pool.dispatcher import Dispatcher, open_dispatcher
 from runtime.pool.group import Group
 from runtime.pool.handle import TaskHandle, own_result
@@ -15,10 +17,8 @@ from runtime.pool.series import Series
 from runtime.pool.statistics import PoolStatistics
 from runtime.pool.task import Task, TaskCall
 from runtime.pool.work import Work
-from runtime.values.errors import InvalidInputError
-from runtime.values.hosting import Host, hosted
+from runtime.validation import check_count
 from runtime.values.limits import Limits
-from runtime.values.numbers import check_count
 
 R = TypeVar("R")
 

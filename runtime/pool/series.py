@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import anyio
 
+from runtime.errors import OverloadedError
 from runtime.pool.job import Job
 from runtime.pool.options import Options
 from runtime.pool.task import TaskCall
 from runtime.pool.work import Status, Work, logger
-from runtime.values.errors import OverloadedError
 
 if TYPE_CHECKING:
     from runtime.pool.dispatcher import Dispatcher

@@ -8,7 +8,7 @@ from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from runtime.values.errors import InvalidInputError
+from runtime.errors import InvalidInputError
 
 _CONFIG = ConfigDict(arbitrary_types_allowed=True)
 

@@ -7,10 +7,10 @@ from typing import Self
 
 import anyio
 
+from runtime.errors import InvalidInputError
 from runtime.pool.request import Request, State
 from runtime.pool.scheduler import Scheduler
 from runtime.pool.statistics import PoolStatistics
-from runtime.values.errors import InvalidInputError
 from runtime.values.limits import Limits, Priority, RateLimit
 from runtime.values.model import Endpoint
 

@@ -9,8 +9,8 @@ from functools import cached_property, partial, update_wrapper
 from importlib import import_module
 from typing import Any, Generic, Literal, ParamSpec, Protocol, TypeVar, get_args, overload
 
+from runtime.errors import InvalidInputError, ModelError
 from runtime.pool.signature import Signature
-from runtime.values.errors import InvalidInputError, ModelError
 from runtime.values.limits import RateLimit
 from runtime.values.model import Endpoint
 

@@ -12,8 +12,8 @@ from queue import SimpleQueue
 from types import ModuleType
 from typing import Any, BinaryIO
 
+from runtime.errors import InvalidInputError
 from runtime.pool.execution import RunningTask, run_blocking
-from runtime.values.errors import InvalidInputError
 
 HEADER = struct.Struct("!?Q")  # Whether this is progress, and its size.
 # multiprocessing's name for a script in a child. Importing it makes that an alias in the parent.

@@ -10,13 +10,13 @@ from typing import Protocol
 import anyio
 from anyio.abc import TaskGroup
 
+from runtime.concurrency.cancellation import contain_cancellation
 from runtime.memory.composer import Composer
 from runtime.memory.recall import Found, Passage, Recall
 from runtime.recall.index import Index
 from runtime.recall.indexes import Indexes, Reach, scope_of
 from runtime.recall.ranking import fuse, with_neighbours
 from runtime.storage.base import Storage
-from runtime.values.cancellation import contain_cancellation
 from runtime.values.embeddings import Embeddings, model_id
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Role

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
+from runtime.errors import ClosedError
 from runtime.recall.index import Index
 from runtime.recall.threads import Threads
 from runtime.storage.base import Scan, Storage
-from runtime.values.errors import ClosedError
 from runtime.values.keys import SessionKey
 from runtime.values.records import SessionRecord
 

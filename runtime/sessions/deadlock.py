@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from runtime.values.errors import ConflictError
+from runtime.errors import ConflictError
 from runtime.values.keys import SessionKey
 from runtime.values.records import Claim
 

@@ -1,9 +1,9 @@
 """How the end of a turn is stored, and how it reads to a caller."""
 
-from runtime.values.errors import ClosedError, ModelError, SessionRuntimeError, TurnCancelledError
+from runtime.errors import ClosedError, ModelError, SessionRuntimeError, TurnCancelledError
+from runtime.validation import mend_surrogates
 from runtime.values.messages import Reply, TurnStatus
 from runtime.values.records import Failure, TurnRecord
-from runtime.values.text import mend_surrogates
 
 
 def to_failure(error: Exception) -> Failure:

@@ -4,8 +4,8 @@ from collections import OrderedDict
 from typing import TYPE_CHECKING
 
 from runtime.agent.agent import Agent
+from runtime.errors import OverloadedError
 from runtime.sessions.store import ConversationStore
-from runtime.values.errors import OverloadedError
 from runtime.values.keys import SessionKey
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import anyio
 
+from runtime.errors import StorageError
 from runtime.storage.base import POLL_INTERVAL, Storage
 from runtime.storage.writes import End, Inspect
-from runtime.values.errors import StorageError
 from runtime.values.keys import SessionKey
 from runtime.values.messages import TurnStatus
 from runtime.values.records import Claim, now

@@ -15,7 +15,7 @@ from runtime.values.messages import TurnStatus
 from runtime.values.records import MessageRecord, PastTurn, SessionRecord
 
 if TYPE_CHECKING:
-    from runtime.storage.redis.front import Front
+    from runtime.storage.redis.sidecar import RedisSidecar
 
 _MAX_BYTES = 256 * 1024
 _MAX_UNDROPPED = 100_000
@@ -24,42 +24,42 @@ _DROP_INTERVAL = 0.5
 
 
 class HotTails:
-    def __init__(self, front: "Front") -> None:
-        self._front = front
+    def __init__(self, sidecar: "RedisSidecar") -> None:
+        self._sidecar = sidecar
         # Deleted sessions whose copies Redis may still have.
         self._undropped: deque[int] = deque(maxlen=_MAX_UNDROPPED)
 
     def _name(self, session_id: int) -> str:
         # A copy of a database has the same ids.
-        return f"{self._front.namespace}:{session_id}"
+        return f"{self._sidecar.namespace}:{session_id}"
 
     def keep(self, tail: Tail) -> None:
         size = sum(len(message.text) for turn in tail.turns for message in turn.messages)
-        if self._front.up and size <= _MAX_BYTES and len(text := _encode(tail)) <= _MAX_BYTES:
-            self._front.tell("keep", self._name(tail.session_id), text)
+        if self._sidecar.up and size <= _MAX_BYTES and len(text := _encode(tail)) <= _MAX_BYTES:
+            self._sidecar.tell("keep", self._name(tail.session_id), text)
 
     async def improve(self, known: Tail, session: SessionRecord, last: int) -> Tail:
         """Return whichever of `known` and the shared copy comes closer to the turn `last`."""
         if known.last >= last:
             return known
-        text = await self._front.ask("tail", self._name(session.id))
+        text = await self._sidecar.ask("tail", self._name(session.id))
         if not text:
             return known
         shared = _decode(session.id, text).valid_for(session)
         return shared._replace(marks=known.marks) if known.last < shared.last <= last else known
 
     def drop(self, session_id: int) -> None:
-        self._front.tell("drop", self._name(session_id))
+        self._sidecar.tell("drop", self._name(session_id))
         self._undropped.append(session_id)
 
     async def run(self) -> None:
         """Repeat each drop until Redis confirms it, so that none is lost in an outage."""
         while True:
             await anyio.sleep(_DROP_INTERVAL)
-            while self._undropped and self._front.up:
+            while self._undropped and self._sidecar.up:
                 count = min(len(self._undropped), _DROP_BATCH)
                 batch = [self._undropped.popleft() for _ in range(count)]
-                if not await self._front.ask("drop", *map(self._name, batch)):
+                if not await self._sidecar.ask("drop", *map(self._name, batch)):
                     self._undropped += batch
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import anyio
 
-from runtime.values.errors import too_long
+from runtime.errors import too_long
+from runtime.validation import utf8_size
 from runtime.values.events import END, EndEvent, Position
 from runtime.values.messages import PromptMessage, Reply, Role, ToolCall, TurnStatus
-from runtime.values.text import utf8_size
 
 
 class Begin(NamedTuple):

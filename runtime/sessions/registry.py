@@ -12,7 +12,9 @@ import anyio
 from anyio.abc import TaskGroup
 
 from runtime.agent.agent import Agent, AgentFactory, has_summary_model, resolve_agent
-from runtime.agent.caller import Caller, Switchboard
+from runtime.agent.caller import ModelCaller, ModelCallResources
+from runtime.errors import ClosedError
+from runtime.pool.admission import Admission
 from runtime.recall.finder import Finder, Meaning
 from runtime.sessions.entries import Entries
 from runtime.sessions.heartbeat import Heartbeat
@@ -21,13 +23,11 @@ from runtime.sessions.run import TurnRun
 from runtime.sessions.stateless import StatelessRun
 from runtime.sessions.store import Tail, check_thread, extend_tail
 from runtime.storage.accept import Accept, OnBusy, session_busy
-from runtime.storage.base import Outcome, Storage, Write
+from runtime.storage.base import Storage, Write, WriteOutcome
 from runtime.storage.group_commit import GroupCommit, Receipt
 from runtime.storage.restore import IfUnchanged
 from runtime.storage.summary_writes import MoveCut
 from runtime.storage.writes import AddStep, Append, End
-from runtime.values.admission import Admission
-from runtime.values.errors import ClosedError
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Limits, Priority
 from runtime.values.messages import TurnStatus
@@ -67,7 +67,7 @@ class SessionRegistry:
         agent: Agent | AgentFactory,
         storage: Storage,
         limits: Limits,
-        board: Switchboard,
+        resources: ModelCallResources,
         tasks: TaskGroup,
     ) -> None:
         self.limits = limits
@@ -79,8 +79,8 @@ class SessionRegistry:
         self.finder = Finder(storage, tasks, limits.max_indexed_passages)
         self._agent = agent
         self._storage = storage
-        self.pool = board.pool
-        self._board = board
+        self.pool = resources.pool
+        self._resources = resources
         self._stateless: set[StatelessRun] = set()
         self._tasks = tasks
         self._context = contextvars.copy_context()
@@ -183,8 +183,8 @@ class SessionRegistry:
     async def agent_for(self, key: SessionKey) -> Agent:
         return await resolve_agent(self._agent, key)
 
-    def caller_for(self, key: SessionKey, session_id: int, priority: Priority) -> Caller:
-        return Caller(self._board, key.tenant, key.user, f"{session_id:016x}", priority)
+    def caller_for(self, key: SessionKey, session_id: int, priority: Priority) -> ModelCaller:
+        return ModelCaller(self._resources, key.tenant, key.user, f"{session_id:016x}", priority)
 
     async def load(self, run: TurnRun, reach: int) -> Tail:
         """Bring the store up to the turn before `run`. Only a session's running turn loads."""
@@ -203,7 +203,7 @@ class SessionRegistry:
         store.replace(tail)
         return tail
 
-    def _on_commit(self, write: Write[Any], outcome: Outcome) -> None:
+    def _on_commit(self, write: Write[Any], outcome: WriteOutcome) -> None:
         self._obey(write, outcome)
         if (meaning := self.finder.meaning) is not None and meaning.is_on:
             self._index(meaning, write)
@@ -221,7 +221,7 @@ class SessionRegistry:
             if agent and agent.recall and agent.recall.embeddings:
                 meaning.changed(write.key, agent.recall.embeddings)
 
-    def _obey(self, write: Write[Any], outcome: Outcome) -> None:
+    def _obey(self, write: Write[Any], outcome: WriteOutcome) -> None:
         entry = self.entries.busy.get(write.key)
         session = outcome.session
         if session is None:

@@ -13,13 +13,13 @@ from anyio.abc import TaskGroup
 
 from runtime.sessions.log import TurnLog
 from runtime.sessions.pieces import Cutter, Piece
-from runtime.storage.base import Outcome, Storage, Write
+from runtime.storage.base import Storage, Write, WriteOutcome
 from runtime.storage.writes import Inspect
 from runtime.values.records import Claim
 
 if TYPE_CHECKING:
     from runtime.sessions.registry import SessionRegistry
-    from runtime.storage.redis.front import Front
+    from runtime.storage.redis.sidecar import RedisSidecar
 
 # How often storage is still polled, in case a letter was lost.
 BACKSTOP = 1.0
@@ -44,9 +44,9 @@ class _Mirror:
 class Relay:
     _tasks: TaskGroup
 
-    def __init__(self, registry: "SessionRegistry", front: "Front") -> None:
+    def __init__(self, registry: "SessionRegistry", sidecar: "RedisSidecar") -> None:
         self._registry = registry
-        self._front = front
+        self._sidecar = sidecar
         self._woken = anyio.Event()
         self._mirrors: dict[tuple[int, int], _Mirror] = {}
         # Weak, since a reader that leaves says nothing.
@@ -56,7 +56,7 @@ class Relay:
     async def serving(self) -> AsyncIterator[None]:
         async with anyio.create_task_group() as self._tasks:
             self._tasks.start_soon(self._forget_readers)
-            async with self._front.serving(self._registry.process, self._receive):
+            async with self._sidecar.serving(self._registry.process, self._receive):
                 yield
                 for reader, run in self._mirrors:
                     self._send_pieces(reader, run, [], True)
@@ -64,12 +64,12 @@ class Relay:
 
     @property
     def up(self) -> bool:
-        return self._front.up
+        return self._sidecar.up
 
-    def committed(self, write: Write[Any], outcome: Outcome) -> None:
+    def committed(self, write: Write[Any], outcome: WriteOutcome) -> None:
         if not isinstance(write, Inspect):
             for process in {claim.process for claim in outcome.claims} - {self._registry.process}:
-                self._front.send(process, "wake")
+                self._sidecar.send(process, "wake")
 
     async def wait_for_notice(self, storage: Storage) -> None:
         if storage.wakes_waiters or not self.up:
@@ -83,7 +83,7 @@ class Relay:
     def follow(self, claim: Claim, follower: Follower, from_start: bool) -> None:
         """Ask the turn's process to send its pieces for a few seconds more."""
         self._followers.setdefault(claim, WeakSet()).add(follower)
-        self._front.send(claim.process, "follow", self._registry.process, claim.run, from_start)
+        self._sidecar.send(claim.process, "follow", self._registry.process, claim.run, from_start)
 
     async def _forget_readers(self) -> None:
         while True:
@@ -129,4 +129,4 @@ class Relay:
         del self._mirrors[reader, run]
 
     def _send_pieces(self, reader: int, run: int, pieces: list[Piece], stored: bool) -> None:
-        self._front.send(reader, "pieces", self._registry.process, run, pieces, stored)
+        self._sidecar.send(reader, "pieces", self._registry.process, run, pieces, stored)

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self, TypedDict
 
 from runtime.agent.agent import Agent
+from runtime.errors import InvalidInputError
 from runtime.memory.cleaning import is_blank
 from runtime.storage.accept import OnBusy
-from runtime.values.choices import check_choice
-from runtime.values.errors import InvalidInputError
+from runtime.validation import check_choice, check_text, encode_metadata
 from runtime.values.keys import check_part
 from runtime.values.limits import Limits, Priority
 from runtime.values.messages import PromptMessage, Role
-from runtime.values.text import check_text, encode_metadata
 
 
 class TurnOptions(TypedDict, total=False):

@@ -9,6 +9,8 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from runtime.agent.agent import frame_of
 from runtime.agent.loop import answer
+from runtime.concurrency.cancellation import contain_cancellation
+from runtime.errors import SessionRuntimeError
 from runtime.memory.composer import Composer
 from runtime.memory.window import reach_of
 from runtime.sessions import endings
@@ -20,8 +22,6 @@ from runtime.sessions.request import TurnRequest
 from runtime.storage.group_commit import Receipt
 from runtime.storage.summary_writes import MoveCut
 from runtime.storage.writes import End
-from runtime.values.cancellation import contain_cancellation
-from runtime.values.errors import SessionRuntimeError
 from runtime.values.messages import NO_USAGE, PromptMessage, Reply, TurnStatus
 from runtime.values.model import Completion
 from runtime.values.records import Claim, SessionRecord, TurnRecord, now

@@ -5,22 +5,20 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from runtime.agent.agent import Agent
+from runtime.errors import InvalidInputError
 from runtime.memory.cleaning import well_formed
+from runtime.memory.message_lists import parse_messages
 from runtime.recall.finder import Hit
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.request import check_agent
 from runtime.sessions.session import Session
 from runtime.sessions.stateless import STATELESS, StatelessRun
 from runtime.sessions.turn import ReplyStream, abandon
-from runtime.values.choices import check_choice
-from runtime.values.errors import InvalidInputError
+from runtime.validation import check_choice, check_count, check_text
 from runtime.values.keys import SessionKey, check_part
 from runtime.values.limits import Priority
-from runtime.values.message_lists import parse_messages
 from runtime.values.messages import Reply, Role, SessionInfo
-from runtime.values.numbers import check_count
 from runtime.values.records import to_datetime
-from runtime.values.text import check_text
 
 # Past any real list, and within what every database takes as a bound.
 _MAX_ROWS = 2**31 - 1

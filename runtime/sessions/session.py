@@ -7,6 +7,8 @@ from typing import Any, Unpack
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from runtime.agent.agent import Agent
+from runtime.errors import ClosedError, InvalidInputError, NotFoundError, OverloadedError
+from runtime.memory.message_lists import parse_messages
 from runtime.memory.preview import Preview
 from runtime.sessions import endings
 from runtime.sessions.deadlock import check_may_wait, held_up
@@ -18,13 +20,10 @@ from runtime.sessions.run import TurnRun
 from runtime.sessions.transcript import to_messages
 from runtime.sessions.turn import Turn, abandon
 from runtime.storage.writes import Append, Delete, Rename
-from runtime.values.errors import ClosedError, InvalidInputError, NotFoundError, OverloadedError
+from runtime.validation import check_count, check_text
 from runtime.values.keys import SessionKey
-from runtime.values.message_lists import parse_messages
 from runtime.values.messages import Message, Reply
-from runtime.values.numbers import check_count
 from runtime.values.records import SessionRecord, now
-from runtime.values.text import check_text
 
 MAX_TITLE_LENGTH = 1000
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import anyio
 
 from runtime.agent.agent import Agent
+from runtime.concurrency.cancellation import contain_cancellation
+from runtime.errors import ClosedError, TurnCancelledError
 from runtime.memory.prompt import arrange
 from runtime.sessions.log import TurnLog
-from runtime.values.cancellation import contain_cancellation
-from runtime.values.errors import ClosedError, TurnCancelledError
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Priority
 from runtime.values.messages import PromptMessage, Reply, TurnStatus

@@ -3,9 +3,9 @@
 import threading
 from typing import NamedTuple, Self
 
+from runtime.errors import WrongThreadError
 from runtime.memory.cleaning import shorten
 from runtime.storage.base import Storage
-from runtime.values.errors import WrongThreadError
 from runtime.values.messages import PromptMessage, Role, TurnStatus
 from runtime.values.records import NO_MARKS, Marks, PastTurn, SessionRecord
 

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 
 import anyio
 
+from runtime.errors import InvalidInputError
 from runtime.pool.dispatcher import Dispatcher
 from runtime.sessions.deadlock import check_may_wait
 from runtime.sessions.log import TurnLog
@@ -12,7 +13,6 @@ from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.replay import Replay
 from runtime.sessions.run import TurnRun
 from runtime.sessions.stateless import StatelessRun
-from runtime.values.errors import InvalidInputError
 from runtime.values.events import Event, Position
 from runtime.values.messages import Reply, TurnStatus
 

@@ -4,10 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
 
+from runtime.errors import ConflictError, SessionBusyError, TurnCancelledError
 from runtime.storage.base import Write
 from runtime.storage.ledger import Ledger
 from runtime.storage.writes import End, fingerprint
-from runtime.values.errors import ConflictError, SessionBusyError, TurnCancelledError
 from runtime.values.messages import PromptMessage, TurnStatus
 from runtime.values.records import Claim, TurnRecord
 

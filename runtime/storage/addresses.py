@@ -3,7 +3,7 @@
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from runtime.values.errors import InvalidInputError
+from runtime.errors import InvalidInputError
 
 
 class Address(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import anyio
 
+from runtime.errors import SessionRuntimeError, StorageError
 from runtime.storage.ledger import Ledger
 from runtime.values.embeddings import VectorMark
-from runtime.values.errors import SessionRuntimeError, StorageError
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Usage
 from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, TurnRecord
@@ -36,7 +36,7 @@ class Write(ABC, Generic[T]):
         """Change the ledger, or refuse by raising while the ledger is consistent."""
 
 
-class Outcome(NamedTuple):
+class WriteOutcome(NamedTuple):
     """What a write returned or raised, and its session just after it."""
 
     result: Any
@@ -48,7 +48,9 @@ class Outcome(NamedTuple):
     dropped: SessionRecord | None = None
 
 
-def apply_all(ledgers: Mapping[SessionKey, Ledger], writes: Sequence[Write[Any]]) -> list[Outcome]:
+def apply_all(
+    ledgers: Mapping[SessionKey, Ledger], writes: Sequence[Write[Any]]
+) -> list[WriteOutcome]:
     outcomes = []
     for write in writes:
         ledger = ledgers[write.key]
@@ -57,7 +59,7 @@ def apply_all(ledgers: Mapping[SessionKey, Ledger], writes: Sequence[Write[Any]]
         except SessionRuntimeError as refusal:
             result, error = None, refusal
         turns, claims = ledger.open_turns(), ledger.loaded_claims
-        outcomes.append(Outcome(result, error, ledger.session, turns, claims, ledger.dropped))
+        outcomes.append(WriteOutcome(result, error, ledger.session, turns, claims, ledger.dropped))
     return outcomes
 
 
@@ -112,7 +114,7 @@ class Storage(ABC):
     migration: Migration | None = None
 
     @abstractmethod
-    async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[Outcome]:
+    async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[WriteOutcome]:
         """Apply `writes` in order, durably and each session's atomically, and notify others."""
 
     @abstractmethod

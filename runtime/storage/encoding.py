@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from runtime.values.errors import ErrorKind
+from runtime.errors import ErrorKind
 from runtime.values.keys import SessionKey
 from runtime.values.messages import NO_USAGE, PromptMessage, Role, ToolCall, TurnStatus, Usage
 from runtime.values.records import Claim, Failure, MessageRecord, SessionRecord, TurnRecord

@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar, cast
 
 import anyio
 
-from runtime.storage.base import Outcome, RolledBackError, Storage, Write
-from runtime.values.errors import ClosedError, StorageError
+from runtime.errors import ClosedError, StorageError
+from runtime.storage.base import RolledBackError, Storage, Write, WriteOutcome
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class Receipt(Generic[T]):
     """A submitted write. It goes ahead whether or not anyone waits for it."""
 
     __slots__ = ("_done", "outcome", "write")
-    outcome: Outcome
+    outcome: WriteOutcome
 
     def __init__(self, write: Write[T]) -> None:
         self.write = write
@@ -38,12 +38,12 @@ class Receipt(Generic[T]):
     def is_settled(self) -> bool:
         return self._done.is_set()
 
-    def settle(self, outcome: Outcome) -> None:
+    def settle(self, outcome: WriteOutcome) -> None:
         if not self._done.is_set():
             self.outcome = outcome
             self._done.set()
 
-    async def settled(self) -> Outcome:
+    async def settled(self) -> WriteOutcome:
         await self._done.wait()
         return self.outcome
 
@@ -64,7 +64,7 @@ class GroupCommit:
         self,
         storage: Storage,
         process: int,
-        on_commit: Callable[[Write[Any], Outcome], None],
+        on_commit: Callable[[Write[Any], WriteOutcome], None],
         on_failure: Callable[[], None],
     ) -> None:
         self._storage = storage
@@ -115,7 +115,7 @@ class GroupCommit:
             # If the runtime is torn down, nobody may be left waiting.
             self._closed = True
             for receipt in (*batch, *queue):
-                receipt.settle(Outcome(None, ClosedError(), None, ()))
+                receipt.settle(WriteOutcome(None, ClosedError(), None, ()))
 
     async def _commit(self, batch: list[Receipt[Any]]) -> None:
         try:
@@ -141,4 +141,4 @@ class GroupCommit:
             # One error each, since every `raise` adds to an error's traceback.
             own = StorageError(*error.args)
             own.__cause__ = error.__cause__
-            receipt.settle(Outcome(None, own, None, ()))
+            receipt.settle(WriteOutcome(None, own, None, ()))

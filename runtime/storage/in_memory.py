@@ -9,8 +9,8 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint
 
-from runtime.storage.base import Outcome, Scan, Storage, Write, apply_all
-from runtime.storage.ledger import Ledger, Slot
+from runtime.storage.base import Scan, Storage, Write, WriteOutcome, apply_all
+from runtime.storage.ledger import Ledger, SummaryKind
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
 from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Summary
@@ -21,7 +21,7 @@ class _Session:
     record: SessionRecord
     turns: list[StoredTurn] = field(default_factory=list)
     requests: dict[str, int] = field(default_factory=dict)
-    summaries: dict[Slot, Summary] = field(default_factory=dict)
+    summaries: dict[SummaryKind, Summary] = field(default_factory=dict)
     vectors: dict[tuple[int, int], bytes] = field(default_factory=dict)
     vector_mark: VectorMark | None = None
 
@@ -44,7 +44,7 @@ class MemoryStorage(Storage):
     def __repr__(self) -> str:
         return "<memory:// storage, which keeps nothing>"
 
-    async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[Outcome]:
+    async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[WriteOutcome]:
         await checkpoint()
         ledgers = {write.key: self._load(write.key) for write in writes}
         for write in writes:
@@ -108,7 +108,9 @@ class MemoryStorage(Storage):
     async def marks(self, session_id: int) -> Marks:
         await checkpoint()
         stored = self._by_id.get(session_id)
-        return Marks(stored.record.cut, *map(stored.summaries.get, Slot)) if stored else Marks()
+        return (
+            Marks(stored.record.cut, *map(stored.summaries.get, SummaryKind)) if stored else Marks()
+        )
 
     async def vectors(
         self, session_id: int, model: int, digests: Sequence[int]

@@ -10,7 +10,7 @@ from runtime.values.messages import PromptMessage, TurnStatus, Usage
 from runtime.values.records import Claim, MessageRecord, SessionRecord, Summary, TurnRecord
 
 
-class Slot(StrEnum):
+class SummaryKind(StrEnum):
     """A session keeps two summaries."""
 
     IN_USE = "in_use"
@@ -31,7 +31,7 @@ class Ledger:
         self.turns = {turn.number: turn for turn in turns}
         self.changed: set[int] = set()
         self.messages: list[MessageRecord] = []
-        self.summaries: dict[Slot, Summary] = {}
+        self.summaries: dict[SummaryKind, Summary] = {}
         self.dropped: SessionRecord | None = None
         self.loaded_claims = {turn.claim for turn in self.turns.values() if turn.claim}
 

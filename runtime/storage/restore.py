@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from runtime.errors import ConflictError
 from runtime.storage.base import Write
-from runtime.storage.ledger import Ledger, Slot
-from runtime.values.errors import ConflictError
+from runtime.storage.ledger import Ledger, SummaryKind
 from runtime.values.messages import Usage
 from runtime.values.records import Marks, SessionRecord, StoredTurn
 
@@ -51,7 +51,7 @@ class RestoreMarks(Write[None]):
     def apply(self, ledger: Ledger) -> None:
         assert ledger.session is not None
         cut, in_use, latest = self.marks
-        for slot, summary in ((Slot.IN_USE, in_use), (Slot.LATEST, latest)):
+        for slot, summary in ((SummaryKind.IN_USE, in_use), (SummaryKind.LATEST, latest)):
             if summary is not None:
                 ledger.summaries[slot] = summary
         ledger.session = ledger.session._replace(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from runtime.storage.base import Write
-from runtime.storage.ledger import Ledger, Slot
+from runtime.storage.ledger import Ledger, SummaryKind
 from runtime.values.records import Claim, Summary
 
 
@@ -20,7 +20,7 @@ class MoveCut(Write[bool]):
         if session is None or ledger.claimed(self.claim) is None:
             return False
         if self.summary is not None and self.summary.through != session.summary_in_use:
-            ledger.summaries[Slot.IN_USE] = self.summary
+            ledger.summaries[SummaryKind.IN_USE] = self.summary
             session = session._replace(summary_in_use=self.summary.through)
         ledger.session = session._replace(cut=self.cut)
         return True
@@ -41,6 +41,6 @@ class ProposeSummary(Write[bool]):
         # Turns before `head` never change, so the span is the one that was read.
         if not self.base < self.summary.through < session.head:
             return False
-        ledger.summaries[Slot.LATEST] = self.summary
+        ledger.summaries[SummaryKind.LATEST] = self.summary
         ledger.session = session._replace(latest_summary=self.summary.through)
         return True

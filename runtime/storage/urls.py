@@ -5,9 +5,9 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, context
 
 import anyio
 
+from runtime.errors import InvalidInputError, StorageError
 from runtime.storage.base import Storage
 from runtime.storage.in_memory import MemoryStorage
-from runtime.values.errors import InvalidInputError, StorageError
 
 
 @contextmanager

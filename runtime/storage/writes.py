@@ -4,12 +4,11 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from runtime.errors import NotFoundError
 from runtime.storage.base import Write
 from runtime.storage.ledger import Ledger
-from runtime.values.errors import NotFoundError
-from runtime.values.message_lists import NewMessage
 from runtime.values.messages import NO_USAGE, PromptMessage, Role, TurnStatus, Usage, is_placeholder
-from runtime.values.records import Claim, Failure, TurnRecord
+from runtime.values.records import Claim, Failure, NewMessage, TurnRecord
 
 
 def fingerprint(question: PromptMessage) -> bytes:

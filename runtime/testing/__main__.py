@@ -7,9 +7,9 @@ from importlib.util import find_spec
 
 import anyio
 
+from runtime.errors import InvalidInputError
 from runtime.testing import ScriptedServer, Stall
 from runtime.testing.script import Part
-from runtime.values.errors import InvalidInputError
 
 
 def _parser() -> argparse.ArgumentParser:

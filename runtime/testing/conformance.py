@@ -16,6 +16,7 @@ import pytest
 from runtime.agent.agent import Agent
 from runtime.assembly.handle import Runtime
 from runtime.assembly.opening import open_runtime
+from runtime.errors import ModelError, SessionBusyError, TurnCancelledError
 from runtime.memory.kinds import RollingSummary, SlidingWindow
 from runtime.memory.recall import Recall
 from runtime.sessions.session import Session
@@ -25,7 +26,6 @@ from runtime.storage.urls import open_storage
 from runtime.storage.writes import Delete, End
 from runtime.testing.model import ScriptedModel
 from runtime.testing.script import Part, Thought
-from runtime.values.errors import ModelError, SessionBusyError, TurnCancelledError
 from runtime.values.keys import SessionKey
 from runtime.values.messages import PromptMessage, Role, ToolCall, TurnStatus, Usage
 from runtime.values.records import Claim

@@ -5,9 +5,9 @@ import json
 import anyio
 from pydantic import TypeAdapter
 
+from runtime.errors import InvalidInputError, ModelError
 from runtime.testing.faults import Fault
 from runtime.testing.script import Draft, Output, Player, Script
-from runtime.values.errors import InvalidInputError, ModelError
 from runtime.values.limits import RateLimit
 from runtime.values.model import Completion, Connections, Endpoint, LlmCall, Prompt, Sink
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import anyio
 
+from runtime.errors import InvalidInputError, ModelError
 from runtime.testing.changes import Changes
 from runtime.testing.faults import Fault
-from runtime.values.errors import InvalidInputError, ModelError
+from runtime.validation import mend_surrogates
 from runtime.values.messages import PromptMessage, Role, ToolCall, Usage
 from runtime.values.model import Completion, Prompt
-from runtime.values.text import mend_surrogates
 
 
 @dataclass(frozen=True, slots=True)

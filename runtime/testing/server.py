@@ -10,13 +10,13 @@ import anyio
 import h11
 from anyio.abc import SocketAttribute, SocketStream
 
+from runtime.errors import ClosedError
 from runtime.testing import wire
 from runtime.testing.answer import Answer, Ended
 from runtime.testing.anthropic import MessagesDialect
 from runtime.testing.faults import PlainJson
 from runtime.testing.openai import ChatDialect
 from runtime.testing.script import Player, Script
-from runtime.values.errors import ClosedError
 
 _HUNG_UP = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError)
 

@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from runtime.errors import ErrorKind, ModelError
 from runtime.testing.faults import HttpError
 from runtime.testing.script import Output
-from runtime.values.errors import ErrorKind, ModelError
 from runtime.values.model import Completion, Prompt
 
 STREAM_HEAD = (

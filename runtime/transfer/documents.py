@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from runtime.values.errors import SessionRuntimeError
+from runtime.errors import SessionRuntimeError
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files that were joined have a byte order mark each.

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from runtime.errors import ConflictError
 from runtime.storage.base import Write
 from runtime.storage.restore import RestoreMarks, RestoreTurns
 from runtime.storage.writes import Rename
 from runtime.transfer.documents import BadLineError, Document, blame
 from runtime.transfer.lines import FORMAT, VERSION, EndLine, SessionLine, TurnLine
 from runtime.transfer.snapshots import Snapshot
-from runtime.values.errors import ConflictError
 from runtime.values.keys import SessionKey
 from runtime.values.messages import TurnStatus
 from runtime.values.records import NO_MARKS, StoredTurn, to_stamp

@@ -6,13 +6,13 @@ from io import BufferedReader
 from itertools import chain
 from typing import Literal
 
+from runtime.errors import InvalidInputError
 from runtime.storage.base import Storage
 from runtime.storage.restore import IfUnchanged
 from runtime.transfer.documents import BadLineError, read_documents
 from runtime.transfer.exported import ExportedSession, is_header, read_exported
 from runtime.transfer.plain import Destination, PlainSession, read_plain
 from runtime.transfer.snapshots import take_snapshot
-from runtime.values.errors import InvalidInputError
 
 Incoming = ExportedSession | PlainSession
 

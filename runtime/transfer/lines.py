@@ -17,7 +17,8 @@ from pydantic import (
     model_validator,
 )
 
-from runtime.values.errors import ErrorKind
+from runtime.errors import ErrorKind
+from runtime.validation import encode_metadata, mend_surrogates
 from runtime.values.keys import SessionKey
 from runtime.values.messages import PromptMessage, Role, ToolCall, TurnStatus, Usage
 from runtime.values.records import (
@@ -31,7 +32,6 @@ from runtime.values.records import (
     to_datetime,
     to_stamp,
 )
-from runtime.values.text import encode_metadata, mend_surrogates
 
 FORMAT = "session-runtime"
 VERSION = 1

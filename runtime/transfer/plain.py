@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from runtime.errors import ConflictError
+from runtime.memory.message_lists import parse_message
 from runtime.storage.base import Write
 from runtime.storage.writes import Append, Rename
 from runtime.transfer.documents import BadLineError, Document, blame
 from runtime.transfer.snapshots import Snapshot
-from runtime.values.errors import ConflictError
+from runtime.validation import mend_surrogates
 from runtime.values.keys import MAX_PART_LENGTH, SessionKey
 from runtime.values.limits import Limits
-from runtime.values.message_lists import NewMessage, parse_message
 from runtime.values.messages import PromptMessage
-from runtime.values.records import now
-from runtime.values.text import mend_surrogates
+from runtime.values.records import NewMessage, now
 
 _NAME_FIELDS = ("conversation", "conversation_id", "session_id", "thread_id", "chat_id")
 _MAX_BYTES = Limits().max_message_bytes

@@ -1,1 +1,1 @@
-"""Frozen values and protocols that every layer shares. Nothing here imports from above."""
+"""Immutable values, and the protocols of models, which every layer shares."""

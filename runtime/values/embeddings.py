@@ -2,10 +2,8 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from runtime.values.errors import InvalidInputError
 from runtime.values.limits import RateLimit
 from runtime.values.model import Connections, Endpoint
 
@@ -48,12 +46,3 @@ def digest(text: str) -> int:
 
 def model_id(embeddings: Embeddings) -> int:
     return digest(ascii((embeddings.endpoint.base_url, embeddings.endpoint.model)))
-
-
-def require_extra(extra: str, *modules: str) -> None:
-    for module in modules:
-        if find_spec(module) is None:
-            raise InvalidInputError(
-                f"This needs the extra '{extra}', and {module} is missing. "
-                f"Install session-runtime with it: pip install '.[{extra}]' in its folder."
-            )

@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from runtime.values.errors import InvalidInputError
+from runtime.errors import InvalidInputError
 from runtime.values.messages import Reply, ToolCall, TurnStatus
 
 END = sys.maxsize

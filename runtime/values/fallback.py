@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from runtime.values.errors import InvalidInputError
+from runtime.errors import InvalidInputError
+from runtime.validation import check_count
 from runtime.values.model import Model
-from runtime.values.numbers import check_count
 
 
 @dataclass(frozen=True, slots=True)

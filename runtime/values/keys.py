@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from runtime.values.errors import InvalidInputError
+from runtime.errors import InvalidInputError
 
 MAX_PART_LENGTH = 128
 _FORBIDDEN = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")

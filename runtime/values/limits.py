@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from runtime.values.settings import Settings
+from runtime.validation import Settings
 
 _MIB = 1024 * 1024
 

@@ -4,7 +4,7 @@ import time
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from runtime.values.errors import ErrorKind
+from runtime.errors import ErrorKind
 from runtime.values.keys import SessionKey
 from runtime.values.messages import NO_USAGE, PromptMessage, Role, TurnStatus, Usage
 
@@ -93,6 +93,14 @@ class MessageRecord(NamedTuple):
     attempt: int
     created_at: int
     content: PromptMessage
+    metadata: str | None = None
+
+
+class NewMessage(NamedTuple):
+    """A message that a caller appends. Without `created_at` it gets the time of the write."""
+
+    content: PromptMessage
+    created_at: int | None = None
     metadata: str | None = None
 
 

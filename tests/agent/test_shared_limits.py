@@ -7,7 +7,7 @@ import pytest
 
 from runtime import Agent, Fallback, Limits, ModelError, RateLimit, TenantLimit, open_runtime
 from runtime.agent.shared_limits import Permit
-from runtime.storage.redis import front
+from runtime.storage.redis import sidecar
 from runtime.testing import ScriptedModel
 from tests.databases import running
 from tests.kit import session
@@ -29,7 +29,7 @@ def redis(server_of):
 def refusals(monkeypatch):
     """Gives a function that waits until Redis has refused that many more times."""
     # A busy machine must not look like a slow Redis.
-    monkeypatch.setattr("runtime.storage.redis.front.PATIENCE", 10)
+    monkeypatch.setattr("runtime.storage.redis.sidecar.PATIENCE", 10)
     take, waits = Permit.take, []
 
     async def counted(self, process):
@@ -93,7 +93,7 @@ async def test_a_429_pauses_every_process(sqlite, redis, refusals):
     async with runtimes(model, redis, sqlite, sqlite) as (one, two):
         with pytest.raises(ModelError):
             await session(one).send("Hi")
-        await one._registry.hot_tails._front.ask("tail", "")
+        await one._registry.hot_tails._sidecar.ask("tail", "")
         await session(two).start("Hi")
         await refusals()
         assert len(model.calls) == 1
@@ -143,7 +143,9 @@ async def test_waiting_calls_go_on_when_redis_dies(sqlite, redis, refusals):
 
 
 async def test_the_lease_of_a_dead_process_expires(sqlite, redis, monkeypatch):
-    monkeypatch.setattr(front, "_SCRIPT", front._SCRIPT.replace("now + LEASE_LIFE", "now + 0.1"))
+    monkeypatch.setattr(
+        sidecar, "_SCRIPT", sidecar._SCRIPT.replace("now + LEASE_LIFE", "now + 0.1")
+    )
     monkeypatch.setattr("runtime.agent.shared_limits._RENEW_INTERVAL", 3600)
     model = ScriptedModel([[anyio.Event()], "ok"], rate_limit=RateLimit(max_in_flight=1))
     async with runtimes(model, redis, sqlite, sqlite) as (one, two):

@@ -19,7 +19,7 @@ from runtime import (
     build_prompt,
     open_runtime,
 )
-from runtime.memory.budget import Meter
+from runtime.memory.budget import TokenCounter
 from runtime.testing import ScriptedModel, prompt_faults
 from tests.kit import dialogue, first_piece, session, texts
 
@@ -88,7 +88,7 @@ def test_a_prompt_is_strict_and_holds_exactly_what_its_reasons_say(history, memo
         if message["content"] == " " or message["role"] == "system":
             assert preview.verdicts[index].gate == 3
     if budget:
-        assert Meter(budget.count).messages(preview.messages) <= budget.max_tokens - 10
+        assert TokenCounter(budget.count).messages(preview.messages) <= budget.max_tokens - 10
 
 
 @given(histories(), memories)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from runtime.values.errors import ModelError
+from runtime.errors import ModelError
 from tests.models.peers import MODEL, Canned, Collector, RawServer, ask, response
 
 pytestmark = pytest.mark.anyio

@@ -11,12 +11,12 @@ import threading
 import anyio
 import pytest
 
+from runtime.errors import ClosedError, ModelError
 from runtime.models import HttpConnections, OpenAIChat
 from runtime.models.fast import FastConnections
 from runtime.models.pacing import CAN_PACE
 from runtime.models.proxies import Proxies
 from runtime.testing import ScriptedServer
-from runtime.values.errors import ClosedError, ModelError
 from tests.models.peers import Collector, RawServer, ask, chunk, delta, head, response
 
 pytestmark = pytest.mark.anyio

@@ -5,7 +5,7 @@ from itertools import cycle
 import pytest
 import trio
 
-from runtime.values.errors import ModelError
+from runtime.errors import ModelError
 from tests.models.peers import DONE, HELLO, Canned, ask, delta, event
 
 pytestmark = pytest.mark.trio

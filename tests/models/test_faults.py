@@ -6,8 +6,8 @@ from itertools import repeat
 
 import pytest
 
+from runtime.errors import ModelError
 from runtime.models import OpenAIChat
-from runtime.values.errors import ModelError
 from tests.models.peers import MODEL, Canned, ask, event
 
 pytestmark = pytest.mark.anyio

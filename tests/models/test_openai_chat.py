@@ -4,8 +4,8 @@ import pickle
 
 import pytest
 
+from runtime.errors import InvalidInputError
 from runtime.models import OpenAIChat
-from runtime.values.errors import InvalidInputError
 from runtime.values.messages import PromptMessage, Role, ToolCall
 from runtime.values.model import Prompt, ToolSpec
 from tests.models.peers import HELLO, MODEL, PROMPT, Canned, ask

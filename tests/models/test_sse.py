@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runtime.errors import ModelError
 from runtime.models.sse import SseDecoder
-from runtime.values.errors import ModelError
 
 BOM = b"\xef\xbb\xbf"
 

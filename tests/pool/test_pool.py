@@ -6,8 +6,8 @@ from collections import Counter, deque
 import pytest
 import trio
 
+from runtime.errors import ModelError
 from runtime.pool.dispatcher import open_dispatcher
-from runtime.values.errors import ModelError
 from runtime.values.limits import Limits, Priority, RateLimit
 from runtime.values.messages import Usage
 from runtime.values.model import Completion, LlmCall

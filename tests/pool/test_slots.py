@@ -4,8 +4,8 @@ import random
 import anyio
 import pytest
 
+from runtime.errors import InvalidInputError
 from runtime.pool.slots import Slots
-from runtime.values.errors import InvalidInputError
 from runtime.values.limits import Limits, RateLimit
 from tests.pool.simulation import A
 

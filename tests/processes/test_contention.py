@@ -11,8 +11,8 @@ import pytest
 from runtime import SessionKey, StorageError
 from runtime.storage.urls import open_storage
 from runtime.storage.writes import Append
-from runtime.values.message_lists import NewMessage
 from runtime.values.messages import PromptMessage, Role
+from runtime.values.records import NewMessage
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 

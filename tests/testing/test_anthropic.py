@@ -1,10 +1,10 @@
 import pytest
 
 from runtime import AnthropicMessages, ModelError
+from runtime.errors import ErrorKind
 from runtime.models import HttpConnections
 from runtime.testing import ScriptedServer
 from runtime.testing.anthropic import MessagesDialect
-from runtime.values.errors import ErrorKind
 from tests.models.peers import ask
 
 USER = {"role": "user", "content": "u"}

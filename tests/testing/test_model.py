@@ -3,8 +3,8 @@ from types import MappingProxyType
 import anyio
 import pytest
 
+from runtime.errors import InvalidInputError, ModelError
 from runtime.testing import Cut, ScriptedModel, Thought
-from runtime.values.errors import InvalidInputError, ModelError
 from runtime.values.messages import PromptMessage, Role, ToolCall, Usage
 from runtime.values.model import LlmCall, Prompt, ToolSpec
 

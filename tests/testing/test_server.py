@@ -7,8 +7,8 @@ import anyio
 import httpx
 import pytest
 
+from runtime.errors import ModelError
 from runtime.testing import Cut, EndEarly, HttpError, PlainJson, ScriptedServer, Stall, Thought
-from runtime.values.errors import ModelError
 from runtime.values.messages import ToolCall
 
 pytestmark = pytest.mark.anyio

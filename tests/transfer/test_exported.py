@@ -4,6 +4,8 @@ import anyio
 import pytest
 
 from runtime import Agent, ConflictError, Role, SessionKey, open_runtime
+from runtime.errors import ErrorKind
+from runtime.memory.message_lists import parse_messages
 from runtime.storage.base import Write
 from runtime.storage.in_memory import MemoryStorage
 from runtime.storage.restore import RestoreMarks
@@ -12,8 +14,6 @@ from runtime.storage.writes import Append, Delete, End, Rename
 from runtime.testing import ScriptedModel
 from runtime.transfer.documents import BadLineError
 from runtime.transfer.snapshots import take_snapshot
-from runtime.values.errors import ErrorKind
-from runtime.values.message_lists import parse_messages
 from runtime.values.messages import PromptMessage, ToolCall, TurnStatus, Usage
 from runtime.values.records import Claim, Failure, Marks, Summary, TurnRecord
 from tests.kit import dialogue, session, texts

@@ -3,16 +3,16 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from runtime.errors import ErrorKind, ModelError
 from runtime.models.anthropic.prefix import Block, Prefix
 from runtime.models.calls import MalformedError, to_text
 from runtime.models.exchange import ReportedError
 from runtime.models.reading import Reading, token_count
 from runtime.models.route import Route
 from runtime.models.wire import parse
-from runtime.values.errors import ErrorKind, ModelError
+from runtime.validation import mend_surrogates, utf8_size
 from runtime.values.messages import Usage
 from runtime.values.model import Completion, Sink
-from runtime.values.text import mend_surrogates, utf8_size
 
 _FINISHES = {
     "end_turn": "stop",

@@ -4,12 +4,12 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from runtime.errors import ErrorKind, ModelError
 from runtime.models.calls import Calls, MalformedError, keep, to_text
 from runtime.models.exchange import ReportedError
 from runtime.models.reading import Reading, token_count
 from runtime.models.route import Route
 from runtime.models.wire import parse
-from runtime.values.errors import ErrorKind, ModelError
 from runtime.values.messages import NO_USAGE, Usage
 from runtime.values.model import Completion, Sink
 

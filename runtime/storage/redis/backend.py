@@ -11,12 +11,13 @@ from typing import Any
 import anyio
 from coredis.exceptions import RedisError
 
+from runtime.errors import StorageError
 from runtime.storage.base import (
     Migration,
-    Outcome,
     Scan,
     Storage,
     Write,
+    WriteOutcome,
     apply_all,
     newer_schema,
     no_schema,
@@ -26,7 +27,6 @@ from runtime.storage.ledger import Ledger
 from runtime.storage.redis import rows
 from runtime.storage.redis.link import Link, Value, open_link
 from runtime.values.embeddings import VectorMark
-from runtime.values.errors import StorageError
 from runtime.values.keys import SessionKey
 from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Summary
 
@@ -84,8 +84,8 @@ class RedisStorage(Storage):
     async def _run(self, name: str, *arguments: Value) -> Any:
         return await self._link.run(_SCRIPTS[name], *arguments, repeatable=name != "save")
 
-    async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[Outcome]:
-        outcomes: dict[int, Outcome] = {}
+    async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[WriteOutcome]:
+        outcomes: dict[int, WriteOutcome] = {}
         todo = dict(enumerate(writes))
         races, deadline = 0, anyio.current_time() + _PATIENCE
         while races <= _FAIR_RACES or anyio.current_time() < deadline:

@@ -11,9 +11,9 @@ import coredis
 from coredis.exceptions import NoScriptError, RedisError
 from coredis.retry import NoRetryPolicy
 
+from runtime.concurrency.hosting import Host, hosted
+from runtime.errors import ClosedError, InvalidInputError, StorageError
 from runtime.storage.addresses import Address
-from runtime.values.errors import ClosedError, InvalidInputError, StorageError
-from runtime.values.hosting import Host, hosted
 
 PREFIX = "runtime:"
 TIMEOUT = 10.0

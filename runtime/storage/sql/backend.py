@@ -10,13 +10,13 @@ import anyio
 from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DBAPIError, StatementError
 
-from runtime.storage.base import Outcome, Scan, Storage, Write, apply_all
+from runtime.errors import ClosedError, StorageError
+from runtime.storage.base import Scan, Storage, Write, WriteOutcome, apply_all
 from runtime.storage.encoding import to_key
 from runtime.storage.sql import batch, leases, liveness, reads, vectors
 from runtime.storage.sql.database import Database
 from runtime.storage.sql.migrations import migrate
 from runtime.values.embeddings import VectorMark
-from runtime.values.errors import ClosedError, StorageError
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Usage
 from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn
@@ -101,8 +101,8 @@ class SqlStorage(Storage):
             self._run, self._database.writer, False, work
         )
 
-    async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[Outcome]:
-        def work(connection: Connection) -> list[Outcome]:
+    async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[WriteOutcome]:
+        def work(connection: Connection) -> list[WriteOutcome]:
             ledgers = batch.load(connection, writes)
             outcomes = apply_all(ledgers, writes)
             if notified := batch.save(connection, ledgers.values(), process):

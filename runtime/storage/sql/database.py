@@ -8,8 +8,8 @@ from typing import Any
 import anyio
 from sqlalchemy import ColumnElement, Connection, Engine, create_engine
 
+from runtime.errors import StorageError
 from runtime.storage.base import POLL_INTERVAL
-from runtime.values.errors import StorageError
 
 # A server ends a transaction that is idle for this long, so a paused process frees its locks.
 IDLE_TIMEOUT = 5

@@ -8,6 +8,7 @@ import pymysql
 from pymysql.constants import CLIENT, ER
 from sqlalchemy import Connection, Double, func, literal_column, select
 
+from runtime.errors import InvalidInputError, StorageError
 from runtime.storage.addresses import Address
 from runtime.storage.base import RolledBackError
 from runtime.storage.sql.database import (
@@ -17,7 +18,6 @@ from runtime.storage.sql.database import (
     Database,
     server_engines,
 )
-from runtime.values.errors import InvalidInputError, StorageError
 
 _OPTIONS = {"unix_socket", "ssl_ca", "ssl_cert", "ssl_key", "charset"}
 _RACES = {ER.DUP_ENTRY, ER.LOCK_DEADLOCK}

@@ -10,6 +10,7 @@ from psycopg.pq import TransactionStatus
 from sqlalchemy import Connection, Double, event, func, literal_column, select
 from sqlalchemy.engine import ExceptionContext
 
+from runtime.errors import StorageError
 from runtime.storage.addresses import Address
 from runtime.storage.base import POLL_INTERVAL, RolledBackError
 from runtime.storage.sql.database import (
@@ -19,7 +20,6 @@ from runtime.storage.sql.database import (
     Database,
     server_engines,
 )
-from runtime.values.errors import StorageError
 
 _MIGRATION_LOCK = int.from_bytes(b"runtime_")
 # A unique violation, a serialization failure and a deadlock.

@@ -13,7 +13,7 @@ from runtime.storage.encoding import (
     path_range,
     to_path,
 )
-from runtime.storage.ledger import Slot
+from runtime.storage.ledger import SummaryKind
 from runtime.storage.sql.schema import messages, sessions, summaries, turns
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Usage
@@ -58,7 +58,7 @@ def turn_range(connection: Connection, session_id: int, first: int, last: int) -
 def marks(connection: Connection, session_id: int) -> Marks:
     rows = connection.execute(_MARKS, {"id": session_id}).all()
     found = {slot: Summary(through, text) for _, slot, through, text in rows}
-    return Marks(rows[0].cut, *map(found.get, Slot)) if rows else Marks()
+    return Marks(rows[0].cut, *map(found.get, SummaryKind)) if rows else Marks()
 
 
 def _owned_by(parts: Sequence[str]) -> ColumnElement[bool]:

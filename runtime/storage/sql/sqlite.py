@@ -9,9 +9,9 @@ from pathlib import Path
 from sqlalchemy import Connection, Double, QueuePool, create_engine, literal_column
 from sqlalchemy.exc import OperationalError
 
+from runtime.errors import InvalidInputError, StorageError
 from runtime.storage.base import RolledBackError
 from runtime.storage.sql.database import Database
-from runtime.values.errors import InvalidInputError, StorageError
 
 LOCK_TIMEOUT = 5.0
 

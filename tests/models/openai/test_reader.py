@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runtime.errors import ModelError
 from runtime.models import OpenAIChat
-from runtime.values.errors import ModelError
 from runtime.values.messages import Usage
 from runtime.values.model import Prompt
 from tests.models.peers import DONE, HELLO, MODEL, Canned, Collector, ask, delta, event

@@ -39,7 +39,7 @@ def no_backstop(monkeypatch):
     for module in ("relay", "replay"):
         monkeypatch.setattr(f"runtime.sessions.{module}.BACKSTOP", 3600)
     # A busy machine must not look like a slow Redis.
-    monkeypatch.setattr("runtime.storage.redis.front.PATIENCE", 10)
+    monkeypatch.setattr("runtime.storage.redis.sidecar.PATIENCE", 10)
 
 
 @asynccontextmanager
@@ -154,8 +154,8 @@ async def test_a_fault_in_mid_stream_loses_and_doubles_nothing(sqlite, own_redis
 async def test_a_runtime_works_without_its_redis_and_warns_once(
     sqlite, own_redis, fault, caplog, monkeypatch
 ):
-    monkeypatch.setattr("runtime.storage.redis.front._TIMEOUT", 0.05)
-    monkeypatch.setattr("runtime.storage.redis.front.RETRY_INTERVAL", 0)
+    monkeypatch.setattr("runtime.storage.redis.sidecar._TIMEOUT", 0.05)
+    monkeypatch.setattr("runtime.storage.redis.sidecar.RETRY_INTERVAL", 0)
     url = own_redis.new_database().replace("//", "//:hunter2@")
     own_redis.stop() if fault == "kill" else own_redis._process.send_signal(signal.SIGSTOP)
     async with pair(Agent(ScriptedModel()), sqlite, url) as (one, two):
@@ -173,7 +173,7 @@ async def test_a_session_that_moves_is_not_read_from_sql(sqlite, redis, no_backs
         monkeypatch.setattr(SqlStorage, "turns", None)
         for number, rt in enumerate((one, two, two, one)):
             await session(rt).send(f"q{number}\0")
-            await rt._registry.hot_tails._front.ask("tail", "")
+            await rt._registry.hot_tails._sidecar.ask("tail", "")
     said = [text for n in range(4) for text in (f"q{n}\0", f"You said: q{n}\0")]
     assert texts(model.prompts[-1]) == said[:-1]
 

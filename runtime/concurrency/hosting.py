@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import anyio
 
-from runtime.values.errors import ClosedError
+from runtime.errors import ClosedError
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from runtime.values.errors import InvalidInputError, OverloadedError
+from runtime.errors import InvalidInputError, OverloadedError
 from runtime.values.limits import Limits
 
 

@@ -3,21 +3,14 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any
 
-from runtime.values.choices import check_choice
-from runtime.values.errors import InvalidInputError
+from runtime.errors import InvalidInputError
+from runtime.validation import check_choice, check_text, encode_metadata
 from runtime.values.messages import PromptMessage, Role, ToolCall
-from runtime.values.records import to_stamp
-from runtime.values.text import check_text, encode_metadata
+from runtime.values.records import NewMessage, to_stamp
 
 MAX_MESSAGES = 100_000
-
-
-class NewMessage(NamedTuple):
-    content: PromptMessage
-    created_at: int | None = None
-    metadata: str | None = None
 
 
 def parse_messages(messages: Sequence[Mapping[str, Any]], max_bytes: int) -> list[NewMessage]:

@@ -23,11 +23,11 @@ _BLOCK_MS = 1000
 _MAX_BATCH = 500
 _MAX_QUEUE = 20_000
 
-_SCRIPT = (files(__package__) / "front.lua").read_text("utf-8")
+_SCRIPT = (files(__package__) / "sidecar.lua").read_text("utf-8")
 
-# coredis logs a traceback for each attempt to reach a hung server. A front warns once instead.
-_in_front = ContextVar("in_front", default=False)
-logging.getLogger("coredis").addFilter(lambda record: not _in_front.get())
+# coredis logs a traceback for each attempt to reach a hung server. A sidecar warns once instead.
+_in_sidecar = ContextVar("in_front", default=False)
+logging.getLogger("coredis").addFilter(lambda record: not _in_sidecar.get())
 
 
 class _Answer:
@@ -39,8 +39,8 @@ class _Answer:
 _Operation = tuple[tuple[Value, ...], _Answer | None]
 
 
-class Front:
-    """Runs the operations of front.lua in order. A batch is whatever queued during the last one.
+class RedisSidecar:
+    """Runs the operations of sidecar.lua in order. A batch is whatever queued during the last one.
 
     `namespace` names the database, and belongs in every key that is not a random id.
     """
@@ -92,7 +92,7 @@ class Front:
             tasks.cancel_scope.cancel()
 
     async def _run(self, process: int, receive: Callable[..., None]) -> None:
-        _in_front.set(True)
+        _in_sidecar.set(True)
         while True:
             link = connect(self._url)
             try:

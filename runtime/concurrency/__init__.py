@@ -1,0 +1,1 @@
+"""Small building blocks on anyio that every layer may use. They know nothing of conversations."""

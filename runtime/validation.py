@@ -1,0 +1,100 @@
+"""Check what callers pass: choices, counts, text, metadata and settings."""
+
+import json
+from collections.abc import Mapping
+from enum import StrEnum
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from runtime.errors import InvalidInputError
+
+Choice = TypeVar("Choice", bound=StrEnum)
+
+
+def check_choice(name: str, value: object, choices: type[Choice]) -> Choice:
+    try:
+        return choices(value)  # type: ignore[arg-type]
+    except ValueError:
+        raise InvalidInputError(
+            f"{name} must be one of {', '.join(choices)}, not {value!r:.40}."
+        ) from None
+
+
+def check_count(name: str, value: int | None, least: int = 0) -> None:
+    """Refuse anything but None or an int of at least `least`."""
+    if value is not None and (type(value) is not int or value < least):
+        raise InvalidInputError(f"{name} must be an int of {least} or more, not {value!r}.")
+
+
+def mend_surrogates(text: str) -> str:
+    """Join the halves of surrogate pairs, and turn each lone half into U+FFFD."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def utf8_size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode("utf-8", "surrogatepass"))
+
+
+def check_text(name: str, text: str, max_bytes: int) -> str:
+    """Return `text` as it will be stored."""
+    if not isinstance(text, str):
+        raise InvalidInputError(f"{name} must be a str, not {type(text).__name__}.")
+    # Characters are counted first, so that a huge text is refused without being encoded.
+    if len(text) > max_bytes or utf8_size(text := mend_surrogates(text)) > max_bytes:
+        raise InvalidInputError(
+            f"{name} is longer than {max_bytes} bytes. "
+            "Shorten it, or raise Limits.max_message_bytes."
+        )
+    return text
+
+
+def encode_metadata(metadata: Mapping[str, Any] | None, max_bytes: int) -> str | None:
+    """Return `metadata` as JSON, which the caller can no longer change. Empty gives None."""
+    if metadata is None:
+        return None
+    if not isinstance(metadata, Mapping) or not all(isinstance(key, str) for key in metadata):
+        raise InvalidInputError("metadata must be a mapping with str keys.")
+    if not metadata:
+        return None
+    try:
+        text = json.dumps(
+            dict(metadata), ensure_ascii=False, allow_nan=False, separators=(",", ":")
+        )
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInputError(f"metadata must hold only JSON values: {error}.") from None
+    return check_text("metadata", text, max_bytes)
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if find_spec(module) is None:
+            raise InvalidInputError(
+                f"This needs the extra '{extra}', and {module} is missing. "
+                f"Install session-runtime with it: pip install '.[{extra}]' in its folder."
+            )
+
+
+def describe(error: ValidationError) -> str:
+    """Name each wrong field and its fault. Values are left out, since one may be a secret."""
+    return "; ".join(
+        ": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"].rstrip(".")]))
+        for fault in error.errors()
+    )
+
+
+class Settings(BaseModel):
+    """Frozen, validated fields. A wrong or unknown one raises `InvalidInputError`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    if not TYPE_CHECKING:  # Type checkers keep the signature made from the fields.
+
+        def __init__(self, **fields: Any) -> None:
+            try:
+                super().__init__(**fields)
+            except ValidationError as error:
+                raise InvalidInputError(f"{type(self).__name__}: {describe(error)}.") from None
