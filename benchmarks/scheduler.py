@@ -8,9 +8,9 @@ from time import process_time
 
 import anyio
 
-from runtime.pool.request import Request, State
-from runtime.pool.scheduler import Scheduler
-from runtime.pool.slots import Slots
+from runtime.scheduler.backlog import RequestState, SlotRequest
+from runtime.scheduler.scheduler import Scheduler
+from runtime.scheduler.slots import Slots
 from runtime.values.limits import Limits, Priority, RateLimit
 from runtime.values.model import Endpoint
 
@@ -22,11 +22,11 @@ ENDPOINT = Endpoint("http://127.0.0.1/v1", "model")
 def pick(tenants: int, cap: RateLimit | None) -> float:
     """Return the microseconds to release a slot, grant it, and queue one more request."""
     scheduler = Scheduler(Limits(max_concurrency=256 if cap else SLOTS))
-    running: deque[Request] = deque()
+    running: deque[SlotRequest] = deque()
 
     def ask(now: float, tenant: str) -> None:
         request = scheduler.ask(now, tenant, "user", Priority.MEDIUM, ENDPOINT, cap)
-        if request.state is State.RUNNING:
+        if request.state is RequestState.RUNNING:
             running.append(request)
 
     for n in range(3 * tenants):

@@ -33,11 +33,10 @@ from runtime.models.anthropic_messages import AnthropicMessages
 from runtime.models.local_embeddings import LocalEmbeddings
 from runtime.models.openai_chat import OpenAIChat
 from runtime.models.openai_embeddings import OpenAIEmbeddings
-from runtime.pool.errors import TaskCancelledError, TaskError
 from runtime.pool.execution import current_task
 from runtime.pool.handle import TaskHandle
 from runtime.pool.pool import TaskPool, TaskRunner, open_pool
-from runtime.pool.task import TaskCall, task
+from runtime.pool.task import TaskCall, TaskCancelledError, TaskError, task
 from runtime.recall.finder import Hit
 from runtime.sessions.scope import Scope
 from runtime.sessions.session import Session

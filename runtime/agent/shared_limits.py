@@ -14,8 +14,8 @@ from weakref import WeakValueDictionary
 import anyio
 
 from runtime.errors import ErrorKind, ModelError
-from runtime.pool.rates import pause_after_429, request_seconds, token_seconds
-from runtime.pool.slots import Slot, Slots
+from runtime.scheduler.rates import pause_after_429, request_seconds, token_seconds
+from runtime.scheduler.slots import Slot, Slots
 from runtime.values.limits import Limits, Priority, RateLimit
 from runtime.values.model import Completion, Model
 

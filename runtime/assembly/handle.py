@@ -8,8 +8,8 @@ from anyio.from_thread import BlockingPortal
 from runtime.actors.supervisor import ActorStatistics, Supervisor
 from runtime.errors import InvalidInputError
 from runtime.pool.pool import TaskPool
-from runtime.pool.statistics import PoolStatistics
 from runtime.recall.finder import RecallStatistics
+from runtime.scheduler.statistics import PoolStatistics
 from runtime.sessions.registry import RegistryStatistics, SessionRegistry
 from runtime.sessions.scanning import SessionKeys, SessionPages, erase
 from runtime.sessions.scope import Scope

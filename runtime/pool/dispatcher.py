@@ -11,16 +11,15 @@ import anyio
 from anyio.abc import TaskGroup
 
 from runtime.errors import ClosedError, ModelError, WrongThreadError
-from runtime.pool.admission import Admission
-from runtime.pool.metering import meter_answer, meter_error
+from runtime.pool.composite import PeriodicJob
 from runtime.pool.nesting import job_of, slot_given_up
 from runtime.pool.processes import Processes, count_cores
-from runtime.pool.series import Series
-from runtime.pool.slots import Slots
-from runtime.pool.statistics import PoolStatistics, with_queue
 from runtime.pool.threads import waker
 from runtime.pool.work import Work
 from runtime.pool.worker import refuse_while_loading_script
+from runtime.scheduler.admission import Admission
+from runtime.scheduler.slots import Slots, meter_answer, meter_error
+from runtime.scheduler.statistics import PoolStatistics, with_queue
 from runtime.values.limits import Limits, Priority
 from runtime.values.model import Completion, Connections, LlmCall, Model, Sink
 
@@ -82,7 +81,7 @@ class Dispatcher:
     def enter(self, work: Work, tenant: str) -> None:
         self._open[work] = tenant
         self._admission.enter(tenant)
-        if self._closing and isinstance(work, Series):
+        if self._closing and isinstance(work, PeriodicJob):
             work.finish(_closed(work))
 
     def leave(self, work: Work) -> None:
@@ -98,7 +97,7 @@ class Dispatcher:
         """Refuse new tasks, stop periodic ones from running again, and wait for the rest."""
         self._closing = True
         for work in self._open:
-            if isinstance(work, Series):
+            if isinstance(work, PeriodicJob):
                 work.finish(_closed(work))
         while self._open:
             self._emptied = anyio.Event()

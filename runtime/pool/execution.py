@@ -1,10 +1,15 @@
 """The task's side of a run, the same on the loop, in a thread and in another process."""
 
 import inspect
+import os
 import pickle
+import secrets
+import tempfile
 import traceback
-from collections.abc import Awaitable, Callable
-from contextlib import nullcontext, suppress
+import weakref
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -12,18 +17,66 @@ from typing import Any
 import anyio
 
 from runtime.errors import InvalidInputError
-from runtime.pool.errors import TaskCancelledError, TaskError
-from runtime.pool.flag import Flag
 from runtime.pool.signature import pack
-from runtime.pool.task import TaskCall
+from runtime.pool.task import TaskCall, TaskCancelledError, TaskError
 
 _current: ContextVar["RunningTask"] = ContextVar("runtime.task")
+
+
+# A worker may hear late that its call was withdrawn, so the latest such flags stay up.
+_lingering: deque["CancelFlag"] = deque(maxlen=1024)
+
+
+class CancelFlag:
+    def __init__(self) -> None:
+        self._path = os.path.join(tempfile.gettempdir(), f"cancel-{secrets.token_hex(16)}")
+        self._mark = f"{self._path}-running"
+
+    @property
+    def is_up(self) -> bool:
+        return os.path.exists(self._path)
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether the call runs on this machine now."""
+        return os.path.exists(self._mark)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        _create(self._mark)
+        try:
+            yield
+        finally:
+            _remove(self._mark)
+
+    def put_up(self) -> None:
+        _create(self._path)
+
+    def take_down(self) -> None:
+        _remove(self._path)
+        _remove(self._mark)  # A worker that died has left it.
+
+    def linger(self) -> None:
+        weakref.finalize(self, _remove, self._path)
+        _lingering.append(self)
+
+
+def _create(path: str) -> None:
+    with suppress(OSError), open(path, "x"):
+        pass
+
+
+def _remove(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)
 
 
 class RunningTask:
     """A running task's link to its handle."""
 
-    def __init__(self, send: Callable[[bytes], None] | None, flag: Flag | None = None) -> None:
+    def __init__(
+        self, send: Callable[[bytes], None] | None, flag: CancelFlag | None = None
+    ) -> None:
         self._send = send
         self._cancelled = False
         self._flag = flag  # Made when the link is sent to another process.
@@ -41,7 +94,7 @@ class RunningTask:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._flag is None:
-            self._flag = Flag()
+            self._flag = CancelFlag()
             if self._cancelled:  # An executor may serialize its work late, on another thread.
                 self._cancel()
         return RunningTask, (None, self._flag)
@@ -61,13 +114,13 @@ def current_task() -> RunningTask:
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class TaskFailure:
     """A task's exception, in a form that always crosses to another process."""
 
     error: Exception
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> "TaskFailure":
         if isinstance(error, Exception):
             return cls(error)
         # Raised as it is, it would stop or cancel whoever awaits the result.
@@ -83,14 +136,14 @@ class Failure:
         return _restore, (data, summary, "".join(traceback.format_exception(self.error)))
 
 
-def _restore(data: bytes, summary: str, trace: str) -> Failure:
+def _restore(data: bytes, summary: str, trace: str) -> TaskFailure:
     try:
         error = pickle.loads(data)
     except Exception:
         error = TaskError(f"The task raised an exception that cannot be serialized: {summary}")
     with suppress(Exception):  # A frozen exception takes no note.
         error.add_note(f"In the worker:\n{trace.rstrip()}")
-    return Failure(error)
+    return TaskFailure(error)
 
 
 async def run_on_loop(call: TaskCall[Any], link: RunningTask) -> bytes:
@@ -105,7 +158,7 @@ async def run_on_loop(call: TaskCall[Any], link: RunningTask) -> bytes:
         await anyio.lowlevel.checkpoint()
 
 
-def run_blocking(call: TaskCall[Any] | bytes, link: RunningTask) -> bytes | Failure:
+def run_blocking(call: TaskCall[Any] | bytes, link: RunningTask) -> bytes | TaskFailure:
     """Run a call on this thread. One that comes as bytes fails alone if it cannot be loaded."""
     token = _current.set(link)
     try:
@@ -118,7 +171,7 @@ def run_blocking(call: TaskCall[Any] | bytes, link: RunningTask) -> bytes | Fail
                 value = anyio.run(_wait_for, value)
             return loaded._task._signature.pack_result(value)
     except BaseException as error:
-        return Failure.of(error)
+        return TaskFailure.of(error)
     finally:
         _current.reset(token)
 

@@ -6,8 +6,8 @@ from typing import Any, Generic, TypeVar
 
 import anyio
 
-from runtime.pool.errors import TaskCancelledError
 from runtime.pool.nesting import job_of, slot_given_up
+from runtime.pool.task import TaskCancelledError
 from runtime.pool.work import Status, Work
 
 R = TypeVar("R")

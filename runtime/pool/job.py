@@ -6,6 +6,7 @@ process; and for a slot last, so that no other wait holds one.
 
 import math
 import pickle
+from collections import OrderedDict
 from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -13,19 +14,16 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from runtime.concurrency.cancellation import contain_cancellation
-from runtime.errors import ModelError
-from runtime.pool.errors import TaskCancelledError
-from runtime.pool.execution import Failure, RunningTask, run_on_loop
-from runtime.pool.metering import meter_answer, meter_error
-from runtime.pool.options import Options
-from runtime.pool.slots import Slot, Slots
-from runtime.pool.task import TaskCall
-from runtime.pool.threads import Errand
+from runtime.errors import ModelError, OverloadedError
+from runtime.pool.execution import RunningTask, TaskFailure, run_on_loop
+from runtime.pool.options import CheckedOptions
+from runtime.pool.task import TaskCall, TaskCancelledError
+from runtime.pool.threads import ExecutorCall
 from runtime.pool.work import Work
+from runtime.scheduler.slots import Slot, Slots, meter_answer, meter_error
 
 if TYPE_CHECKING:
     from runtime.pool.dispatcher import Dispatcher
-    from runtime.pool.places import Places
 
 current_job: ContextVar["Job | None"] = ContextVar("runtime.job", default=None)
 
@@ -35,8 +33,8 @@ class Job(Work):
         self,
         dispatcher: "Dispatcher",
         call: TaskCall[Any],
-        options: Options,
-        runner: "Places | None" = None,
+        options: CheckedOptions,
+        runner: "RunnerQueue | None" = None,
     ) -> None:
         super().__init__(dispatcher, f"The task {call._task!r}")
         self.options = options
@@ -51,7 +49,7 @@ class Job(Work):
         self._after: tuple[Work, ...] = ()
         self._core: Slot | None = None
         self._scope: anyio.CancelScope | None = None  # Set while an async task acts for the job.
-        self._errand: Errand | None = None
+        self._errand: ExecutorCall | None = None
         self._reason: Exception | None = None
         self.result = b""
         self._retries = 0
@@ -164,7 +162,7 @@ class Job(Work):
             self._release()
             self._postpone(delay)
 
-    async def _attempt(self, scope: anyio.CancelScope) -> bytes | Failure:
+    async def _attempt(self, scope: anyio.CancelScope) -> bytes | TaskFailure:
         timeout = self.options.timeout
         scope.deadline = anyio.current_time() + (timeout or math.inf)
         try:
@@ -177,10 +175,10 @@ class Job(Work):
         except (KeyboardInterrupt, anyio.get_cancelled_exc_class()):
             raise  # Ctrl-C and the end of the loop are meant for the whole program.
         except BaseException as error:
-            return Failure.of(error)
-        return Failure(TimeoutError(f"{self.name} ran past its time limit of {timeout} s."))
+            return TaskFailure.of(error)
+        return TaskFailure(TimeoutError(f"{self.name} ran past its time limit of {timeout} s."))
 
-    async def _execute(self) -> bytes | Failure:
+    async def _execute(self) -> bytes | TaskFailure:
         call, dispatcher, executor = self._call, self.dispatcher, self.options.executor
         if executor is None and call._place == "process":
             return await dispatcher.processes.run(call, self.report)
@@ -191,7 +189,7 @@ class Job(Work):
             except anyio.get_cancelled_exc_class():
                 link._cancel()  # For threads that the task started.
                 raise
-        self._errand = Errand(executor or dispatcher.threads, call, link, dispatcher.wake)
+        self._errand = ExecutorCall(executor or dispatcher.threads, call, link, dispatcher.wake)
         return await self._errand.outcome()
 
     def _retry_delay(self, error: Exception) -> float | None:
@@ -218,3 +216,42 @@ class Job(Work):
         self.settle("cancelled", self._reason)
         self.ended.set()
         del self._call  # A handle that is kept must not keep the arguments.
+
+
+class RunnerQueue:
+    def __init__(self, concurrency: int, max_waiting: int | None) -> None:
+        self._concurrency = concurrency
+        self._max_waiting = max_waiting
+        self._holders: set[Job] = set()
+        self._waiting: OrderedDict[Job, None] = OrderedDict()
+
+    def check(self) -> None:
+        if len(self._holders) == self._concurrency and len(self._waiting) == self._max_waiting:
+            raise OverloadedError(
+                f"The runner is busy, and {len(self._waiting)} tasks wait for it. "
+                "Try again shortly, or raise its max_waiting."
+            )
+
+    def enter(self, job: Job) -> None:
+        self._waiting[job] = None
+        self._fill()
+
+    def leave(self, job: Job) -> None:
+        self._waiting.pop(job, None)
+        self._holders.discard(job)
+        self._fill()
+
+    def blocking(self, job: Job) -> Iterable[Job]:
+        """Return the holders, if `job` waits here and is sure to need one of them to give way."""
+        if job in self._waiting and (
+            self._concurrency == 1
+            or all(any(work in self._waiting for work in held.awaiting) for held in self._holders)
+        ):
+            return self._holders
+        return ()
+
+    def _fill(self) -> None:
+        if self._waiting and len(self._holders) < self._concurrency:
+            job, _ = self._waiting.popitem(last=False)
+            self._holders.add(job)
+            job.queue()

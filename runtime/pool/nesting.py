@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from runtime.pool.errors import TaskError
 from runtime.pool.job import Job, current_job
+from runtime.pool.task import TaskError
 from runtime.pool.work import Work
 
 if TYPE_CHECKING:

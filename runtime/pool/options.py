@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, TypedDict
 
 from runtime.errors import InvalidInputError
-from runtime.pool.slots import to_priority
+from runtime.scheduler.slots import to_priority
 from runtime.values.keys import check_part
 from runtime.values.limits import Priority
 
@@ -20,7 +20,7 @@ class TaskOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class CheckedOptions:
     tenant: str
     user: str
     priority: Priority
@@ -28,7 +28,7 @@ class Options:
     executor: Executor | None
 
 
-def read_options(given: TaskOptions) -> Options:
+def read_options(given: TaskOptions) -> CheckedOptions:
     if unknown := given.keys() - TaskOptions.__optional_keys__:
         known = ", ".join(TaskOptions.__annotations__)
         raise InvalidInputError(f"{min(unknown)!r} is no option of a task. Use: {known}.")
@@ -39,7 +39,7 @@ def read_options(given: TaskOptions) -> Options:
         raise InvalidInputError(
             f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}."
         )
-    return Options(
+    return CheckedOptions(
         check_part("tenant", given.get("tenant", "default")),
         check_part("user", given.get("user", "default")),
         to_priority(given.get("priority", Priority.MEDIUM)),

@@ -7,16 +7,14 @@ from typing import Any, Never, TypeVar, Unpack
 
 from runtime.concurrency.hosting import Host, hosted
 from runtime.errors import InvalidInputError
+from runtime.pool.composite import JobGroup, PeriodicJob
 from runtime.pool.dispatcher import Dispatcher, open_dispatcher
-from runtime.pool.group import Group
 from runtime.pool.handle import TaskHandle, own_result
-from runtime.pool.job import Job
+from runtime.pool.job import Job, RunnerQueue
 from runtime.pool.options import TaskOptions, check_seconds, read_options
-from runtime.pool.places import Places
-from runtime.pool.series import Series
-from runtime.pool.statistics import PoolStatistics
 from runtime.pool.task import Task, TaskCall
 from runtime.pool.work import Work
+from runtime.scheduler.statistics import PoolStatistics
 from runtime.validation import check_count
 from runtime.values.limits import Limits
 
@@ -89,7 +87,7 @@ class TaskPool:
         check_seconds("delay", delay, zero=True)
         earlier = self._earlier(after)
         self._dispatcher.admit(shared.tenant, len(jobs))
-        group = Group(self._dispatcher, jobs)
+        group = JobGroup(self._dispatcher, jobs)
         for job in jobs:
             job.begin(delay, earlier)
         return TaskHandle(group)
@@ -101,7 +99,7 @@ class TaskPool:
         check_seconds("every", every)
         shared = read_options(options)
         self._dispatcher.admit(shared.tenant)
-        series = Series(self._dispatcher, _checked(call), shared, every)
+        series = PeriodicJob(self._dispatcher, _checked(call), shared, every)
         series.begin()
         return TaskHandle(series)
 
@@ -109,7 +107,7 @@ class TaskPool:
         """Return a way into the pool for `concurrency` tasks at a time, in order of submission."""
         check_count("concurrency", concurrency or 0, least=1)
         check_count("max_waiting", max_waiting)
-        return TaskRunner(self._dispatcher, Places(concurrency, max_waiting))
+        return TaskRunner(self._dispatcher, RunnerQueue(concurrency, max_waiting))
 
     def sequence(self, *, max_waiting: int | None = None) -> "TaskRunner":
         """Return a runner whose tasks each start after the one before has ended."""
@@ -123,7 +121,7 @@ class TaskPool:
         works = tuple(handle._work for handle in handles if isinstance(handle, TaskHandle))
         if len(works) < len(handles) or any(w.dispatcher is not self._dispatcher for w in works):
             raise InvalidInputError("after must be a list of handles that this pool returned.")
-        if any(isinstance(work, Series) for work in works):
+        if any(isinstance(work, PeriodicJob) for work in works):
             raise InvalidInputError("A periodic task never completes. Take it out of after.")
         return works
 
@@ -131,7 +129,7 @@ class TaskPool:
 class TaskRunner:
     """Its tasks wait for one of its places, and only then for a slot of the pool."""
 
-    def __init__(self, dispatcher: Dispatcher, places: Places) -> None:
+    def __init__(self, dispatcher: Dispatcher, places: RunnerQueue) -> None:
         self._dispatcher = dispatcher
         self._places = places
 

@@ -17,9 +17,8 @@ import anyio
 from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from runtime.pool.errors import TaskError
-from runtime.pool.execution import Failure
-from runtime.pool.task import TaskCall
+from runtime.pool.execution import TaskFailure
+from runtime.pool.task import TaskCall, TaskError
 from runtime.pool.worker import HEADER
 
 _PIPE_FAULTS = (anyio.IncompleteRead, anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
@@ -37,7 +36,9 @@ class Processes:
     def __init__(self) -> None:
         self._idle: list[Process] = []
 
-    async def run(self, call: TaskCall[Any], report: Callable[[bytes], None]) -> bytes | Failure:
+    async def run(
+        self, call: TaskCall[Any], report: Callable[[bytes], None]
+    ) -> bytes | TaskFailure:
         """Run a call in a worker. Cancelling kills the worker."""
         request = pickle.dumps(call)
         worker = await self._take()
@@ -52,7 +53,7 @@ class Processes:
                 f"{call._task!r}. Look for a crash, an exit or a lack of memory."
             ) from None
         self._idle.append(worker)
-        outcome: bytes | Failure = pickle.loads(reply)
+        outcome: bytes | TaskFailure = pickle.loads(reply)
         return outcome
 
     async def aclose(self) -> None:

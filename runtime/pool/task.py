@@ -9,7 +9,7 @@ from functools import cached_property, partial, update_wrapper
 from importlib import import_module
 from typing import Any, Generic, Literal, ParamSpec, Protocol, TypeVar, get_args, overload
 
-from runtime.errors import InvalidInputError, ModelError
+from runtime.errors import InvalidInputError, ModelError, SessionRuntimeError
 from runtime.pool.signature import Signature
 from runtime.values.limits import RateLimit
 from runtime.values.model import Endpoint
@@ -139,3 +139,11 @@ def _find(module: str, name: str, place: Place) -> Task[..., Any]:
             "it can import, and not under `if __name__ == '__main__':`."
         ) from error
     return found if isinstance(found, Task) else Task(found, place)
+
+
+class TaskError(SessionRuntimeError):
+    """A task's process died, it tried to exit, or it would have waited for itself."""
+
+
+class TaskCancelledError(SessionRuntimeError):
+    """The task was cancelled, or one that it had to follow did not complete."""

@@ -9,9 +9,8 @@ from typing import Any
 
 import anyio
 
-from runtime.pool.errors import TaskCancelledError
-from runtime.pool.execution import Failure, RunningTask, run_blocking
-from runtime.pool.task import TaskCall
+from runtime.pool.execution import RunningTask, TaskFailure, run_blocking
+from runtime.pool.task import TaskCall, TaskCancelledError
 
 Wake = Callable[[Callable[[], object]], None]
 
@@ -31,7 +30,7 @@ def waker() -> Wake:
     return wake
 
 
-class Errand:
+class ExecutorCall:
     """A call that an executor holds. It can be asked to stop, but not made to."""
 
     def __init__(
@@ -39,14 +38,14 @@ class Errand:
     ) -> None:
         self._link = link
         self._returned = returned = anyio.Event()
-        self._future: Future[bytes | Failure]
+        self._future: Future[bytes | TaskFailure]
         if isinstance(executor, ThreadPoolExecutor):
             self._future = executor.submit(_thread_context().run, run_blocking, call, link)
         else:
             self._future = executor.submit(run_blocking, pickle.dumps(call), link)
         self._future.add_done_callback(lambda _: wake(returned.set))
 
-    async def outcome(self) -> bytes | Failure:
+    async def outcome(self) -> bytes | TaskFailure:
         await self._returned.wait()
         if self._future.cancelled():
             raise TaskCancelledError("The executor cancelled the task. Keep it open for longer.")

@@ -14,8 +14,8 @@ from anyio.abc import TaskGroup
 from runtime.agent.agent import Agent, AgentFactory, has_summary_model, resolve_agent
 from runtime.agent.caller import ModelCaller, ModelCallResources
 from runtime.errors import ClosedError
-from runtime.pool.admission import Admission
 from runtime.recall.finder import Finder, Meaning
+from runtime.scheduler.admission import Admission
 from runtime.sessions.entries import Entries
 from runtime.sessions.heartbeat import Heartbeat
 from runtime.sessions.request import TurnRequest

@@ -11,7 +11,7 @@ from runtime.pool.dispatcher import open_dispatcher
 from runtime.values.limits import Limits, Priority, RateLimit
 from runtime.values.messages import Usage
 from runtime.values.model import Completion, LlmCall
-from tests.pool.simulation import A, B
+from tests.scheduler.simulation import A, B
 
 pytestmark = pytest.mark.trio
 

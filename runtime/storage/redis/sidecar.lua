@@ -37,7 +37,7 @@ function ops.drop(...)
   return 1
 end
 
--- A meter says until when its requests and tokens are paid for. See Pace in pool/rates.py.
+-- A meter says until when its requests and tokens are paid for. See Pace in scheduler/rates.py.
 local function load(name)
   local found = redis.call('HMGET', P .. 'meter:' .. name, 'requests', 'tokens', 'pause', 'credit')
   for i = 1, 4 do found[i] = tonumber(found[i]) or 0 end

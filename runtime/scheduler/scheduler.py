@@ -2,12 +2,11 @@
 
 from types import MappingProxyType
 
-from runtime.pool.heap import Heap
-from runtime.pool.line import Line
-from runtime.pool.meter import Meter
-from runtime.pool.rates import Backoff
-from runtime.pool.request import Request, State
-from runtime.pool.statistics import PoolStatistics, WorkStatistics
+from runtime.scheduler.backlog import RequestState, SlotRequest
+from runtime.scheduler.fair_queue import FairQueue
+from runtime.scheduler.heap import Heap
+from runtime.scheduler.rates import AdaptivePace, Limiter
+from runtime.scheduler.statistics import PoolStatistics, WorkStatistics
 from runtime.values.limits import Limits, Priority, RateLimit, TenantLimit
 from runtime.values.model import Endpoint
 
@@ -19,11 +18,11 @@ class Scheduler:
         self._slots = limits.max_concurrency
         self._terms = {name: _terms(limit) for name, limit in limits.tenants.items()}
         self._default_terms = _terms(limits.default_tenant)
-        self._tenants: dict[str, Meter] = {}
-        self._endpoints: dict[Endpoint, Meter] = {}
-        self._line, self._idle_line = Line(idle=False), Line(idle=True)
+        self._tenants: dict[str, Limiter] = {}
+        self._endpoints: dict[Endpoint, Limiter] = {}
+        self._line, self._idle_line = FairQueue(idle=False), FairQueue(idle=True)
         # Meters that will open for waiting work, or can be forgotten.
-        self._timers: Heap[Meter] = Heap()
+        self._timers: Heap[Limiter] = Heap()
         self._running = self._waiting = self._started = self._throttled = 0
         self._waited = 0.0
         self._settled = True  # Nothing has changed since `grant` last found nothing to start.
@@ -46,7 +45,7 @@ class Scheduler:
         endpoint: Endpoint | None = None,
         rate_limit: RateLimit | None = None,
         tokens: int = 0,
-    ) -> Request:
+    ) -> SlotRequest:
         """Return a request that is running already, or waiting.
 
         The latest `rate_limit` given for an endpoint applies to all of its calls.
@@ -54,7 +53,7 @@ class Scheduler:
         owner = self._tenants.get(tenant)
         if owner is None:
             terms = self._terms.get(tenant, self._default_terms)
-            owner = self._tenants[tenant] = Meter(tenant, *terms)
+            owner = self._tenants[tenant] = Limiter(tenant, *terms)
         free = self._running < self._slots and (
             not self._waiting or (self._settled and self.wake_at() > now)
         )
@@ -62,12 +61,12 @@ class Scheduler:
         if endpoint is not None:
             target = self._endpoints.get(endpoint)
             if target is None:
-                target = self._endpoints[endpoint] = Meter(endpoint, None)
+                target = self._endpoints[endpoint] = Limiter(endpoint, None)
             if rate_limit is not None:
                 target.set_limit(rate_limit)
             free = free and not (owner.waiting or target.waiting)
             free = free and owner.opens_at() <= now and target.opens_at() <= now
-        request = Request(owner, user, priority, target, tokens, now)
+        request = SlotRequest(owner, user, priority, target, tokens, now)
         if free:
             self._start(request, now)
         else:
@@ -76,7 +75,7 @@ class Scheduler:
             self._review_both(request, now)
         return request
 
-    def grant(self, now: float) -> Request | None:
+    def grant(self, now: float) -> SlotRequest | None:
         """Start the next waiting request, if there is a slot and its limits allow."""
         while self._timers.lowest_key() <= now:
             self._review(self._timers.pop(), now)
@@ -90,19 +89,19 @@ class Scheduler:
             self._review_both(request, now)
         return request
 
-    def end(self, request: Request, now: float, *, succeeded: bool = False) -> None:
+    def end(self, request: SlotRequest, now: float, *, succeeded: bool = False) -> None:
         """Withdraw a waiting request or release a running one. Ending it again does nothing."""
-        state, request.state = request.state, State.ENDED
-        if state is State.ENDED:
+        state, request.state = request.state, RequestState.ENDED
+        if state is RequestState.ENDED:
             return
-        if state is State.WAITING:
+        if state is RequestState.WAITING:
             self._count_waiting(request, -1)
             self._line_of(request).remove(request)
         else:
             self._stop(request, now, succeeded)
         self._review_both(request, now)
 
-    def used(self, request: Request, tokens: int, now: float) -> None:
+    def used(self, request: SlotRequest, tokens: int, now: float) -> None:
         """Replace a running model call's estimate with what it used."""
         if request.endpoint is None:
             return
@@ -112,7 +111,7 @@ class Scheduler:
                 self._review(meter, now)
         request.tokens = tokens
 
-    def throttled(self, request: Request, retry_after: float | None, now: float) -> None:
+    def throttled(self, request: SlotRequest, retry_after: float | None, now: float) -> None:
         """Pause the endpoint of a running model call that got a 429."""
         endpoint = request.endpoint
         if endpoint is None:
@@ -121,7 +120,7 @@ class Scheduler:
         self._throttled += 1
         request.tenant.throttled += 1
         endpoint.throttled += 1
-        endpoint.backoff = endpoint.backoff or Backoff()
+        endpoint.backoff = endpoint.backoff or AdaptivePace()
         endpoint.backoff.throttled(retry_after, request.started_at, now)
         self._review(endpoint, now)
 
@@ -136,17 +135,17 @@ class Scheduler:
             MappingProxyType({key: _snapshot(meter) for key, meter in self._endpoints.items()}),
         )
 
-    def _line_of(self, request: Request) -> Line:
+    def _line_of(self, request: SlotRequest) -> FairQueue:
         return self._idle_line if request.priority is Priority.IDLE else self._line
 
-    def _count_waiting(self, request: Request, change: int) -> None:
+    def _count_waiting(self, request: SlotRequest, change: int) -> None:
         self._waiting += change
         request.tenant.waiting += change
         if request.endpoint is not None:
             request.endpoint.waiting += change
 
-    def _start(self, request: Request, now: float) -> None:
-        request.state, request.started_at = State.RUNNING, now
+    def _start(self, request: SlotRequest, now: float) -> None:
+        request.state, request.started_at = RequestState.RUNNING, now
         tenant, endpoint, waited = request.tenant, request.endpoint, now - request.asked_at
         self._running += 1
         self._started += 1
@@ -158,7 +157,7 @@ class Scheduler:
             if endpoint is not None:
                 meter.start_call(request.tokens, now)
 
-    def _stop(self, request: Request, now: float, succeeded: bool) -> None:
+    def _stop(self, request: SlotRequest, now: float, succeeded: bool) -> None:
         self._running -= 1
         request.tenant.running -= 1
         for account in request.accounts:
@@ -174,12 +173,12 @@ class Scheduler:
             if endpoint.backoff.recovered:
                 endpoint.backoff = None
 
-    def _review_both(self, request: Request, now: float) -> None:
+    def _review_both(self, request: SlotRequest, now: float) -> None:
         self._review(request.tenant, now)
         if request.endpoint is not None:
             self._review(request.endpoint, now)
 
-    def _review(self, meter: Meter, now: float) -> None:
+    def _review(self, meter: Limiter, now: float) -> None:
         """Act on a meter's change: let its work through, time its next change, or forget it."""
         self._settled = False
         self._timers.discard(meter)
@@ -206,7 +205,7 @@ def _terms(limit: TenantLimit) -> tuple[RateLimit | None, float]:
     return limit if capped else None, limit.weight
 
 
-def _snapshot(meter: Meter) -> WorkStatistics:
+def _snapshot(meter: Limiter) -> WorkStatistics:
     return WorkStatistics(
         meter.running, meter.waiting, meter.started, meter.waited, meter.throttled
     )

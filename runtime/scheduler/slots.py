@@ -7,12 +7,12 @@ from typing import Self
 
 import anyio
 
-from runtime.errors import InvalidInputError
-from runtime.pool.request import Request, State
-from runtime.pool.scheduler import Scheduler
-from runtime.pool.statistics import PoolStatistics
+from runtime.errors import ErrorKind, InvalidInputError, ModelError
+from runtime.scheduler.backlog import RequestState, SlotRequest
+from runtime.scheduler.scheduler import Scheduler
+from runtime.scheduler.statistics import PoolStatistics
 from runtime.values.limits import Limits, Priority, RateLimit
-from runtime.values.model import Endpoint
+from runtime.values.model import Completion, Endpoint
 
 _Claim = tuple[str, str, Priority, Endpoint | None, RateLimit | None, int]
 
@@ -90,12 +90,12 @@ class Slot:
     def __init__(self, slots: Slots, claim: _Claim) -> None:
         self._slots = slots
         self._claim = claim
-        self._request: Request | None = None
+        self._request: SlotRequest | None = None
 
     async def __aenter__(self) -> Self:
         now = anyio.current_time()
         request = self._ask(now)
-        if request.state is State.WAITING:
+        if request.state is RequestState.WAITING:
             try:
                 granted = anyio.Event()
                 request.on_grant = granted.set
@@ -121,7 +121,7 @@ class Slot:
         """
         now = anyio.current_time()
         request = self._ask(now)
-        if request.state is State.WAITING:
+        if request.state is RequestState.WAITING:
             request.on_grant = lambda: on_grant(self)
             self._slots._grant(now)
         else:
@@ -150,14 +150,14 @@ class Slot:
         self._slots._scheduler.throttled(self._held(), retry_after, now)
         self._slots._grant(now)
 
-    def _ask(self, now: float) -> Request:
+    def _ask(self, now: float) -> SlotRequest:
         if self._request is not None:
             raise RuntimeError("A slot is used once. Call hold() again for another.")
         self._request = self._slots._scheduler.ask(now, *self._claim)
         return self._request
 
-    def _held(self) -> Request:
-        if self._request is None or self._request.state is not State.RUNNING:
+    def _held(self) -> SlotRequest:
+        if self._request is None or self._request.state is not RequestState.RUNNING:
             raise RuntimeError("The slot is not held. Report between its grant and its release.")
         return self._request
 
@@ -174,3 +174,15 @@ def to_priority(name: str) -> Priority:
 def _check_tokens(tokens: int) -> None:
     if not isinstance(tokens, int) or tokens < 0:
         raise InvalidInputError(f"tokens must be a whole number, 0 or more, not {tokens!r}.")
+
+
+def meter_answer(slot: Slot, completion: Completion) -> None:
+    # A server that reports no usage leaves the estimate standing.
+    if (used := completion.usage.input_tokens + completion.usage.output_tokens) > 0:
+        slot.used(used)
+
+
+def meter_error(slot: Slot, error: ModelError) -> None:
+    if error.kind is ErrorKind.RATE_LIMIT and error.retryable:
+        slot.throttled(error.retry_after)  # First, so the refund starts no call.
+        slot.used(0)

@@ -1,9 +1,12 @@
 """The order of one tenant's waiting work: by priority, then its users in turn."""
 
 from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
 
-from runtime.pool.meter import Meter
-from runtime.pool.request import Request
+from runtime.scheduler.rates import Limiter
+from runtime.scheduler.shares import Account
 from runtime.values.limits import Priority
 
 # Work that has waited this many seconds is overdue, and gets one in every few of its tenant's
@@ -14,16 +17,38 @@ _OVERDUE_EVERY = 4
 _RANKS = {priority: rank for rank, priority in enumerate(Priority)}
 
 
-class _Lane:
+class RequestState(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    ENDED = auto()
+
+
+@dataclass(slots=True, eq=False)
+class SlotRequest:
+    tenant: Limiter
+    user: str
+    priority: Priority
+    endpoint: Limiter | None
+    tokens: int
+    asked_at: float
+    on_grant: Callable[[], object] | None = None
+    state: RequestState = RequestState.WAITING
+    started_at: float = 0.0
+    throttled: bool = False
+    accounts: tuple[Account, ...] = ()
+    """Where its time is charged. Work that did not have to wait took nothing from anyone."""
+
+
+class _UserQueues:
     """The requests of one priority for one endpoint. Ordered dicts make any removal cheap."""
 
     __slots__ = ("served", "users")
 
     def __init__(self) -> None:
-        self.users: OrderedDict[str, OrderedDict[Request, None]] = OrderedDict()
+        self.users: OrderedDict[str, OrderedDict[SlotRequest, None]] = OrderedDict()
         self.served = 0
 
-    def first(self) -> Request:
+    def first(self) -> SlotRequest:
         return next(iter(next(iter(self.users.values()))))
 
 
@@ -33,31 +58,31 @@ class Backlog:
     __slots__ = ("_lanes", "_on_merit", "_ready", "_served_at", "_turn", "missed_since")
 
     def __init__(self) -> None:
-        self._lanes: dict[Meter | None, dict[int, _Lane]] = {}
+        self._lanes: dict[Limiter | None, dict[int, _UserQueues]] = {}
         # Lanes that are not parked, by rank and by whether the tenant's limits apply to them.
-        self._ready: dict[tuple[int, bool], OrderedDict[_Lane, None]] = {}
+        self._ready: dict[tuple[int, bool], OrderedDict[_UserQueues, None]] = {}
         self._served_at: dict[tuple[int, bool], int] = {}
         self._turn = 0
         self._on_merit = 0
         # Since when the tenant's limits have made it miss every turn at an endpoint.
-        self.missed_since: dict[Meter, float] = {}
+        self.missed_since: dict[Limiter, float] = {}
 
     def __bool__(self) -> bool:
         return bool(self._lanes)
 
-    def wants(self, endpoint: Meter | None) -> bool:
+    def wants(self, endpoint: Limiter | None) -> bool:
         return endpoint in self._lanes
 
-    def add(self, request: Request) -> None:
+    def add(self, request: SlotRequest) -> None:
         """Queue a request. A new lane stays parked until `unpark`."""
         lanes = self._lanes.setdefault(request.endpoint, {})
         rank = _RANKS[request.priority]
-        lane = lanes.get(rank) or lanes.setdefault(rank, _Lane())
+        lane = lanes.get(rank) or lanes.setdefault(rank, _UserQueues())
         if request.user not in lane.users:
             lane.users[request.user] = OrderedDict()
         lane.users[request.user][request] = None
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: SlotRequest) -> None:
         lanes = self._lanes[request.endpoint]
         rank = _RANKS[request.priority]
         lane = lanes[rank]
@@ -69,15 +94,15 @@ class Backlog:
         if not lanes:
             del self._lanes[request.endpoint]
 
-    def park(self, endpoint: Meter) -> None:
+    def park(self, endpoint: Limiter) -> None:
         for rank, lane in self._lanes[endpoint].items():
             self._park(lane, (rank, True))
 
-    def unpark(self, endpoint: Meter | None) -> None:
+    def unpark(self, endpoint: Limiter | None) -> None:
         for rank, lane in self._lanes[endpoint].items():
             self._ready.setdefault((rank, endpoint is not None), OrderedDict())[lane] = None
 
-    def first(self, now: float, *, model_calls: bool) -> Request | None:
+    def first(self, now: float, *, model_calls: bool) -> SlotRequest | None:
         """Return the next request that is not parked; a model call only if those are allowed."""
         kinds = [kind for kind in self._ready if model_calls or not kind[1]]
         if len(kinds) <= 1:
@@ -90,11 +115,11 @@ class Backlog:
                     return self._head(kind)
         return self._head(best)
 
-    def oldest(self, endpoint: Meter) -> Request:
+    def oldest(self, endpoint: Limiter) -> SlotRequest:
         heads = (lane.first() for lane in self._lanes[endpoint].values())
         return min(heads, key=lambda request: request.asked_at)
 
-    def served(self, request: Request) -> None:
+    def served(self, request: SlotRequest) -> None:
         """Move on from what `first` returned, before it is removed."""
         rank = _RANKS[request.priority]
         kind = rank, request.endpoint is not None
@@ -109,10 +134,10 @@ class Backlog:
             lane.served = 0
             self._ready[kind].move_to_end(lane)
 
-    def _head(self, kind: tuple[int, bool]) -> Request:
+    def _head(self, kind: tuple[int, bool]) -> SlotRequest:
         return next(iter(self._ready[kind])).first()
 
-    def _park(self, lane: _Lane, kind: tuple[int, bool]) -> None:
+    def _park(self, lane: _UserQueues, kind: tuple[int, bool]) -> None:
         if ready := self._ready.get(kind):
             ready.pop(lane, None)
             if not ready:

@@ -5,10 +5,10 @@ from math import inf
 
 import pytest
 
-from runtime.pool.meter import Meter
+from runtime.scheduler.rates import Limiter
 from runtime.values.limits import Priority, RateLimit, TenantLimit
 from runtime.values.model import Endpoint
-from tests.pool.simulation import A, B, Simulation
+from tests.scheduler.simulation import A, B, Simulation
 
 ONE = RateLimit(max_in_flight=1)
 
@@ -154,7 +154,7 @@ def test_a_rate_debt_outlasts_the_tenant_and_then_is_forgotten():
 def test_tenants_that_have_left_cost_no_memory_while_the_pool_stays_busy():
     def meters():
         gc.collect()
-        return sum(type(item) is Meter for item in gc.get_objects())
+        return sum(type(item) is Limiter for item in gc.get_objects())
 
     before = meters()
     sim = Simulation(2)

@@ -5,9 +5,9 @@ import anyio
 import pytest
 
 from runtime.errors import InvalidInputError
-from runtime.pool.slots import Slots
+from runtime.scheduler.slots import Slots
 from runtime.values.limits import Limits, RateLimit
-from tests.pool.simulation import A
+from tests.scheduler.simulation import A
 
 pytestmark = pytest.mark.anyio
 

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runtime.pool.request import State
-from runtime.pool.scheduler import Scheduler
+from runtime.scheduler.backlog import RequestState
+from runtime.scheduler.scheduler import Scheduler
 from runtime.values.limits import Limits, Priority, RateLimit, TenantLimit
 from runtime.values.model import Endpoint
-from tests.pool.simulation import A, Simulation
+from tests.scheduler.simulation import A, Simulation
 
 
 def caps(rng):
@@ -68,7 +68,7 @@ def test_no_limit_is_passed_no_slot_idles_and_nothing_is_left(seed):
             who = rng.choice("abcd"), rng.choice("uv"), rng.choice(list(Priority))
             request = scheduler.ask(now, *who, endpoint, limits.get(endpoint), rng.randrange(200))
             waiting.append(request)
-            if request.state is State.RUNNING:
+            if request.state is RequestState.RUNNING:
                 start(request)
         elif step < 0.7 and running:
             scheduler.end(running.pop(rng.randrange(len(running))), now, succeeded=True)
@@ -156,4 +156,4 @@ def test_no_work_but_idle_starves_under_endless_urgent_load(seed):
         for priority in (Priority.LOW, Priority.MEDIUM)
     ]
     sim.run(200)
-    assert all(request.state is State.ENDED for request in meek)
+    assert all(request.state is RequestState.ENDED for request in meek)

@@ -12,16 +12,15 @@ long as it has been missing, in case the endpoint hangs, and no other tenant wai
 
 from collections import OrderedDict
 
-from runtime.pool.backlog import Backlog
-from runtime.pool.meter import Meter
-from runtime.pool.request import Request
-from runtime.pool.shares import Shares
+from runtime.scheduler.backlog import Backlog, SlotRequest
+from runtime.scheduler.rates import Limiter
+from runtime.scheduler.shares import Shares
 
 # Seconds of missed turns at an endpoint, after which a tenant keeps its next call for it.
 _KEEP_AFTER = 5.0
 
 
-class _Gate:
+class _EndpointQueue:
     """The tenants parked at an endpoint, kept for as long as any request waits for it."""
 
     __slots__ = ("parked", "requests")
@@ -31,22 +30,22 @@ class _Gate:
         self.requests = 0
 
 
-class Line:
+class FairQueue:
     def __init__(self, *, idle: bool) -> None:
         self._idle = idle
-        self._backlogs: dict[Meter, Backlog] = {}
-        self._gates: dict[Meter, _Gate] = {}
+        self._backlogs: dict[Limiter, Backlog] = {}
+        self._gates: dict[Limiter, _EndpointQueue] = {}
         self._ready = Shares()
-        self._opened: OrderedDict[Meter, None] = OrderedDict()
+        self._opened: OrderedDict[Limiter, None] = OrderedDict()
 
-    def add(self, request: Request, now: float) -> None:
+    def add(self, request: SlotRequest, now: float) -> None:
         tenant, endpoint = request.tenant, request.endpoint
         if tenant not in self._backlogs:
             self._backlogs[tenant] = Backlog()
         backlog = self._backlogs[tenant]
         backlog.add(request)
         if endpoint is not None:
-            gate = self._gates.get(endpoint) or self._gates.setdefault(endpoint, _Gate())
+            gate = self._gates.get(endpoint) or self._gates.setdefault(endpoint, _EndpointQueue())
             gate.requests += 1
             if gate.parked or endpoint.opens_at() > now:
                 self._park(tenant, endpoint, now)
@@ -54,7 +53,7 @@ class Line:
         backlog.unpark(endpoint)
         self._ready.join(tenant, now)
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: SlotRequest) -> None:
         tenant, endpoint = request.tenant, request.endpoint
         backlog = self._backlogs[tenant]
         backlog.remove(request)
@@ -74,14 +73,14 @@ class Line:
             if not self._backlogs:
                 self._ready = Shares()  # Nobody is waiting, so nobody is owed anything.
 
-    def opened(self, meter: Meter, now: float) -> None:
+    def opened(self, meter: Limiter, now: float) -> None:
         """Note that a tenant's or an endpoint's limits admit a call."""
         if meter in self._backlogs:
             self._ready.join(meter, now)
         elif meter in self._gates and self._gates[meter].parked:
             self._opened[meter] = None
 
-    def take(self, now: float) -> Request | None:
+    def take(self, now: float) -> SlotRequest | None:
         """Remove and return the request that should start next, if any can."""
         while self._opened or self._ready:
             if self._opened:
@@ -91,7 +90,7 @@ class Line:
                 return request
         return None
 
-    def _offer(self, tenant: Meter, now: float) -> Request | None:
+    def _offer(self, tenant: Limiter, now: float) -> SlotRequest | None:
         backlog = self._backlogs[tenant]
         model_calls = tenant.opens_at() <= now
         if model_calls and (kept := tenant.kept_for) is not None and now < tenant.kept_until:
@@ -108,7 +107,7 @@ class Line:
         self._ready.leave(tenant)
         return None
 
-    def _serve(self, request: Request, now: float) -> None:
+    def _serve(self, request: SlotRequest, now: float) -> None:
         tenant, endpoint = request.tenant, request.endpoint
         self._backlogs[tenant].served(request)
         request.accounts = (self._ready.start(tenant, now),)
@@ -120,12 +119,12 @@ class Line:
                 self._park(tenant, endpoint, now)  # Its next call queues with the others.
         self.remove(request)
 
-    def _forget_misses(self, tenant: Meter, endpoint: Meter) -> None:
+    def _forget_misses(self, tenant: Limiter, endpoint: Limiter) -> None:
         self._backlogs[tenant].missed_since.pop(endpoint, None)
         if not self._idle and tenant.kept_for is endpoint:
             tenant.keep(None)
 
-    def _park(self, tenant: Meter, endpoint: Meter, now: float) -> None:
+    def _park(self, tenant: Limiter, endpoint: Limiter, now: float) -> None:
         self._backlogs[tenant].park(endpoint)
         self._gates[endpoint].parked.join(tenant, now)
 

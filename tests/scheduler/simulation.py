@@ -4,8 +4,8 @@ from heapq import heappop, heappush
 from itertools import count
 from math import inf
 
-from runtime.pool.request import State
-from runtime.pool.scheduler import Scheduler
+from runtime.scheduler.backlog import RequestState
+from runtime.scheduler.scheduler import Scheduler
 from runtime.values.limits import Limits
 from runtime.values.model import Endpoint
 
@@ -25,7 +25,7 @@ class Simulation:
         for _ in range(times):
             request = self.scheduler.ask(self.now, tenant, user, **options)
             self._plans[request] = length, then, used
-            if request.state is State.RUNNING:
+            if request.state is RequestState.RUNNING:
                 self._begin(request)
             self._grant()
         return request

@@ -9,8 +9,8 @@ cancels nothing.
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from runtime.pool.heap import Heap
-from runtime.pool.meter import Meter
+from runtime.scheduler.heap import Heap
+from runtime.scheduler.rates import Limiter
 
 # Seconds held against each running call. Slots that come free together are so shared out, and a
 # tenant's long calls weigh on it before they have run for long.
@@ -28,7 +28,7 @@ _ABSENT_KEPT = 256
 @dataclass(slots=True, eq=False)
 class Account:
     shares: "Shares"
-    tenant: Meter
+    tenant: Limiter
     used: float
     updated_at: float
     running: int = 0
@@ -58,7 +58,7 @@ class Shares:
     def __bool__(self) -> bool:
         return bool(self._newcomers or self._queue)
 
-    def join(self, tenant: Meter, now: float) -> None:
+    def join(self, tenant: Limiter, now: float) -> None:
         account = self._account(tenant, now)
         if account in self._queue or account in self._newcomers:
             return
@@ -69,13 +69,13 @@ class Shares:
         else:
             self._queue.set(account, account.key)
 
-    def leave(self, tenant: Meter) -> None:
+    def leave(self, tenant: Limiter) -> None:
         if account := self._accounts.get(tenant.key):
             self._newcomers.pop(account, None)
             self._queue.discard(account)
             self._file(account)
 
-    def first(self, now: float) -> Meter:
+    def first(self, now: float) -> Limiter:
         if self._newcomers and (self._in_a_row < _NEWCOMERS_IN_A_ROW or not self._queue):
             return next(iter(self._newcomers)).tenant
         for _ in range(_REFRESHES):
@@ -86,14 +86,14 @@ class Shares:
             self._queue.set(account, account.key)
         return self._queue.first().tenant
 
-    def pop(self, now: float) -> Meter:
+    def pop(self, now: float) -> Limiter:
         """Remove and return the first tenant."""
         tenant = self.first(now)
         self._count_turn(self._accounts[tenant.key])
         self.leave(tenant)
         return tenant
 
-    def start(self, tenant: Meter, now: float) -> Account:
+    def start(self, tenant: Limiter, now: float) -> Account:
         """Begin to charge for a call. The result is for `stop`."""
         account = self._account(tenant, now)
         self._clock = max(self._clock, account.used)
@@ -118,7 +118,7 @@ class Shares:
     def _count_turn(self, account: Account) -> None:
         self._in_a_row = self._in_a_row + 1 if account in self._newcomers else 0
 
-    def _account(self, tenant: Meter, now: float) -> Account:
+    def _account(self, tenant: Limiter, now: float) -> Account:
         account = self._accounts.get(tenant.key)
         if account is None:
             account = self._accounts[tenant.key] = Account(self, tenant, self._clock, now)

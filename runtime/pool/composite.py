@@ -1,6 +1,7 @@
-"""A call that runs again and again."""
+"""Tasks that complete together or not at all."""
 
 import math
+import pickle
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -8,19 +9,63 @@ import anyio
 
 from runtime.errors import OverloadedError
 from runtime.pool.job import Job
-from runtime.pool.options import Options
-from runtime.pool.task import TaskCall
+from runtime.pool.options import CheckedOptions
+from runtime.pool.task import TaskCall, TaskCancelledError
 from runtime.pool.work import Status, Work, logger
 
 if TYPE_CHECKING:
     from runtime.pool.dispatcher import Dispatcher
 
 
-class Series(Work):
+class JobGroup(Work):
+    """Its progress is the number of members that have completed."""
+
+    def __init__(self, dispatcher: "Dispatcher", members: list[Job]) -> None:
+        super().__init__(dispatcher, "A group of tasks")
+        self._members = members
+        self._open = len(members)
+        self._ending: tuple[Status, Exception] | None = None
+        for member in members:
+            member.watchers[self._member_done] = None
+        if not members:
+            self.settle("completed")
+
+    def state(self) -> Status:
+        begun = not self.done and any(member.status != "waiting" for member in self._members)
+        return "running" if begun else self.status
+
+    def cancel(self, reason: Exception) -> None:
+        self._stop("cancelled", reason, reason)
+
+    def value(self) -> list[Any]:
+        return [member.value() for member in self._members]
+
+    def needs(self) -> Iterable[Work]:
+        return self._members
+
+    def _member_done(self, member: Work) -> None:
+        member.error_seen = True
+        self._open -= 1
+        if member.error is None:
+            self.report(pickle.dumps(len(self._members) - self._open))
+        else:
+            reason = TaskCancelledError("Another task of the group did not complete.")
+            self._stop(member.status, member.error, reason)
+        if not self._open:
+            self.settle(*self._ending or ("completed", None))
+
+    def _stop(self, status: Status, error: Exception, reason: Exception) -> None:
+        if self._ending is None:
+            self._ending = status, error
+            for member in reversed(self._members):  # So that what one frees starts no other.
+                member.cancel(reason)
+
+
+class PeriodicJob(Work):
     """Its progress is the result of each run. Runs never overlap, and missed ones are skipped."""
 
     def __init__(
-        self, dispatcher: "Dispatcher", call: TaskCall[Any], options: Options, period: float
+        self, dispatcher: "Dispatcher", call: TaskCall[Any], options: CheckedOptions, period: float
     ) -> None:
         super().__init__(dispatcher, f"The periodic task {call._task!r}")
         self._call = call

@@ -1,8 +1,8 @@
-from runtime.pool.rates import Backoff
+from runtime.scheduler.rates import AdaptivePace
 
 
 def seconds_for_200_calls_after_three_429s(retry_after):
-    backoff, now = Backoff(), 0.0
+    backoff, now = AdaptivePace(), 0.0
     for call in range(203):
         now = max(now, backoff.ready_at) + 0.001
         backoff.charge(now)

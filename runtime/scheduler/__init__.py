@@ -1,0 +1,1 @@
+"""Decides which work gets a slot next, fairly between tenants and within the rate limits."""
