@@ -29,10 +29,10 @@ from runtime.memory.kinds import RollingSummary, SlidingWindow
 from runtime.memory.preview import Preview, Verdict
 from runtime.memory.recall import Recall
 from runtime.memory.rows import build_prompt
-from runtime.models.anthropic_messages import AnthropicMessages
-from runtime.models.local_embeddings import LocalEmbeddings
-from runtime.models.openai_chat import OpenAIChat
-from runtime.models.openai_embeddings import OpenAIEmbeddings
+from runtime.models.anthropic.model import AnthropicMessages
+from runtime.models.local.embeddings import LocalEmbeddings
+from runtime.models.openai.embeddings import OpenAIEmbeddings
+from runtime.models.openai.model import OpenAIChat
 from runtime.pool.execution import current_task
 from runtime.pool.handle import TaskHandle
 from runtime.pool.pool import TaskPool, TaskRunner, open_pool

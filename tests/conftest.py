@@ -5,8 +5,8 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-from runtime.models.connections import HttpConnections
-from runtime.models.fast import FastConnections
+from runtime.transport.connections import HttpConnections
+from runtime.transport.fast import FastConnections
 from tests import databases
 
 pytest.register_assert_rewrite("runtime.testing.conformance")

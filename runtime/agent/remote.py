@@ -6,8 +6,8 @@ from functools import partial
 
 from runtime.agent.retry import retry_delay
 from runtime.errors import ErrorKind, InvalidInputError, ModelError, too_long
-from runtime.models.connections import HttpConnections
 from runtime.pool.task import Charge, Place, TaskCall, check_place, task
+from runtime.transport.connections import HttpConnections
 from runtime.validation import utf8_size
 from runtime.values.limits import Limits
 from runtime.values.model import Completion, LlmCall, Model

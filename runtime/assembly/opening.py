@@ -20,12 +20,12 @@ from runtime.jobs.indexing import Indexing
 from runtime.jobs.leases import open_leases
 from runtime.jobs.retention import Retention
 from runtime.jobs.summarizer import Summaries
-from runtime.models.transports import make_connections
 from runtime.pool.dispatcher import open_dispatcher
 from runtime.pool.pool import TaskPool
 from runtime.sessions.registry import SessionRegistry
 from runtime.storage.base import Storage
 from runtime.storage.urls import open_storage
+from runtime.transport import make_connections
 from runtime.values.limits import Limits
 from runtime.values.records import now
 

@@ -1,10 +1,15 @@
-"""Models that talk to real servers, and the connections that they borrow."""
+"""Models that talk to real servers.
 
-from runtime.models.anthropic_messages import AnthropicMessages
-from runtime.models.connections import HttpConnections
-from runtime.models.local_embeddings import LocalEmbeddings
-from runtime.models.openai_chat import OpenAIChat
-from runtime.models.openai_embeddings import OpenAIEmbeddings
+Each provider has a folder with its `model.py` (the public class), `request.py` (prompt to JSON) and
+`reader.py` (response to reply). The files beside this one are what the providers share. A model
+does no networking itself: each call is lent a connection from `runtime.transport`.
+"""
+
+from runtime.models.anthropic.model import AnthropicMessages
+from runtime.models.local.embeddings import LocalEmbeddings
+from runtime.models.openai.embeddings import OpenAIEmbeddings
+from runtime.models.openai.model import OpenAIChat
+from runtime.transport.connections import HttpConnections
 
 __all__ = [
     "AnthropicMessages",

@@ -57,7 +57,7 @@ class ReplyReader(Reader, Protocol):
 
 
 class Exchange:
-    """Feeds one answer to a reader. When `run` returns, the reader may still lack its ending."""
+    """Sends one request and feeds the response to a reader, which judges if it was complete."""
 
     def __init__(self, route: Route, timeouts: Timeouts, reader: Reader, max_bytes: int) -> None:
         self._route = route
@@ -99,10 +99,11 @@ class Exchange:
             while len(body) < _MAX_ERROR_BYTES and (chunk := await response.read()):
                 body += chunk
         except ModelError:
-            pass  # The status says more than a broken connection does.
+            pass  # Report the HTTP status, which says more than a broken connection does.
 
     async def _read_answer(self, response: Response) -> None:
-        # Servers mislabel their answers, so the first bytes decide. Blank lines keep either alive.
+        # Servers send the wrong Content-Type, so the first bytes decide between JSON and events.
+        # Either may begin with blank lines, which servers send as a keep-alive.
         head = b""
         while BOM_UTF8.startswith(head):
             if not (chunk := await response.read()):
@@ -123,7 +124,8 @@ class Exchange:
     async def _read_events(self, response: Response, chunk: bytes) -> None:
         reader, scope, patience = self._reader, self._scope, self._timeouts.progress
         feed = SseDecoder(self._max_wire_bytes).feed
-        # Moving a deadline resets a timer. It is set a little late, and then left for that long.
+        # Moving the deadline resets a timer, which is too costly to do for each chunk. So we set
+        # it `slack` seconds late, and leave it alone for that long.
         slack = min(patience / 20, 1.0)
         next_move = float("-inf")
         while chunk:

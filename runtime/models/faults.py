@@ -10,8 +10,8 @@ from typing import Any
 from runtime.errors import ErrorKind, ModelError
 from runtime.models.route import Route
 
-# Codes that say more than any status does. The numbers are Zhipu's.
-_TELLING_CODES = {
+# These error codes decide the kind, whatever the HTTP status. The numbers are Zhipu's.
+_SPECIFIC_CODES = {
     ErrorKind.CONTEXT_LENGTH: "context_length_exceeded exceed_context_size_error 1261",
     ErrorKind.CONTENT_FILTER: "content_filter content_policy_violation moderation_blocked "
     "responsibleaipolicyviolation data_inspection_failed datainspectionfailed 1301",
@@ -44,7 +44,7 @@ _NO_MONEY = re.compile(
     "insufficient (balance|credits)|credit balance is too low|free allocated quota"
     "|reached your specified .{0,20}usage limits"
 )
-_MENDS = {
+_ADVICE = {
     ErrorKind.RATE_LIMIT: "Send less, or set the model's rate_limit.",
     ErrorKind.QUOTA: "Check the account's balance and quota.",
     ErrorKind.AUTH: "Check api_key and what it may use.",
@@ -55,21 +55,21 @@ _MENDS = {
 
 
 def classify(route: Route, status: int, headers: Mapping[str, str], body: Any) -> ModelError:
-    """`body` is parsed JSON of any shape, or else the body's text."""
+    """Turn a server's error into a `ModelError`. `body` is parsed JSON, or else plain text."""
     message, codes = _unwrap(body)
     retry_after = _retry_after(headers)
     kind = _kind(route.host, status, codes, message.lower(), retry_after is not None)
-    mend, retryable = _MENDS.get(kind, "Try again later."), None
+    advice, retryable = _ADVICE.get(kind, "Try again later."), None
     if 300 <= status < 400:
-        mend, retryable = "Redirects are not followed: set base_url to the final address.", False
+        advice, retryable = "Redirects are not followed: set base_url to the final address.", False
     elif status == 407:
         # A proxy's page may quote its password, which the route does not know.
-        message, mend = "the proxy refused", "Check the password in the proxy variables."
+        message, advice = "the proxy refused", "Check the password in the proxy variables."
     retryable = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable)
     answer = "reported an error" if status < 300 else f"answered {status}"
     words = route.quote(message).rstrip(".") or "no reason given"
     return ModelError(
-        f"{route.base_url} {answer} ({kind}): {words}. {mend}",
+        f"{route.base_url} {answer} ({kind}): {words}. {advice}",
         kind=kind,
         retryable=retryable,
         retry_after=retry_after,
@@ -101,7 +101,7 @@ def _kind(host: str, status: int, codes: list[str], message: str, has_hint: bool
     if status < 300:
         status = _implied_status(codes)
     if status == 402:
-        # OpenRouter's passes by itself when it comes with a time to wait.
+        # OpenRouter sends 402 with Retry-After for a limit that passes by itself.
         return ErrorKind.RATE_LIMIT if has_hint else ErrorKind.QUOTA
     if _NO_MONEY.search(message):
         return ErrorKind.QUOTA
@@ -110,7 +110,7 @@ def _kind(host: str, status: int, codes: list[str], message: str, has_hint: bool
         host.endswith(".aliyuncs.com") or re.search("allocated quota|aliyun|alibabacloud", message)
     ):
         return ErrorKind.RATE_LIMIT
-    for kind, known in _TELLING_CODES.items():
+    for kind, known in _SPECIFIC_CODES.items():
         if not set(codes).isdisjoint(known.split()):
             return kind
     for kind, phrases in _PHRASES.items():

@@ -1,6 +1,7 @@
-"""Make tool rounds acceptable to a provider, whoever wrote them.
+"""Rewrite earlier tool calls so that a provider accepts them, even if another model made them.
 
-A message changes only by what precedes it, so a growing prompt keeps its cached prefix.
+How a message is rewritten depends only on the messages before it. So the start of a growing prompt
+stays the same, and the provider's prompt cache still matches it.
 """
 
 import hashlib

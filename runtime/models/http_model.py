@@ -28,7 +28,7 @@ from runtime.values.limits import RateLimit
 from runtime.values.model import Completion, Connections, Endpoint, LlmCall, Prompt, Sink
 
 
-class Options(BaseModel):
+class ModelOptions(BaseModel):
     """What every model accepts."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, from_attributes=True)
@@ -53,7 +53,7 @@ class Options(BaseModel):
 class HttpModel(ABC):
     """docs/providers.md describes each option."""
 
-    _options: ClassVar[type[Options]]
+    _options: ClassVar[type[ModelOptions]]
 
     model: str
     _: KW_ONLY
@@ -82,7 +82,8 @@ class HttpModel(ABC):
         route = self._find_route()
         stop = [self.stop] if self.stop and isinstance(self.stop, str) else [*(self.stop or ())]
         fields = self._fixed_fields(route, stop or None, self._copy_extra_body())
-        # One server may speak two protocols, and neither can read what the other left.
+        # The path is part of the identity, since one server may speak two protocols, and state
+        # that one of them left in a reply means nothing to the other.
         identity = f"{route.url.partition('?')[0]} {self.model}"
         author = hashlib.sha256(identity.encode()).hexdigest()[:16]
         vars(self).update(

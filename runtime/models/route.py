@@ -1,4 +1,4 @@
-"""Where a request goes and what it proves itself with. All of a model's secrets are here."""
+"""The URL and headers of a model's requests. They hold all its secrets, which errors must hide."""
 
 import base64
 import hashlib
@@ -28,7 +28,11 @@ _SHORT_SECRET = 8
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """`base_url` has no user, password or query, so it can be shown. `credential` is a hash."""
+    """Where a model's requests go.
+
+    `base_url` has no user, password or query, so it is safe to show. `credential` is a hash of the
+    keys, by which models that share an account also share a rate limit.
+    """
 
     base_url: str
     host: str
@@ -85,7 +89,8 @@ class Route:
                 escaped = json.dumps(bare)[1:-1]
                 forms |= {bare, escaped, escaped.replace("/", "\\/"), html.escape(bare)}
                 forms |= {quote(bare, errors="replace"), quote(bare, "", errors="replace")}
-        # A placeholder such as "x" is hidden only as a word, or nothing would stay legible.
+        # A short key such as "x" is hidden only where it is a whole word. Hiding every "x"
+        # would make the text unreadable.
         patterns = [
             re.escape(form) if len(form) >= _SHORT_SECRET else rf"(?<!\w){re.escape(form)}(?!\w)"
             for form in sorted(filter(str.strip, forms), key=len, reverse=True)
@@ -112,5 +117,5 @@ def _check_header(name: str, value: str) -> tuple[str, str]:
 
 
 def _is_key(header: str) -> bool:
-    """A header such as a trace id must not give each call a rate limit of its own."""
+    """Whether a header names the account. Others, such as a trace id, must not split its limit."""
     return header.endswith(("authorization", "key", "token"))

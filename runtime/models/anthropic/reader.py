@@ -4,10 +4,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from runtime.errors import ErrorKind, ModelError
-from runtime.models.anthropic.prefix import Block, Prefix
-from runtime.models.calls import MalformedError, to_text
+from runtime.models.anthropic.request import Block, Prefix
 from runtime.models.exchange import ReportedError
-from runtime.models.reading import Reading, token_count
+from runtime.models.reply import BaseReader, MalformedError, to_text, token_count
 from runtime.models.route import Route
 from runtime.models.wire import parse
 from runtime.validation import mend_surrogates, utf8_size
@@ -31,7 +30,8 @@ _COUNTS = (
     "cache_read_input_tokens",
     "output_tokens",
 )
-_BLOCK_BYTES = 16  # What a block costs by itself, so that empty ones are bounded too.
+# Each block counts for this many bytes more, so that a stream of empty blocks is bounded too.
+_BLOCK_BYTES = 16
 
 
 @dataclass(slots=True)
@@ -39,22 +39,22 @@ class _Block:
     type: str
     position: int
     pieces: list[str] = field(default_factory=list)
-    proof: str = ""  # The signature of a thought, or all of a redacted one.
+    signature: str = ""  # The signature of a thought, or all of a redacted one.
 
     def layout(self) -> Block | None:
         """Return what is kept to send the block again, or None if that cannot be done."""
-        text, proof = mend_surrogates("".join(self.pieces)), mend_surrogates(self.proof)
+        text, signature = mend_surrogates("".join(self.pieces)), mend_surrogates(self.signature)
         if self.type == "text":
             return {"type": "text", "length": len(text)}
-        if self.type == "thinking" and proof:
-            return {"type": "thinking", "thinking": text, "signature": proof}
-        if self.type == "redacted_thinking" and proof:
-            return {"type": "redacted_thinking", "data": proof}
+        if self.type == "thinking" and signature:
+            return {"type": "thinking", "thinking": text, "signature": signature}
+        if self.type == "redacted_thinking" and signature:
+            return {"type": "redacted_thinking", "data": signature}
         return {"type": "tool_use"} if self.type == "tool_use" else None
 
 
-class MessagesReader(Reading):
-    """`request` is the text that was sent."""
+class MessagesReader(BaseReader):
+    """Reads one response. `request` is the JSON that was sent, to which thinking is bound."""
 
     def __init__(self, sink: Sink, route: Route, author: str, request: str) -> None:
         super().__init__(sink, route, author)
@@ -74,12 +74,12 @@ class MessagesReader(Reading):
         kind = event.get("type", name)
         if kind == "error" or event.get("error"):
             raise ReportedError(event)
-        before = self._draft.allowance.used, self.is_whole
+        before = self._reply.budget.used, self.is_whole
         try:
             self._take(kind, event)
         except MalformedError:
             raise self._failure("sent an event that is not Anthropic Messages") from None
-        return (self._draft.allowance.used, self.is_whole) != before
+        return (self._reply.budget.used, self.is_whole) != before
 
     def document(self, body: Any) -> None:
         if not isinstance(body, dict) or not isinstance(body.get("content"), list):
@@ -92,7 +92,7 @@ class MessagesReader(Reading):
 
     def completion(self) -> Completion:
         message, _ = self._conclude()
-        if any(block.proof for block in self._blocks):
+        if any(block.signature for block in self._blocks):
             layout = [block.layout() for block in self._blocks]
             if all(layout):
                 seal = Prefix(parse(self._request)).seal(message)
@@ -125,7 +125,7 @@ class MessagesReader(Reading):
 
     def _start(self, index: int, fields: Any) -> None:
         block = _Block(_field(fields, "type", str)[:32], len(self._blocks))
-        self._draft.allowance.spend(_BLOCK_BYTES)
+        self._reply.budget.spend(_BLOCK_BYTES)
         self._blocks.append(block)
         self._by_index[index] = block
         if block.type == "tool_use":
@@ -136,22 +136,22 @@ class MessagesReader(Reading):
         self._extend(block, fields)
 
     def _extend(self, block: _Block, fields: dict[str, Any]) -> None:
-        """A block's start and its deltas name their fields alike."""
+        """Add content from a block's start or from a delta. Both use the same field names."""
         if block.type in ("text", "thinking"):
             if piece := _field(fields, block.type, str):
-                (self._draft.text if block.type == "text" else self._draft.reasoning).add(piece)
+                (self._reply.text if block.type == "text" else self._reply.reasoning).add(piece)
                 block.pieces.append(piece)
-            proof = _field(fields, "signature", str)
+            signature = _field(fields, "signature", str)
         elif block.type == "redacted_thinking":
-            proof = _field(fields, "data", str)
+            signature = _field(fields, "data", str)
         elif block.type == "tool_use":
             self._calls.add(block.position, "", "", _field(fields, "partial_json", str))
             return
         else:
             return  # Such as a tool that the provider runs itself.
-        if proof:
-            self._draft.allowance.spend(utf8_size(proof))
-            block.proof = proof
+        if signature:
+            self._reply.budget.spend(utf8_size(signature))
+            block.signature = signature
 
     def _take_stop(self, reason: str) -> None:
         if not reason:
@@ -163,8 +163,8 @@ class MessagesReader(Reading):
             raise ModelError(message, kind=kind)
         has_text = any(block.type == "text" and block.pieces for block in self._blocks)
         if reason == "model_context_window_exceeded" and not has_text:
-            mend = "Give the agent a TokenBudget that fits."
-            raise ModelError(f"{message} {mend}", kind=ErrorKind.CONTEXT_LENGTH)
+            advice = "Give the agent a TokenBudget that fits."
+            raise ModelError(f"{message} {advice}", kind=ErrorKind.CONTEXT_LENGTH)
         self._finish_reason = _FINISHES.get(reason, reason[:64])
         self.is_whole = True
 

@@ -1,14 +1,16 @@
 """Render a Messages request. The same prompt always gives the same bytes."""
 
+import hashlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from runtime.models.anthropic.prefix import Block, Prefix
 from runtime.models.history import portable
 from runtime.models.wire import dump, parse
 from runtime.values.messages import PromptMessage, Role, ToolCall
 from runtime.values.model import Prompt, ToolSpec
+
+Block = dict[str, Any]
 
 _ID_FORM = re.compile("[a-zA-Z0-9_-]+")
 _NOT_IN_A_NAME = re.compile("[^a-zA-Z0-9_-]")
@@ -41,10 +43,14 @@ def render(prompt: Prompt, fields: Mapping[str, Any], author: str, *, cache: boo
     if not messages or messages[-1]["role"] != "user":
         _append(messages, "user", [_text(_FILLER)])
     thinking = body.get("thinking")
-    if isinstance(thinking, dict) and thinking.get("type") == "enabled" and _is_unthought(messages):
+    if (
+        isinstance(thinking, dict)
+        and thinking.get("type") == "enabled"
+        and _is_tool_loop_without_thinking(messages)
+    ):
         del body["thinking"]
     if cache:
-        _mark(body, _MAX_MARKS - dump(dict(fields)).count('"cache_control":'))
+        _add_cache_marks(body, _MAX_MARKS - dump(dict(fields)).count('"cache_control":'))
     return dump(body)
 
 
@@ -112,7 +118,7 @@ def _result(message: PromptMessage) -> Block:
     return {**block, "is_error": True} if message.is_error else block
 
 
-def _is_unthought(messages: list[Block]) -> bool:
+def _is_tool_loop_without_thinking(messages: list[Block]) -> bool:
     """Whether a tool loop is under way that began with no thinking, and so must go on without."""
     first = None
     for message in reversed(messages):
@@ -124,9 +130,40 @@ def _is_unthought(messages: list[Block]) -> bool:
     return first in ("text", "tool_use")
 
 
-def _mark(body: dict[str, Any], count: int) -> None:
-    """Mark the end of this request, the end of the last, and the parts that sessions share."""
+def _add_cache_marks(body: dict[str, Any], count: int) -> None:
+    """Mark for caching: this request's end, the previous one's, the system text and the tools."""
     asked = [message["content"] for message in body["messages"] if message["role"] == "user"]
     places = [asked[-1], body.get("system"), *asked[-2:-1], body.get("tools")]
     for blocks in [*filter(None, places)][: max(count, 0)]:
         blocks[-1] = {"cache_control": {"type": "ephemeral"}, **blocks[-1]}
+
+
+class Prefix:
+    """A running fingerprint of everything in a request that precedes a reply.
+
+    Signed thinking is valid only after the prompt that produced it. So the fingerprint is stored
+    with the reply, and the thinking is sent again only while it still matches. `messages` may grow
+    between calls. Cache marks move from one request to the next, so they are left out.
+    """
+
+    def __init__(self, body: Mapping[str, Any]) -> None:
+        self._body = body
+        self._hash = hashlib.sha256()
+        self._count = 0
+
+    def seal(self, reply: PromptMessage) -> str:
+        """Return the fingerprint of `reply` as the next message."""
+        messages: Sequence[Block] = self._body["messages"]
+        if not self._count:
+            self._add(self._body.get("tools", ()))
+            self._add(self._body.get("system", ()))
+        for message in messages[self._count :]:
+            self._add(message["content"])
+        self._count = len(messages)
+        sealed = self._hash.copy()
+        sealed.update(dump([reply.text, [call.name for call in reply.tool_calls]]).encode())
+        return sealed.hexdigest()[:32]
+
+    def _add(self, blocks: Iterable[Block]) -> None:
+        bare = [{k: v for k, v in block.items() if k != "cache_control"} for block in blocks]
+        self._hash.update(dump(bare).encode())

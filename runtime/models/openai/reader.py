@@ -5,9 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from runtime.errors import ErrorKind, ModelError
-from runtime.models.calls import Calls, MalformedError, keep, to_text
 from runtime.models.exchange import ReportedError
-from runtime.models.reading import Reading, token_count
+from runtime.models.reply import (
+    BaseReader,
+    MalformedError,
+    ToolCallBuffer,
+    keep,
+    to_text,
+    token_count,
+)
 from runtime.models.route import Route
 from runtime.models.wire import parse
 from runtime.values.messages import NO_USAGE, Usage
@@ -26,7 +32,7 @@ _FAILED_FINISHES = {
 _TEXT = re.compile(r'"content": ?"([^"]*)"')
 
 
-class ChatReader(Reading):
+class ChatReader(BaseReader):
     def __init__(self, sink: Sink, route: Route, author: str) -> None:
         super().__init__(sink, route, author)
         self._usage = NO_USAGE
@@ -42,7 +48,7 @@ class ChatReader(Reading):
             # An event that differs from that one only inside the text's quotes needs no parsing.
             piece = data[len(self._before) : -len(self._after)]
             if piece and '"' not in piece and "\\" not in piece:
-                self._draft.text.add(piece)
+                self._reply.text.add(piece)
                 return True
         chunk = parse(data)
         if type(chunk) is dict:
@@ -60,7 +66,7 @@ class ChatReader(Reading):
             if is_plain and piece and type(piece) is str:
                 if not self._before:
                     self._before, self._after = _around_text(data)
-                self._draft.text.add(piece)
+                self._reply.text.add(piece)
                 return True
             return self._take(chunk, "delta")
         if data.strip() == "[DONE]":
@@ -95,8 +101,8 @@ class ChatReader(Reading):
             self._take_usage(usage)
         if not choices:
             return False
-        allowance = self._draft.allowance
-        before = allowance.used
+        budget = self._reply.budget
+        before = budget.used
         has_finished = False
         try:
             if type(choices) is not list:
@@ -117,7 +123,7 @@ class ChatReader(Reading):
                     self._take_finish(reason)
         except MalformedError:
             raise self._failure("sent a chunk that is not Chat Completions") from None
-        return has_finished or allowance.used > before
+        return has_finished or budget.used > before
 
     def _take_delta(self, delta: Any, *, is_whole: bool) -> None:
         if type(delta) is not dict:
@@ -127,17 +133,17 @@ class ChatReader(Reading):
             # Some servers send the same words under both names.
             if (reasoning := delta.get(name)) and isinstance(reasoning, str):
                 self._reasoning_field = name
-                self._draft.reasoning.add(reasoning)
+                self._reply.reasoning.add(reasoning)
                 break
         for piece, is_thought in _pieces(content or delta.get("refusal")):
-            (self._draft.reasoning if is_thought else self._draft.text).add(piece)
+            (self._reply.reasoning if is_thought else self._reply.text).add(piece)
         if fragments := delta.get("tool_calls"):
             if not isinstance(fragments, list):
                 raise MalformedError
             for position, fragment in enumerate(fragments):
                 _add_call(self._calls, fragment, position if is_whole else None)
         if (extra := delta.get("extra_content")) and extra != self._extra_content:
-            self._extra_content = keep(extra, self._draft.allowance)
+            self._extra_content = keep(extra, self._reply.budget)
 
     def _take_finish(self, reason: Any) -> None:
         if not isinstance(reason, str) or not reason.isprintable():
@@ -160,14 +166,14 @@ class ChatReader(Reading):
 
 
 def _around_text(data: str) -> tuple[str, str]:
-    """Split a plain event around its text, unless a key's place is in doubt."""
+    """Return the JSON before and after an event's text, or two empty strings if it is ambiguous."""
     found = _TEXT.search(data)
     if found is None or "\\" in data or data.count('"content"') > 1:
         return "", ""
     return data[: found.start(1)], data[found.end(1) :]
 
 
-def _add_call(calls: Calls, fragment: Any, position: int | None) -> None:
+def _add_call(calls: ToolCallBuffer, fragment: Any, position: int | None) -> None:
     """`position` is given for a call that came whole, and overrides its index."""
     if not isinstance(fragment, dict):
         raise MalformedError

@@ -10,7 +10,7 @@ from runtime.values.messages import PromptMessage, Role, ToolCall
 from runtime.values.model import Prompt, ToolSpec
 
 _CAP_FIELDS = ("max_tokens", "max_completion_tokens")
-# Their reasoning models refuse max_tokens. Several other servers know nothing else.
+# These hosts' reasoning models need max_completion_tokens. Other servers may know only max_tokens.
 _NEW_CAP_HOSTS = (".api.openai.com", ".openai.azure.com", ".cognitiveservices.azure.com")
 _ANY_ID = re.compile(".+", re.DOTALL)  # Some servers keep state in an id, so it stays if it can.
 _OPENAI_ID = re.compile(".{1,40}")

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.models.http_model import HttpModel, Options
+from runtime.models.http_model import HttpModel, ModelOptions
 from runtime.models.openai import request
 from runtime.models.openai.reader import ChatReader
 from runtime.models.route import Route
 from runtime.values.model import LlmCall, Prompt, Sink
 
 
-class _Options(Options):
+class _ChatOptions(ModelOptions):
     seed: int | None
 
 
@@ -21,7 +21,7 @@ class OpenAIChat(HttpModel):
     `base_url` and `api_key` default to OPENAI_BASE_URL and OPENAI_API_KEY.
     """
 
-    _options = _Options
+    _options = _ChatOptions
 
     seed: int | None = None
 

@@ -1,4 +1,9 @@
-"""Choose between the plain connections and those of the extra `fast`."""
+"""HTTP connections to model servers. Nothing here knows a provider's protocol.
+
+`connections.py` lends connections, one to each model call. They come from one of two clients:
+`plain.py` (httpcore, on any event loop) or `fast.py` (httptools, on asyncio, with the extra
+`fast`). `make_connections` chooses between them.
+"""
 
 import os
 from contextlib import suppress
@@ -7,7 +12,7 @@ import sniffio
 from pydantic import TypeAdapter, ValidationError
 
 from runtime.errors import InvalidInputError
-from runtime.models.connections import HttpConnections
+from runtime.transport.connections import HttpConnections
 
 
 def _is_allowed() -> bool:
@@ -20,7 +25,7 @@ def _is_allowed() -> bool:
 def make_connections(max_idle: int, fast: bool = True) -> HttpConnections:
     if fast and _is_allowed() and sniffio.current_async_library() == "asyncio":
         with suppress(ImportError):
-            from runtime.models.fast import FastConnections
+            from runtime.transport.fast import FastConnections
 
             return FastConnections(max_idle)
     return HttpConnections(max_idle)

@@ -1,4 +1,8 @@
-"""Let the kernel gather a quick stream's chunks: one wake-up costs more than several chunks."""
+"""Read fast streams in batches, since waking up costs more CPU than parsing several chunks.
+
+Raising a socket's low-water mark (SO_RCVLOWAT) makes the kernel hold its bytes back from the event
+loop. A timer lowers all the marks again, 25 times a second.
+"""
 
 import asyncio
 import platform
@@ -8,7 +12,7 @@ import sys
 import time
 
 _PACE = 0.04  # 25 updates a second still look smooth.
-# So many waiting bytes are read at once. So is the end of the connection.
+# The kernel reports this many waiting bytes, or a closed connection, without waiting for the timer.
 _ENOUGH_BYTES = 16 * 1024
 
 # Only from Linux 4.18 does lowering the mark report the bytes that were already waiting.

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt
 from runtime.errors import InvalidInputError
 from runtime.models.anthropic import request
 from runtime.models.anthropic.reader import MessagesReader
-from runtime.models.http_model import HttpModel, Options
+from runtime.models.http_model import HttpModel, ModelOptions
 from runtime.models.route import Route
 from runtime.values.model import LlmCall, Prompt, Sink
 
@@ -16,7 +16,7 @@ from runtime.values.model import LlmCall, Prompt, Sink
 _VERSION = {"anthropic-version": "2023-06-01"}
 
 
-class _Options(Options):
+class _MessagesOptions(ModelOptions):
     max_tokens: PositiveInt
     thinking: Annotated[int, Field(ge=1024)] | Literal["adaptive"] | None
     cache: bool
@@ -29,7 +29,7 @@ class AnthropicMessages(HttpModel):
     `base_url` and `api_key` default to ANTHROPIC_BASE_URL and ANTHROPIC_API_KEY.
     """
 
-    _options = _Options
+    _options = _MessagesOptions
 
     max_tokens: int = 4096
     thinking: int | Literal["adaptive"] | None = None

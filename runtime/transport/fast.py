@@ -13,23 +13,29 @@ import aiohappyeyeballs
 import anyio
 import httptools
 
-from runtime.models.connection import KEEPALIVE_SECONDS, Borrowed, Origin, Request
-from runtime.models.connections import HttpConnections
-from runtime.models.network_errors import Fault, network_error
-from runtime.models.pacing import CAN_PACE, Pacer
-from runtime.models.sockets import is_readable
+from runtime.transport.base import (
+    KEEPALIVE_SECONDS,
+    Connection,
+    HttpRequest,
+    NetworkFault,
+    Origin,
+    is_readable,
+    network_error,
+)
+from runtime.transport.connections import HttpConnections
+from runtime.transport.pacing import CAN_PACE, Pacer
 
-# Bytes in a row that may be neither body nor the end of the head.
+# A server may send at most this many bytes in a row that are not body, such as headers.
 _MAX_OVERHEAD = 100 * 1024
 # With this many streams open, one that gives more than this many chunks a second is paced.
 _PACED_FROM = 16
 _PACED_RATE = 100
-# The first chunks hold the first token, which never waits.
+# The first chunks are never paced, so that the first token is not delayed.
 _UNPACED_CHUNKS = 3
 
 
 class FastConnections(HttpConnections):
-    """A request through a proxy goes the plain way, so that proxies act the same on both."""
+    """Lends fast connections. A request through a proxy still uses the plain client."""
 
     @cached_property
     def pacer(self) -> Pacer:
@@ -37,20 +43,20 @@ class FastConnections(HttpConnections):
 
     def _make(
         self, origin: Origin, proxy: SplitResult | None, tls: ssl.SSLContext | None
-    ) -> Borrowed:
+    ) -> Connection:
         if proxy is not None:
             return super()._make(origin, proxy, tls)
-        return _Connection(origin, tls if origin.scheme == "https" else None, self)
+        return _FastConnection(origin, tls if origin.scheme == "https" else None, self)
 
 
-class _Answers(asyncio.Protocol):
+class _ResponseParser(asyncio.Protocol):
     """Parses what arrives. The `on_` methods are httptools' callbacks."""
 
     def __init__(self) -> None:
         self.body: list[bytes] = []
         self.on_body = self.body.append
         self.is_broken = False
-        self._parser: Any = httptools.HttpResponseParser(self)
+        self._httptools: Any = httptools.HttpResponseParser(self)
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self.expect()
@@ -65,13 +71,13 @@ class _Answers(asyncio.Protocol):
         return self._waiter
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        # With TLS, `transport` is then replaced by the layer above the wire.
+        # `wire` is always the TCP transport. With TLS, `_secure` replaces `transport`.
         self.transport = self.wire = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
         self.has_begun = True
         try:
-            self._parser.feed_data(data)
+            self._httptools.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.close()
         self._overhead = 0 if self.body else self._overhead + len(data)
@@ -87,7 +93,7 @@ class _Answers(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         if error is None and not self.is_broken:
             self.eof_received()  # uvloop skips it if a TLS peer hangs up with no close_notify.
-        self.is_broken, self._parser = True, None  # The parser refers to us.
+        self.is_broken, self._httptools = True, None  # Break the reference cycle.
         self._wake()
 
     def close(self) -> None:
@@ -100,7 +106,7 @@ class _Answers(asyncio.Protocol):
 
     def on_message_begin(self) -> None:
         if self.has_ended:
-            # Taken for the next answer, it would give one session another's reply.
+            # If we took this for the next response, one session would get another's reply.
             raise ValueError("An answer to no request.")
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -108,16 +114,16 @@ class _Answers(asyncio.Protocol):
             self.headers[name.decode("latin-1").lower()] = value.decode("latin-1").strip()
 
     def on_headers_complete(self) -> None:
-        if (status := self._parser.get_status_code()) < 200:
+        if (status := self._httptools.get_status_code()) < 200:
             self.headers = {}
         else:
             self.status = status
 
     def on_message_complete(self) -> None:
-        self.has_ended, self.keeps_alive = bool(self.status), self._parser.should_keep_alive()
+        self.has_ended, self.keeps_alive = bool(self.status), self._httptools.should_keep_alive()
 
 
-class _Connection:
+class _FastConnection:
     def __init__(self, origin: Origin, tls: ssl.SSLContext | None, lender: FastConnections) -> None:
         self.origin = origin
         self.status = 0
@@ -126,75 +132,76 @@ class _Connection:
         self._tls = tls
         self._lender = lender
         self._peer = f"{origin.host}:{origin.port}"
-        self._answers: _Answers | None = None
+        self._parser: _ResponseParser | None = None
         self._chunks = 0
         self._first_read = self._idle_since = 0.0
 
     @property
     def has_answered(self) -> bool:
-        return self._answers is not None and self._answers.has_begun
+        return self._parser is not None and self._parser.has_begun
 
     def has_expired(self) -> bool:
         is_old = time.monotonic() - self._idle_since > KEEPALIVE_SECONDS
-        answers = self._answers
+        parser = self._parser
         # Bytes that the loop has yet to read would pass for the answer to the next request.
-        return is_old or answers is None or answers.is_broken or _is_readable(answers.wire)
+        return is_old or parser is None or parser.is_broken or _is_readable(parser.wire)
 
-    async def _connect(self, timeout: float) -> _Answers:
+    async def _connect(self, timeout: float) -> _ResponseParser:
         loop, (_, host, port) = asyncio.get_running_loop(), self.origin
         try:
             with anyio.move_on_after(timeout):
                 addresses = None
-                with suppress(socket.gaierror):  # An address needs no thread.
+                with suppress(socket.gaierror):  # A numeric address needs no lookup thread.
                     numeric = socket.AI_NUMERICHOST
                     addresses = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM, 0, numeric)
                 addresses = addresses or await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
                 link = await aiohappyeyeballs.start_connection(addresses, happy_eyeballs_delay=0.25)
                 if self._tls is not None:
                     return await _secure(link, self._tls, host)
-                return (await loop.create_connection(_Answers, sock=link))[1]
+                return (await loop.create_connection(_ResponseParser, sock=link))[1]
         except ssl.SSLCertVerificationError as error:
-            raise network_error(Fault.UNTRUSTED, self._peer, error) from None
+            raise network_error(NetworkFault.UNTRUSTED, self._peer, error) from None
         except (OSError, UnicodeError) as error:
-            raise network_error(Fault.UNREACHABLE, self._peer, error) from None
-        raise network_error(Fault.SLOW, self._peer)
+            raise network_error(NetworkFault.UNREACHABLE, self._peer, error) from None
+        raise network_error(NetworkFault.SLOW, self._peer)
 
-    async def send(self, request: Request) -> None:
+    async def send(self, request: HttpRequest) -> None:
         self.is_reusable, self._chunks = False, 0
-        answers = self._answers = self._answers or await self._connect(request.connect_timeout)
-        answers.expect()
-        if not answers.is_broken:
-            # `Route` has refused any line break in these.
+        parser = self._parser = self._parser or await self._connect(request.connect_timeout)
+        parser.expect()
+        if not parser.is_broken:
+            # A header cannot hold a line break, since `Route` refuses them.
             lines = "".join([f"{name}: {value}\r\n" for name, value in request.headers.items()])
             head = f"POST {request.target} HTTP/1.1\r\n{lines}\r\n"
-            answers.transport.write(head.encode("ascii") + request.body)
-        while not answers.status:
-            if answers.is_broken:
-                raise network_error(Fault.BROKEN, self._peer, "no whole HTTP answer came")
-            await answers.more()
-        self.status, self.headers = answers.status, answers.headers
+            parser.transport.write(head.encode("ascii") + request.body)
+        while not parser.status:
+            if parser.is_broken:
+                raise network_error(NetworkFault.BROKEN, self._peer, "no whole HTTP answer came")
+            await parser.more()
+        self.status, self.headers = parser.status, parser.headers
 
     async def read(self) -> bytes:
-        answers = self._answers
-        assert answers is not None
-        body = answers.body
+        parser = self._parser
+        assert parser is not None
+        body = parser.body
         while not body:
-            if answers.has_ended:
-                # An answer that came before the whole request had gone leaves the rest unsent.
-                is_sound = not answers.is_broken and not (
-                    answers.transport.get_write_buffer_size()
-                    or answers.wire.get_write_buffer_size()
+            if parser.has_ended:
+                # If the server answered before it had read the whole request, the rest is still
+                # in our buffer, and the connection cannot be reused.
+                is_sound = not parser.is_broken and not (
+                    parser.transport.get_write_buffer_size() or parser.wire.get_write_buffer_size()
                 )
-                self.is_reusable = is_sound and answers.keeps_alive
+                self.is_reusable = is_sound and parser.keeps_alive
                 self._idle_since = time.monotonic()
-                # Else the mark would hide stray bytes, and delay the next answer.
-                self._lender.pacer.release(answers.wire)
+                # Reset SO_RCVLOWAT before the socket is reused. Otherwise poll() would not report
+                # a few stray bytes, and the next response would be delayed.
+                self._lender.pacer.release(parser.wire)
                 return b""
-            if answers.is_broken:
-                raise network_error(Fault.CUT, self._peer, "no whole HTTP answer came")
+            if parser.is_broken:
+                raise network_error(NetworkFault.CUT, self._peer, "no whole HTTP answer came")
             if self._is_paced():
-                self._lender.pacer.hold(answers.wire)
-            await answers.more()
+                self._lender.pacer.hold(parser.wire)
+            await parser.more()
         if not self._chunks:
             self._first_read = time.monotonic()
         self._chunks += len(body)
@@ -211,25 +218,25 @@ class _Connection:
         )
 
     async def aclose(self) -> None:
-        if self._answers is not None:
-            self._answers.close()
+        if self._parser is not None:
+            self._parser.close()
             # asyncio closes the socket in the loop's next step.
             await anyio.lowlevel.cancel_shielded_checkpoint()
 
 
-async def _secure(link: socket.socket, tls: ssl.SSLContext, host: str) -> _Answers:
+async def _secure(link: socket.socket, tls: ssl.SSLContext, host: str) -> _ResponseParser:
     """Connect in two steps, since only that gives the transport under TLS."""
-    loop, answers = asyncio.get_running_loop(), _Answers()
+    loop, parser = asyncio.get_running_loop(), _ResponseParser()
     # Nothing that comes before the handshake may reach the parser.
     wire, _ = await loop.create_connection(asyncio.Protocol, sock=link)
     if wire.is_closing():
         raise ConnectionResetError("the peer closed the connection")
-    answers.connection_made(wire)
-    secured = await loop.start_tls(wire, answers, tls, server_hostname=host)
+    parser.connection_made(wire)
+    secured = await loop.start_tls(wire, parser, tls, server_hostname=host)
     if secured is None:
         raise ConnectionResetError("the peer closed the connection")
-    answers.transport = secured
-    return answers
+    parser.transport = secured
+    return parser
 
 
 def _is_readable(wire: asyncio.Transport) -> bool:

@@ -20,7 +20,7 @@ _MAX_DIMENSIONS = 8192
 _CONNECT_TIMEOUT = 10.0
 
 
-class _Options(BaseModel):
+class _EmbeddingsOptions(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, from_attributes=True)
 
     model: str = Field(pattern=r"\S")
@@ -39,11 +39,11 @@ class _Item(BaseModel):
     )
 
 
-class _Answer(BaseModel):
+class _EmbeddingsBody(BaseModel):
     data: list[_Item]
 
 
-class _Reader:
+class _EmbeddingsReader:
     is_whole = is_over = False
 
     def __init__(self) -> None:
@@ -56,7 +56,9 @@ class _Reader:
         if not isinstance(body, dict) or not body.get("data"):
             raise ReportedError(body)
         try:
-            self.items = sorted(_Answer.model_validate(body).data, key=lambda item: item.index)
+            self.items = sorted(
+                _EmbeddingsBody.model_validate(body).data, key=lambda item: item.index
+            )
         except ValidationError:
             return
         self.is_whole = True
@@ -93,7 +95,7 @@ class OpenAIEmbeddings:
 
     def _check(self) -> None:
         try:
-            _Options.model_validate(self)
+            _EmbeddingsOptions.model_validate(self)
             return
         except ValidationError as error:
             faults = describe(error)
@@ -101,7 +103,7 @@ class OpenAIEmbeddings:
         raise InvalidInputError(f"OpenAIEmbeddings: {faults}.")
 
     async def embed(self, texts: Sequence[str], connections: Connections) -> list[bytes]:
-        reader = _Reader()
+        reader = _EmbeddingsReader()
         timeouts = Timeouts(_CONNECT_TIMEOUT, self.timeout, self.timeout)
         exchange = Exchange(self._route, timeouts, reader, len(texts) * _MAX_DIMENSIONS * 8)
         try:

@@ -19,7 +19,7 @@ class LocalEmbeddings:
     Making the first one for a model blocks while it is downloaded and loaded.
     """
 
-    # The pool then decides whose texts come next, so a question passes the indexing.
+    # With this limit, texts wait in the pool, where a user's question goes ahead of indexing.
     rate_limit = RateLimit(max_in_flight=_AT_ONCE)
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
@@ -28,9 +28,9 @@ class LocalEmbeddings:
         if os.path.isabs(model) and not os.path.isdir(model):
             raise InvalidInputError(f"There is no folder {os.fspath(model)}.")
         require_extra("local-embeddings", "onnxruntime", "tokenizers", "huggingface_hub", "numpy")
-        # It is read when onnxruntime is first imported.
+        # onnxruntime reads this variable when it is first imported.
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        from runtime.models.onnx_encoder import load
+        from runtime.models.local.onnx_encoder import load
 
         self.endpoint = Endpoint("local", os.fspath(model))
         self._encoder = load(self.endpoint.model, max((os.cpu_count() or 1) // _AT_ONCE, 1))
@@ -39,7 +39,8 @@ class LocalEmbeddings:
         return f"LocalEmbeddings({self.endpoint.model!r})"
 
     async def embed(self, texts: Sequence[str], connections: Connections) -> list[bytes]:
-        # The pool bounds these threads. The host's limiter would make them wait for its own.
+        # The pool already bounds these threads. With anyio's default limiter they would also wait
+        # behind the application's threads.
         limiter = anyio.CapacityLimiter(1)
         return [
             await anyio.to_thread.run_sync(self._encoder.encode, text, limiter=limiter)

@@ -43,11 +43,11 @@ class Encoder:
 
 @lru_cache(maxsize=4)
 def load(model: str, threads: int) -> Encoder:
-    """Kept, so that a function which makes an `Agent` for each turn loads nothing."""
+    """Load a model once, even if the application makes a new `Agent` for each turn."""
     try:
         encoder = Encoder(_file(model, "tokenizer.json"), _file(model, "onnx/model.onnx"), threads)
         encoder.encode("A trial.")
-    except Exception as error:  # The three libraries have no root in common.
+    except Exception as error:  # The three libraries share no base exception.
         raise InvalidInputError(
             f"Cannot load the embedding model {model!r}: {error}. Name a folder, or a model on "
             "Hugging Face's hub, that has tokenizer.json and onnx/model.onnx."

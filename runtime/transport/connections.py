@@ -1,6 +1,7 @@
 """Lend HTTP connections, one to each borrower.
 
-A shared pool rescans all its connections for every request, so here a borrower gets a bare one.
+A shared httpx client rescans all its connections for every request, which is slow with thousands
+of them. Here a borrower gets a connection to itself, and taking or returning one costs O(1).
 """
 
 import ssl
@@ -13,8 +14,9 @@ import anyio
 import anyio.to_thread
 
 from runtime.errors import ClosedError, ErrorKind, ModelError
-from runtime.models.connection import Borrowed, Connection, Origin, Request, build_request
-from runtime.models.proxies import Proxies
+from runtime.transport.base import Connection, HttpRequest, Origin, build_request
+from runtime.transport.plain import PlainConnection
+from runtime.transport.proxies import Proxies
 from runtime.values.model import Response
 
 
@@ -26,8 +28,8 @@ class HttpConnections:
         self._open = 0
         self._closed = False
         # Ordered sets of the same connections, the longest idle first.
-        self._idle: dict[Borrowed, None] = {}
-        self._idle_by_origin: dict[Origin, dict[Borrowed, None]] = {}
+        self._idle: dict[Connection, None] = {}
+        self._idle_by_origin: dict[Origin, dict[Connection, None]] = {}
         self._proxies: Proxies | None = None
         self._tls: ssl.SSLContext | None = None
         self._tls_lock = anyio.Lock()
@@ -71,7 +73,7 @@ class HttpConnections:
                     await connection.aclose()
                     connection = None
             if connection is None:
-                connection = self._make(origin, *await self._way_to(origin))
+                connection = self._make(origin, *await self._proxy_and_tls(origin))
                 await connection.send(request)
             yield connection
         finally:
@@ -79,7 +81,9 @@ class HttpConnections:
             if connection is not None and (surplus := self._give_back(connection)):
                 await _close_all(surplus)
 
-    async def _way_to(self, origin: Origin) -> tuple[SplitResult | None, ssl.SSLContext | None]:
+    async def _proxy_and_tls(
+        self, origin: Origin
+    ) -> tuple[SplitResult | None, ssl.SSLContext | None]:
         self._proxies = self._proxies or Proxies()
         proxy = self._proxies.choose(*origin)
         if self._tls is None and "https" in (origin.scheme, proxy and proxy.scheme):
@@ -89,10 +93,10 @@ class HttpConnections:
 
     def _make(
         self, origin: Origin, proxy: SplitResult | None, tls: ssl.SSLContext | None
-    ) -> Borrowed:
-        return Connection(origin, proxy, tls)
+    ) -> Connection:
+        return PlainConnection(origin, proxy, tls)
 
-    def _take(self, connection: Borrowed) -> Borrowed:
+    def _take(self, connection: Connection) -> Connection:
         siblings = self._idle_by_origin[connection.origin]
         del self._idle[connection], siblings[connection]
         if not siblings:
@@ -100,15 +104,16 @@ class HttpConnections:
         connection.is_reusable = False
         return connection
 
-    def _give_back(self, connection: Borrowed) -> list[Borrowed]:
-        """Return the connections that must now be closed."""
+    def _give_back(self, connection: Connection) -> list[Connection]:
+        """Keep `connection` if it can be reused. Return the connections that must be closed."""
         surplus = []
         if self._closed or not connection.is_reusable:
             surplus.append(connection)
         else:
             self._idle[connection] = None
             self._idle_by_origin.setdefault(connection.origin, {})[connection] = None
-        # Borrowers take the newest, so the oldest would linger after their server had hung up.
+        # Borrowers take the newest connection, so nobody else would notice that the oldest
+        # have expired.
         while self._idle:
             oldest = next(iter(self._idle))
             if len(self._idle) <= self._max_idle and not oldest.has_expired():
@@ -117,14 +122,14 @@ class HttpConnections:
         return surplus
 
 
-async def _close_all(connections: list[Borrowed]) -> None:
+async def _close_all(connections: list[Connection]) -> None:
     """Close each, even if closing another is cancelled."""
     async with AsyncExitStack() as closing:
         for connection in connections:
             closing.push_async_callback(connection.aclose)
 
 
-async def _reuse(connection: Borrowed, request: Request) -> bool:
+async def _reuse(connection: Connection, request: HttpRequest) -> bool:
     """Send on an idle connection. Return False if the server had given it up."""
     if connection.has_expired():
         return False

@@ -13,10 +13,10 @@ import pytest
 
 from runtime.errors import ClosedError, ModelError
 from runtime.models import HttpConnections, OpenAIChat
-from runtime.models.fast import FastConnections
-from runtime.models.pacing import CAN_PACE
-from runtime.models.proxies import Proxies
 from runtime.testing import ScriptedServer
+from runtime.transport.fast import FastConnections
+from runtime.transport.pacing import CAN_PACE
+from runtime.transport.proxies import Proxies
 from tests.models.peers import Collector, RawServer, ask, chunk, delta, head, response
 
 pytestmark = pytest.mark.anyio
@@ -343,7 +343,7 @@ async def read_with_a_pause(answer, size, meanwhile):
 async def test_a_paced_stream_is_whole_though_its_peer_hangs_up(
     connections, tls, monkeypatch, is_secure
 ):
-    monkeypatch.setattr("runtime.models.fast._PACED_FROM", 1)
+    monkeypatch.setattr("runtime.transport.fast._PACED_FROM", 1)
     is_paced = threading.Event()
 
     def finish_and_leave(peer):
@@ -364,9 +364,9 @@ async def test_a_paced_stream_is_whole_though_its_peer_hangs_up(
 @pytest.mark.skipif(not CAN_PACE, reason="pacing needs Linux 4.18")
 @pytest.mark.parametrize("transport", [FastConnections])
 async def test_a_paced_connection_hides_no_byte_once_it_is_kept(connections, monkeypatch):
-    monkeypatch.setattr("runtime.models.fast._PACED_FROM", 1)
-    monkeypatch.setattr("runtime.models.fast._PACED_RATE", 0)
-    monkeypatch.setattr("runtime.models.pacing._PACE", 1e12)
+    monkeypatch.setattr("runtime.transport.fast._PACED_FROM", 1)
+    monkeypatch.setattr("runtime.transport.fast._PACED_RATE", 0)
+    monkeypatch.setattr("runtime.transport.pacing._PACE", 1e12)
     is_paced, marks = threading.Event(), []
 
     def finish_in_bulk(peer):
@@ -376,7 +376,7 @@ async def test_a_paced_connection_hides_no_byte_once_it_is_kept(connections, mon
         peer.recv(1)
 
     def note_the_mark():
-        link = answer._answers.wire.get_extra_info("socket")
+        link = answer._parser.wire.get_extra_info("socket")
         marks.append(link.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT))
 
     async def go_on_once_paced():
