@@ -2,7 +2,7 @@
 
 import socket
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import anyio
@@ -30,72 +30,118 @@ async def said(storage):
     return [turn.messages[0].content.text for turn in turns]
 
 
-@contextmanager
-def stalling(url, marker):
-    """A proxy that sends all but the last bytes of a request with `marker`, and then nothing."""
-    target, stalled, sockets, threads = urlsplit(url), threading.Event(), [], []
+class StallingProxy:
+    """Makes a client look stopped halfway through the first request that contains `marker`.
 
-    def spawn(function, *arguments):
-        threads.append(threading.Thread(target=function, args=arguments))
-        threads[-1].start()
+    It holds back the last bytes of that request. From then on nothing passes in either direction,
+    on any connection, until `resume` or `cut`. A client that heard the server hang up would
+    reconnect and repeat its transaction, which a stopped process cannot do.
+    """
 
-    def pipe(source, sink, marker):
-        with suppress(OSError):
-            while data := source.recv(65536):
-                if marker and marker in data and not stalled.is_set():
-                    sink.sendall(data[:-3])
-                    stalled.set()
-                    return
-                sink.sendall(data)
-            sink.shutdown(socket.SHUT_RDWR)
+    def __init__(self, url, marker):
+        self._target = urlsplit(url)
+        self._marker = marker
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._sockets, self._pipes = [], []
+        self._acceptor = threading.Thread(target=self._accept)
+        self._released = threading.Event()
+        self.stalled = threading.Event()
+        self.url = url.replace(f":{self._target.port}/", f":{self._listener.getsockname()[1]}/")
 
-    def accept():
+    def __enter__(self):
+        self._acceptor.start()
+        return self
+
+    def __exit__(self, *_):
+        self.cut()
+        for thread in self._pipes:
+            thread.join()
+        for each in (self._listener, *self._sockets):
+            each.close()
+
+    def resume(self):
+        self._released.set()
+
+    def cut(self):
+        """Refuse new connections, and then end the open ones."""
+        _hang_up(self._listener)
+        self._acceptor.join()
+        for each in self._sockets:
+            _hang_up(each)
+        self._released.set()
+
+    def _accept(self):
         with suppress(OSError):
             while True:
-                client, _ = listener.accept()
-                server = socket.create_connection((target.hostname, target.port))
-                sockets.extend([client, server])
-                spawn(pipe, client, server, marker)
-                spawn(pipe, server, client, None)
+                client, _ = self._listener.accept()
+                server = socket.create_connection((self._target.hostname, self._target.port))
+                self._sockets += [client, server]
+                for ends in ((client, server), (server, client)):
+                    self._pipes.append(threading.Thread(target=self._pipe, args=ends))
+                    self._pipes[-1].start()
 
-    def cut():
-        for each in sockets:
-            with suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
+    def _pipe(self, source, sink):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                if self._marker in data and not self.stalled.is_set():
+                    self.stalled.set()
+                    sink.sendall(data[:-3])
+                    data = data[-3:]
+                self._wait_while_stalled()
+                sink.sendall(data)
+        self._wait_while_stalled()
+        _hang_up(sink)
 
-    listener = socket.create_server(("127.0.0.1", 0))
-    sockets.append(listener)
-    spawn(accept)
-    try:
-        yield url.replace(f":{target.port}/", f":{listener.getsockname()[1]}/"), stalled, cut
-    finally:
-        cut()
-        for thread in threads:
-            thread.join()
-        for each in sockets:
-            each.close()
+    def _wait_while_stalled(self):
+        if self.stalled.is_set():
+            self._released.wait()
+
+
+def _hang_up(connection):
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+async def overtake_a_stopped_writer(url, write, afterwards):
+    """Stop `write` inside its commit, and commit past it. Return all that the session then has.
+
+    `afterwards` is given the proxy, to resume or cut the stopped writer.
+    """
+    async with open_storage(url) as other:
+        await say(other, 2, "first")
+        with StallingProxy(url, b"INSERT INTO runtime_messages") as proxy:
+            async with open_storage(proxy.url) as stopped, anyio.create_task_group() as tasks:
+                tasks.start_soon(write, stopped)
+                try:
+                    assert await anyio.to_thread.run_sync(proxy.stalled.wait, 30)
+                    await say(other, 2, "second")
+                finally:
+                    afterwards(proxy)
+        return await said(other)
 
 
 @pytest.mark.parametrize("kind", ["postgresql", "mysql"])
 async def test_a_writer_that_stops_halfway_through_a_request_loses_its_locks(
     server_of, kind, anyio_backend
 ):
-    async def stop_halfway():
+    async def write(storage):
         with pytest.raises(StorageError):
-            await say(stopped, 1, "lost", "also lost")
+            await say(storage, 1, "lost", "also lost")
 
     url = server_of(kind).new_database()
-    async with open_storage(url) as other:
-        await say(other, 2, "first")
-        with stalling(url, b"INSERT INTO runtime_messages") as (through, stalled, cut):
-            async with open_storage(through) as stopped, anyio.create_task_group() as tasks:
-                tasks.start_soon(stop_halfway)
-                try:
-                    assert await anyio.to_thread.run_sync(stalled.wait, 30)
-                    await say(other, 2, "second")
-                finally:
-                    cut()
-        assert (await said(other))[:2] == ["first", "second"]
+    assert await overtake_a_stopped_writer(url, write, StallingProxy.cut) == ["first", "second"]
+
+
+@pytest.mark.parametrize("kind", ["postgresql", "mysql"])
+async def test_a_writer_that_wakes_without_its_locks_writes_once_and_in_order(
+    server_of, kind, anyio_backend
+):
+    async def write(storage):
+        await say(storage, 1, "late", "also late")
+
+    url = server_of(kind).new_database()
+    texts = await overtake_a_stopped_writer(url, write, StallingProxy.resume)
+    assert texts == ["first", "second", "late", "also late"]
 
 
 def after_each_load(storage, action):
