@@ -75,9 +75,59 @@ def transport(request):
     return request.param
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="leave out tests that are marked slow, that need a database server, a browser or a "
+        "real model, or that repeat an asyncio test on another event loop",
+    )
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    # One more than the cores, since many tests wait. Each worker starts its own database servers.
+    return min((os.cpu_count() or 1) + 1, 8)
+
+
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _loop(item):
+    """The event loop that the test's parameters name, or None."""
+    backend = _parameters(item).get("anyio_backend")
+    name, options = backend if isinstance(backend, tuple) else (backend, {})
+    return "uvloop" if options.get("use_uvloop") else name
+
+
+def _function(item):
+    return item.nodeid.partition("[")[0]
+
+
+def _quick_tests(items):
+    on_asyncio = {_function(item) for item in items if _loop(item) == "asyncio"}
+
+    def is_left_out(item):
+        return (
+            item.get_closest_marker("slow")
+            or ("server_of" in item.fixturenames and _parameters(item).get("database") != "sqlite")
+            or "browser" in item.fixturenames
+            or item.path.name.startswith("test_real_")
+            or (_loop(item) in ("uvloop", "trio") and _function(item) in on_asyncio)
+        )
+
+    return [item for item in items if not is_left_out(item)]
+
+
+def pytest_collection_modifyitems(config, items):
     def is_fast_on_trio(item):
-        params = getattr(item, "callspec", None) and item.callspec.params
-        return params and params.get("transport") is FastConnections and "trio" in item.name
+        return _parameters(item).get("transport") is FastConnections and _loop(item) == "trio"
 
     items[:] = [item for item in items if not is_fast_on_trio(item)]
+    if config.getoption("quick"):
+        kept = _quick_tests(items)
+        config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+        items[:] = kept
+    # These wait for minutes and use little CPU, so the rest of a parallel run can overlap them.
+    items.sort(key=lambda item: item.path.parent.name != "processes")

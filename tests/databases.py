@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import closing, contextmanager
@@ -35,10 +36,9 @@ class Server:
     # A signal that is a crash to the clients, and leaves no child behind.
     crash = signal.SIGKILL
 
-    def __init__(self, folder):
+    def __init__(self, folder, port):
         self.folder = folder
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = port
         self._names = (f"db{number}" for number in count())
         self._process = None
         # The servers refuse to run as root.
@@ -155,9 +155,22 @@ KINDS = {"postgresql": Postgresql, "mysql": Mysql, "redis": Redis}
 
 
 @contextmanager
+def _reserved_port():
+    """Give a free port, and keep parallel tests from being handed it while its server is down."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        # Only Linux lets a server listen on an address that another socket is bound to.
+        if sys.platform != "linux":
+            holder.close()
+        yield port
+
+
+@contextmanager
 def running(kind):
-    with tempfile.TemporaryDirectory(prefix=f"runtime-{kind}-") as folder:
-        server = KINDS[kind](Path(folder))
+    with tempfile.TemporaryDirectory(prefix=f"runtime-{kind}-") as folder, _reserved_port() as port:
+        server = KINDS[kind](Path(folder), port)
         try:
             server.install()
             server.start()

@@ -15,7 +15,7 @@ import pytest
 from tests import databases
 from tests.processes.cluster import checked_histories, workers_on
 
-pytestmark = pytest.mark.timeout(240)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
 
 OUTAGE = 30
 KINDS = ["sqlite", *databases.KINDS]
