@@ -52,6 +52,7 @@ def git_url(source):
 
 
 @pytest.mark.parametrize("package", [wheel, git_url])
+@pytest.mark.slow
 def test_the_demo_runs_from_an_installation(package, source, tmp_path):
     home = tmp_path / "venv"
     venv.create(home, symlinks=os.name != "nt")

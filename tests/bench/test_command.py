@@ -81,6 +81,7 @@ def test_a_named_endpoint_is_checked_by_its_history(tmp_path):
     assert "s3cret" not in json.dumps(result)
 
 
+@pytest.mark.slow
 def test_a_running_server_is_loaded_checked_and_left_as_it_was(tmp_path, capsys):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -71,6 +71,7 @@ async def test_ctrl_c_cancels_the_reply_and_keeps_the_chat():
     assert said(server.prompts[1]) == ["a story", "Once upon", "go on"]
 
 
+@pytest.mark.slow
 async def test_piped_lines_are_stored_and_only_inert_replies_are_printed():
     async with ScriptedServer() as server:
         first = await anyio.run_process(command(server), input=b"[/b] \x1b[2J :cat:\n\n")

@@ -30,6 +30,7 @@ def _scratch_directory(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_of_processes_that_migrate_at_once_exactly_one_finds_the_database_empty(database):
     command = [sys.executable, "-c", ON_A_SIGNAL, "migrate", "--storage", database]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

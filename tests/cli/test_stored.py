@@ -65,6 +65,7 @@ def test_sessions_are_filtered_and_users_text_is_inert(cli, store):
     assert "no session" in cli("history", "b", status=1).err
 
 
+@pytest.mark.slow
 def test_an_export_piped_into_import_comes_out_the_same(cli, store):
     store("a", dialogue(3))
     cli("export", "-o", "first.jsonl")
@@ -153,6 +154,7 @@ def test_summarize_sends_nothing_of_a_tenant_that_is_filtered_out(cli, store):
     assert ["q100" in prompt.messages[-1].text for prompt in server.prompts] == [False]
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_summarize_and_keeps_what_was_written(cli, store):
     for name in "abc":
         store(name, dialogue(20))

@@ -121,6 +121,7 @@ async def test_a_flood_delays_another_tenant_by_one_call_at_most(autojump_clock)
 
 @pytest.mark.parametrize("server", [bucket, sliding, fixed])
 @pytest.mark.parametrize(("allowed", "period"), [(20, 1), (300, 60)])
+@pytest.mark.slow
 async def test_a_configured_rate_is_nearly_reached_and_seldom_refused(
     autojump_clock, server, allowed, period
 ):
@@ -139,6 +140,7 @@ async def test_large_calls_stay_within_a_window_of_tokens(autojump_clock):
 @pytest.mark.parametrize("hints", [True, False])
 @pytest.mark.parametrize("server", [bucket, sliding, fixed])
 @pytest.mark.parametrize(("allowed", "period"), [(20, 1), (300, 60), (20, 60)])
+@pytest.mark.slow
 async def test_an_unknown_rate_is_found_with_few_retries(
     autojump_clock, server, allowed, period, hints
 ):

@@ -229,6 +229,7 @@ async def main():
         ("anyio.run(main)", "Put its start under"),
     ],
 )
+@pytest.mark.slow
 def test_a_script_runs_its_own_tasks_in_processes_if_it_has_a_guard(tmp_path, start, said):
     (script := tmp_path / "script.py").write_text(SCRIPT + start)
     run = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=30)

@@ -26,6 +26,7 @@ async def test_a_flood_delays_another_tenant_by_one_call_at_most(autojump_clock)
 
 
 @pytest.mark.parametrize("limit", [RateLimit(requests_per_minute=600), None], ids=["set", "unset"])
+@pytest.mark.slow
 async def test_a_thousand_turns_complete_against_an_enforced_rate(autojump_clock, limit):
     wait, refusals = bucket(10, 1), []
 

@@ -96,6 +96,7 @@ def test_bad_options_are_refused_at_once(tmp_path):
         LocalEmbeddings(tmp_path)
 
 
+@pytest.mark.slow
 async def test_a_real_model_finds_a_fact_that_shares_no_word_with_the_question():
     try:
         embeddings = LocalEmbeddings("Xenova/all-MiniLM-L6-v2")

@@ -107,6 +107,7 @@ def test_no_limit_is_passed_no_slot_idles_and_nothing_is_left(seed):
     slots=st.sampled_from([1, 2, 7]),
     at_endpoint=st.booleans(),
 )
+@pytest.mark.slow
 def test_shares_of_time_follow_the_weights(tenants, slots, at_endpoint):
     limits = {str(n): TenantLimit(weight=weight) for n, (weight, _) in enumerate(tenants)}
     sim = Simulation(50 if at_endpoint else slots, tenants=limits)

@@ -202,6 +202,7 @@ CROWDS = {
 
 
 @pytest.mark.parametrize("crowd", CROWDS)
+@pytest.mark.slow
 def test_a_pick_or_a_cancel_takes_as_many_steps_with_ten_thousand_waiting_as_with_ten(crowd):
     def steps(size):
         sim = Simulation(2, tenants={"capped": TenantLimit(max_in_flight=1)})

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 from anyio.from_thread import start_blocking_portal
 
 from runtime.testing import ScriptedModel
@@ -28,6 +29,7 @@ words = { values = ["Hi"] }
 """
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_500_and_no_answer_that_the_document_lacks(tmp_path, sqlite):
     (tmp_path / "schemathesis.toml").write_text(CONFIG)
     options = {"storage": sqlite, "tune": lambda agent, sampling: agent}

@@ -44,6 +44,7 @@ def read_until(chunks, part):
     return text
 
 
+@pytest.mark.slow
 def test_with_no_options_it_makes_one_key_for_all_workers_and_stores_in_a_file(tmp_path):
     with serve_command(tmp_path, env={"SESSION_RUNTIME_WORKERS": "2"}) as server:
         (key,) = re.findall(r"sk-\S+", server.log.read_text())
@@ -63,6 +64,7 @@ def test_with_no_options_it_makes_one_key_for_all_workers_and_stores_in_a_file(t
     assert (tmp_path / "chats.db").exists()
 
 
+@pytest.mark.slow
 def test_a_stream_begun_on_one_process_is_resumed_on_a_second_and_cancelled_on_a_third(tmp_path):
     with held_provider() as (options, _), ExitStack() as stack:
         first, second, third = (
@@ -80,6 +82,7 @@ def test_a_stream_begun_on_one_process_is_resumed_on_a_second_and_cancelled_on_a
 
 
 @pytest.mark.parametrize(("grace", "status"), [("20", "completed"), ("0.5", "interrupted")])
+@pytest.mark.slow
 def test_sigterm_turns_readiness_off_and_gives_open_streams_the_grace(tmp_path, grace, status):
     with (
         held_provider() as (options, go_on),
@@ -120,6 +123,7 @@ def test_a_gateway_reply_that_outlasts_the_grace_is_logged_in_one_line(tmp_path)
     assert (log.count("A reply was cut off"), "Traceback" in log) == (1, False)
 
 
+@pytest.mark.slow
 def test_a_wrong_path_method_or_variable_is_told(tmp_path):
     env = {"SESSION_RUNTIME_PROT": "1", "SESSION_RUNTIME_FAST": "0", "SESSION_RUNTIME_GRACE": "1"}
     with serve_command(tmp_path, env=env) as server:
@@ -130,6 +134,7 @@ def test_a_wrong_path_method_or_variable_is_told(tmp_path):
     assert re.findall(r"warning: (\w+)", server.log.read_text()) == ["SESSION_RUNTIME_PROT"]
 
 
+@pytest.mark.slow
 def test_it_recalls_summarizes_and_keeps_its_prompt_and_searches_private(tmp_path):
     prompts = []
 

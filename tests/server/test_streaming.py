@@ -46,6 +46,7 @@ async def test_a_reader_that_stalls_at_any_point_is_dropped(autojump_clock, kind
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It needs SIGTERM.")
+@pytest.mark.slow
 def test_a_stream_that_a_hosts_shutdown_cuts_does_not_look_whole(pytestconfig):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()

@@ -10,6 +10,7 @@ from tests.kit import session, statuses
 pytestmark = pytest.mark.anyio
 
 
+@pytest.mark.slow
 async def test_a_thousand_cancellations_leave_no_connection_slot_or_task(sqlite):
     rng = random.Random(0)
 

@@ -44,6 +44,7 @@ anyio.run(main)
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])  # It is slow: once is enough.
+@pytest.mark.slow
 async def test_after_kill_9_all_that_was_committed_is_kept_and_sessions_answer(
     sqlite, anyio_backend
 ):

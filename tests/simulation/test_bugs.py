@@ -24,6 +24,7 @@ SEARCH = 1500
         (bugs.notice_is_lost_between_reading_and_clearing, Line.ENDS, 5),
     ],
 )
+@pytest.mark.slow
 def test_a_planted_bug_is_caught_and_its_seed_replays_it(plant, line, first):
     with pytest.MonkeyPatch.context() as patch:
         plant(patch)

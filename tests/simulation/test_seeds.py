@@ -16,7 +16,9 @@ MIX = {
 }
 
 
-@pytest.mark.parametrize("first", [0, 100, 200])
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (100, 200))]
+)
 def test_every_guarantee_holds_under_every_kind_of_fault(first):
     tally = Counter()
     for seed in range(first, first + 100):
@@ -34,6 +36,7 @@ def test_a_seed_replays_exactly_whatever_ran_before_it():
     assert run(range(20)) == run(reversed(range(20)))
 
 
+@pytest.mark.slow
 def test_a_seed_replays_exactly_in_another_interpreter():
     def output(hash_seed):
         script = "from tests.simulation.__main__ import replay; list(map(replay, range(15)))"

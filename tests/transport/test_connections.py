@@ -163,6 +163,7 @@ async def test_an_unknown_certificate_is_final(connections, certificate):
 @pytest.mark.parametrize("how", ["scope", "native"])
 @pytest.mark.parametrize("is_secure", [False, True])
 @pytest.mark.parametrize("answer", [UNFINISHED, response()], ids=["unfinished", "whole"])
+@pytest.mark.slow
 async def test_cancelling_at_any_step_closes_the_socket(
     anyio_backend_name, transport, request, how, is_secure, answer
 ):
