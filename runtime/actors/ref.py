@@ -3,17 +3,15 @@
 from collections.abc import Callable
 from datetime import tzinfo
 from functools import partial
-from typing import TYPE_CHECKING, Generic, TypeVar, cast
+from typing import Generic, TypeVar, cast
 
 from anyio.lowlevel import checkpoint
 
-from runtime.actors.mailbox import Letter
+from runtime.actors.actor_state import ActorState
+from runtime.actors.mailbox import Envelope
 from runtime.actors.schedules import Cron, Interval, Once, with_name
 from runtime.actors.timer import Timer
 from runtime.errors import ConflictError, OverloadedError
-
-if TYPE_CHECKING:
-    from runtime.actors.life import Life
 
 M = TypeVar("M")
 A = TypeVar("A")
@@ -21,40 +19,50 @@ T = TypeVar("T")
 
 
 class ActorRef(Generic[M, A]):
-    """Reaches an actor across its restarts. Any thread may call the methods that are not async."""
+    """The handle through which an actor is reached. It stays valid across restarts.
 
-    def __init__(self, life: "Life") -> None:
-        self._life = life
+    `Supervisor.spawn` returns it, and an actor has its own as `self.ref`. Any thread may call the
+    methods that are not async. The async ones raise `WrongThreadError` off the loop's thread.
+    Sending to an actor that has stopped, or setting a timer on it, raises `ClosedError`.
+    """
+
+    def __init__(self, state: ActorState) -> None:
+        self._state = state
 
     def __repr__(self) -> str:
         return f"<ActorRef {self.name!r}>"
 
     @property
     def name(self) -> str:
-        return self._life.name
+        """The name that appears in logs and errors. It need not be unique."""
+        return self._state.name
 
     @property
     def running(self) -> bool:
-        """False once the actor has been told to stop, or given up."""
-        return not self._life.mailbox.closed
+        """False once the actor has been told to stop or was given up. True during a restart."""
+        return not self._state.mailbox.closed
 
     async def tell(self, message: M) -> None:
-        """Queue a message, waiting for room if the mailbox is full."""
-        life = self._life
-        life.home.check_thread()
+        """Queue a message, and return without waiting for it to be handled.
+
+        If the mailbox is full, wait for room in order of arrival. Cancelling that wait withdraws
+        the message. If the wait would deadlock, raise `OverloadedError` instead.
+        """
+        state = self._state
+        state.supervisor.check_thread()
         await checkpoint()
-        life.check_open()
-        if not life.mailbox.full or life.waits.would_deadlock():
+        state.check_open()
+        if not state.mailbox.full or state.waits.would_deadlock():
             return self._post(message)
-        letter = Letter(message)
-        life.mailbox.post(letter)
+        envelope = Envelope(message)
+        state.mailbox.post(envelope)
         try:
-            await life.waits.wait(letter.admitted)
+            await state.waits.wait(envelope.admitted)
         except BaseException:
-            life.mailbox.withdraw(letter)
+            state.mailbox.withdraw(envelope)
             raise
-        if letter.refused:
-            letter.outcome()
+        if envelope.refused:
+            envelope.result()
         return None
 
     def tell_nowait(self, message: M) -> None:
@@ -62,41 +70,49 @@ class ActorRef(Generic[M, A]):
         self._on_loop(partial(self._post, message))
 
     async def ask(self, message: M) -> A:
-        """Give what `receive` returns for the message, or raise what it raises.
+        """Send a message, and return what `receive` returns for it, or raise what it raises.
 
-        Cancelling takes the message back, unless the actor has begun on it.
+        If the mailbox is full, wait for room. Cancelling withdraws the message, unless the actor
+        has begun to handle it. Raise `ConflictError` if the wait would deadlock, as when an actor
+        asks itself, and `ClosedError` if the actor stops before it answers.
         """
-        life = self._life
-        life.home.check_thread()
+        state = self._state
+        state.supervisor.check_thread()
         await checkpoint()
-        life.check_open()
-        if life.waits.would_deadlock():
+        state.check_open()
+        if state.waits.would_deadlock():
             raise ConflictError(
                 f"The actor {self.name!r} could never answer: it is asking itself, or is waiting "
                 "for the actor that asks. Use `tell`, or call the method directly."
             )
-        letter = Letter(message)
-        life.mailbox.post(letter)
+        envelope = Envelope(message)
+        state.mailbox.post(envelope)
         try:
-            await life.waits.wait(letter.settled)
+            await state.waits.wait(envelope.settled)
         finally:
-            life.mailbox.withdraw(letter)
-        return cast(A, letter.outcome())
+            state.mailbox.withdraw(envelope)
+        return cast(A, envelope.result())
 
     def after(self, seconds: float, message: M) -> Timer:
-        """Deliver `message` once."""
-        return self._on_loop(partial(self._life.add_timer, Once(seconds), message))
+        """Deliver `message` once, after `seconds` on the loop's monotonic clock."""
+        return self._on_loop(partial(self._state.add_timer, Once(seconds), message))
 
     def every(
         self, seconds: float, message: M, *, name: str | None = None, durable: bool = False
     ) -> Timer:
-        """Deliver `message` at an interval. Beats are skipped until the last tick is handled.
+        """Deliver `message` every `seconds`, beginning one interval from now.
 
-        Processes that set the same `name` share its ticks, which fall on multiples of `seconds`
-        in Unix time. With `durable`, one tick makes up for those that none of them handled.
+        The interval does not drift. Ticks that fall due while the last one is still queued or
+        being handled are skipped.
+
+        With a `name`, all processes that share the runtime's storage and use that name share the
+        ticks: each goes to at most one of them. They fall on multiples of `seconds` in Unix time.
+        With `durable=True` too, a tick whose process dies runs again, and one tick makes up for
+        those that were missed while no process ran. A name raises `InvalidInputError` under a
+        supervisor that has no storage.
         """
         schedule = with_name(Interval(seconds), name, durable)
-        return self._on_loop(partial(self._life.add_timer, schedule, message))
+        return self._on_loop(partial(self._state.add_timer, schedule, message))
 
     def cron(
         self,
@@ -107,36 +123,39 @@ class ActorRef(Generic[M, A]):
         name: str | None = None,
         durable: bool = False,
     ) -> Timer:
-        """Deliver `message` whenever the clock in `timezone` matches a five-field expression.
+        """Deliver `message` whenever the clock in `timezone` matches a five-field cron expression.
 
-        `name` and `durable` are as for `every`.
+        An example is `"30 9 * * MON-FRI"`. `timezone` is an IANA name or a `tzinfo`. `name` and
+        `durable` are as for `every`. A bad expression or zone raises `InvalidInputError`.
         """
         schedule = with_name(Cron(expression, timezone), name, durable)
-        return self._on_loop(partial(self._life.add_timer, schedule, message))
+        return self._on_loop(partial(self._state.add_timer, schedule, message))
 
     async def stop(self) -> None:
-        """Refuse new messages, and wait for the queued ones and for `on_stop`.
+        """Stop the actor, and wait until it has ended.
 
-        Inside the actor it returns at once, and the actor stops afterwards.
+        New messages are refused and timers end. Queued messages get the supervisor's `grace`, and
+        then `on_stop` runs. Called inside the actor, or by an actor that it is waiting for, this
+        returns at once and the actor stops afterwards.
         """
-        life = self._life
-        life.home.check_thread()
+        state = self._state
+        state.supervisor.check_thread()
         if self.running:
-            life.stop(life.home.grace)
-        if not life.waits.would_deadlock():
-            await life.waits.wait(life.ended)
+            state.stop(state.supervisor.grace)
+        if not state.waits.would_deadlock():
+            await state.waits.wait(state.ended)
 
     def _post(self, message: M) -> None:
-        mailbox = self._life.mailbox
-        self._life.check_open()
+        mailbox = self._state.mailbox
+        self._state.check_open()
         if mailbox.full:
             raise OverloadedError(
                 f"The mailbox of the actor {self.name!r} is full at {mailbox.capacity}. "
                 "Try again later, or spawn it with a larger `mailbox`."
             )
-        mailbox.post(Letter(message))
+        mailbox.post(Envelope(message))
 
     def _on_loop(self, function: Callable[[], T]) -> T:
-        if self._life.ended.is_set():  # The loop may be gone too.
-            self._life.check_open()
-        return self._life.home.on_loop(function)
+        if self._state.ended.is_set():  # Raise now, because the loop may have ended too.
+            self._state.check_open()
+        return self._state.supervisor.call_on_loop(function)

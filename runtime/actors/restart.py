@@ -6,20 +6,23 @@ from runtime.validation import Settings
 
 
 class RestartPolicy(Settings):
-    """The wait starts at `backoff` seconds and doubles with each crash in a row.
+    """How a supervisor restarts an actor that crashes. Pass it to `Supervisor.spawn`.
 
-    An instance that lives for `reset_after` seconds ends the row. After `max_restarts` in a row
-    the supervisor gives up; with None it never does.
+    The wait before a restart begins at `backoff` and doubles with each consecutive crash.
     """
 
     max_restarts: NonNegativeInt | None = 5
+    """The consecutive restarts after which the supervisor gives up. With None it never does."""
     backoff: PositiveFloat = 0.1
+    """The seconds to wait before the first restart."""
     max_backoff: PositiveFloat = 30.0
+    """The longest wait, in seconds."""
     reset_after: PositiveFloat = 60.0
+    """An instance that lives for this many seconds resets the count and the wait."""
 
 
-class Backoff:
-    """One actor's row of crashes."""
+class RestartBackoff:
+    """Counts one actor's consecutive crashes, and applies its policy."""
 
     def __init__(self, policy: RestartPolicy) -> None:
         self._policy = policy
@@ -27,7 +30,7 @@ class Backoff:
         self._delay = policy.backoff
 
     def after_crash(self, lived: float) -> float | None:
-        """The seconds to wait before the next start, or None to give up."""
+        """Return the seconds to wait, or None to give up. `lived` is the crashed instance's age."""
         policy = self._policy
         if lived >= policy.reset_after:
             self._restarts, self._delay = 0, policy.backoff

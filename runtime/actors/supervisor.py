@@ -1,22 +1,22 @@
 """Start actors, and stop them all at the end."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Never, TypeVar
 
 import anyio
 from anyio.lowlevel import checkpoint
 
-from runtime.actors.actor import Actor, ThreadActor
-from runtime.actors.home import Home
-from runtime.actors.leases import Leases
-from runtime.actors.life import GiveUp, Life
+from runtime.actors.actor import Actor, ServiceActor, ThreadActor
+from runtime.actors.actor_state import ActorState
 from runtime.actors.ref import ActorRef
 from runtime.actors.restart import RestartPolicy
+from runtime.actors.runner import ActorRunner, GiveUpHook, Instance
 from runtime.actors.schedules import check_seconds
+from runtime.actors.supervisor_state import ScheduleLeases, SupervisorState
 from runtime.concurrency.hosting import Host, hosted
 from runtime.errors import ClosedError, InvalidInputError
 
@@ -28,23 +28,38 @@ _GRACE = 5.0
 
 @dataclass(frozen=True, slots=True)
 class ActorStatistics:
-    """The first three are the present; the rest are totals since the supervisor opened."""
+    """A snapshot of a supervisor's actors, from `Supervisor.statistics`.
+
+    A runtime's own actors, such as the summarizer, are included.
+    """
 
     running: int
+    """The actors that have not ended and are not waiting to restart."""
     restarting: int
+    """The actors that are waiting to restart after a crash."""
     queued: int
+    """The messages that are in mailboxes now."""
     handled: int
+    """The messages for which `receive` has returned, since the supervisor opened."""
     crashes: int
+    """The crashes since the supervisor opened."""
     restarts: int
+    """The restarts since the supervisor opened."""
     given_up: int
+    """The actors that crashed more often than their `RestartPolicy` allows."""
 
 
 class Supervisor:
-    """What `open_supervisor` gives."""
+    """Starts actors, restarts those that crash, and stops them all when it closes.
 
-    def __init__(self, home: Home) -> None:
-        self._home = home
-        self._lives: dict[Life, None] = {}
+    Use `Runtime.actors`, or `open_supervisor` for actors with no conversations. One actor's crash
+    never affects another.
+    """
+
+    def __init__(self, state: SupervisorState) -> None:
+        self._state = state
+        # The value is a service's `on_end`, or None for an actor from `spawn`.
+        self._runners: dict[ActorRunner, Callable[[], None] | None] = {}
         self._closed = False
 
     async def spawn(
@@ -54,13 +69,19 @@ class Supervisor:
         name: str | None = None,
         mailbox: int = 100,
         restart: RestartPolicy | None = None,
-        on_give_up: GiveUp | None = None,
+        on_give_up: GiveUpHook | None = None,
     ) -> ActorRef[M, A]:
-        """Start an actor, and wait for its `on_start`. If that fails, raise its error.
+        """Start an actor, and return its handle once its `on_start` has run.
 
-        Each restart calls `factory` again. `on_give_up(name, error)` may be sync or async.
+        `factory` is the actor's class, or a function that makes an instance. Each restart calls it
+        again. `name` is for logs and errors, and defaults to the factory's. `mailbox` is how many
+        messages can be queued. `restart` defaults to `RestartPolicy()`. When that policy gives up,
+        `on_give_up(name, error)` is called on the loop. It may be sync or async.
+
+        If the factory or the first `on_start` fails, raise its error and do not restart. Raise
+        `ClosedError` if the supervisor has closed.
         """
-        self._home.check_thread()
+        self._state.check_thread()
         if not callable(factory):
             raise InvalidInputError("Pass the actor's class, or a function that makes the actor.")
         if name is None:
@@ -75,63 +96,106 @@ class Supervisor:
         if on_give_up is not None and not callable(on_give_up):
             raise InvalidInputError("on_give_up must be a function of a name and an error.")
         await checkpoint()
-        if self._closed:
-            raise ClosedError("The supervisor is closed. Spawn actors inside its `async with`.")
-
-        life = Life(self._home, factory, name, mailbox, restart or RestartPolicy(), on_give_up)
-        self._lives[life] = None
-        self._home.start(partial(self._run, life), f"actor {name}")
+        runner = self._start(factory, name, mailbox, restart or RestartPolicy(), on_give_up)
         try:
-            await life.waits.wait(life.first_start.settled)
+            await runner.state.waits.wait(runner.first_start.settled)
         except BaseException:
-            life.stop(0)  # Nobody will hold its ref.
+            runner.state.stop(0)  # The caller gets no ref, so nobody else could stop it.
             raise
-        life.first_start.outcome()
-        return life.ref
+        runner.first_start.result()
+        return runner.ref
 
     def statistics(self) -> ActorStatistics:
-        home, lives = self._home, list(self._lives)
-        restarting = sum(life.restarting for life in lives)
+        """Return the present numbers of actors and messages, and the totals so far."""
+        state, runners = self._state, list(self._runners)
+        restarting = sum(runner.restarting for runner in runners)
         return ActorStatistics(
-            running=len(lives) - restarting,
+            running=len(runners) - restarting,
             restarting=restarting,
-            queued=sum(life.mailbox.queued for life in lives),
-            handled=home.handled,
-            crashes=home.crashes,
-            restarts=home.restarts,
-            given_up=home.given_up,
+            queued=sum(runner.state.mailbox.queued for runner in runners),
+            handled=state.handled,
+            crashes=state.crashes,
+            restarts=state.restarts,
+            given_up=state.given_up,
         )
 
     async def close(self) -> None:
-        """Stop every actor and refuse new ones. Cancelling this cuts their grace short."""
-        self._home.check_thread()
+        """Stop all actors at the same time, wait for them to end, and refuse new ones.
+
+        Leaving the `async with` does this too. Cancelling it cancels the messages that are still
+        being handled, but `on_stop` still runs.
+        """
+        self._state.check_thread()
+        await self._close(list(self._runners))
+
+    async def _close(self, runners: list[ActorRunner]) -> None:
         self._closed = True
-        lives = list(self._lives)
-        for life in lives:
-            life.stop(self._home.grace)
+        for runner in runners:
+            runner.state.stop(self._state.grace)
         try:
-            for life in lives:
-                await life.ref.stop()
+            for runner in runners:
+                await runner.ref.stop()
         except BaseException:
-            for life in lives:
-                life.stop(0)
+            for runner in runners:
+                runner.state.stop(0)
             raise
 
-    async def _run(self, life: Life) -> None:
+    def _start(
+        self,
+        factory: Callable[[], Instance],
+        name: str,
+        mailbox: int,
+        restart: RestartPolicy,
+        on_give_up: GiveUpHook | None,
+        on_end: Callable[[], None] | None = None,
+    ) -> ActorRunner:
+        if self._closed:
+            raise ClosedError("The supervisor is closed. Spawn actors inside its `async with`.")
+        runner = ActorRunner(ActorState(self._state, name, mailbox), factory, restart, on_give_up)
+        self._runners[runner] = on_end
+        self._state.start_task(partial(self._run, runner), f"actor {name}")
+        return runner
+
+    async def _run(self, runner: ActorRunner) -> None:
         try:
-            await life.run()
+            await runner.run()
         finally:
-            del self._lives[life]
-            life.ended.set()
+            if on_end := self._runners.pop(runner):
+                on_end()
+            runner.state.ended.set()
+
+
+def start_service(
+    supervisor: Supervisor,
+    name: str,
+    serve: Callable[[], Awaitable[None]],
+    on_end: Callable[[], None],
+) -> ActorRef[Never, None]:
+    """Run `serve` as one of the runtime's own actors, without waiting for it to start.
+
+    It is called again after every crash, and is never given up: nobody could spawn it again.
+    `on_end` is called once it has stopped for good, even if that was between two calls.
+    """
+    restart = RestartPolicy(max_restarts=None)
+    return supervisor._start(partial(ServiceActor, serve), name, 1, restart, None, on_end).ref
+
+
+async def close_all_but_services(supervisor: Supervisor) -> None:
+    """Like `Supervisor.close`, but leave the services running until the supervisor is left.
+
+    A closing runtime waits for the model calls in flight, and a service can still store its result.
+    """
+    await supervisor._close([each for each, on_end in supervisor._runners.items() if not on_end])
 
 
 def open_supervisor(
     *, grace: float = _GRACE, clock: Callable[[], float] = time.time
 ) -> AbstractAsyncContextManager[Supervisor]:
-    """Run actors for the length of an `async with`.
+    """Open a `Supervisor` for the length of an `async with`. Leaving it stops every actor.
 
-    An actor that stops has `grace` seconds for its mail, and as long again for `on_stop`.
-    `clock` gives cron schedules the Unix time.
+    An actor that stops has `grace` seconds for its queued messages, and as long again for
+    `on_stop`. `clock` returns the Unix time for cron schedules, so a test can replace it. This
+    supervisor has no storage, so named schedules need `Runtime.actors` instead.
     """
     check_seconds("grace", grace, zero=False)
     if not callable(clock):
@@ -140,17 +204,17 @@ def open_supervisor(
 
 
 def open_shared_supervisor(
-    leases: Leases, clock: Callable[[], float]
+    leases: ScheduleLeases, clock: Callable[[], float]
 ) -> AbstractAsyncContextManager[Supervisor]:
     """Open a runtime's supervisor, which can share named schedules with other processes."""
     return hosted(partial(_serve, _GRACE, clock, leases))
 
 
 async def _serve(
-    grace: float, clock: Callable[[], float], leases: Leases | None, host: Host[Supervisor]
+    grace: float, clock: Callable[[], float], leases: ScheduleLeases | None, host: Host[Supervisor]
 ) -> None:
     async with anyio.create_task_group() as tasks:
-        supervisor = Supervisor(Home(tasks, grace, clock, leases))
+        supervisor = Supervisor(SupervisorState(tasks, grace, clock, leases))
         await host.serve(supervisor)
         with host.grace(grace):
             await supervisor.close()

@@ -12,24 +12,24 @@ from typing import Any
 import anyio
 import sniffio
 
-from runtime.actors.home import Home
+from runtime.actors.supervisor_state import SupervisorState
 
 
 class ActorThread:
-    """Runs calls in order.
+    """Runs one actor's calls in order.
 
-    It is a daemon, unlike an executor's thread, so a call that never returns cannot keep the
+    The thread is a daemon, unlike an executor's, so a call that never returns cannot keep the
     process from exiting.
     """
 
-    def __init__(self, home: Home, name: str) -> None:
-        self._home = home
-        # At most two: a call that was abandoned, and `on_stop` behind it.
+    def __init__(self, supervisor: SupervisorState, name: str) -> None:
+        self._supervisor = supervisor
+        # This holds at most two calls: one that was abandoned, and `on_stop` behind it.
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         threading.Thread(target=self._work, name=name, daemon=True).start()
 
     async def call(self, function: Callable[..., Any], *args: Any) -> Any:
-        """If cancelled, this returns at once and leaves the call to finish."""
+        """Run `function` on the thread. A cancellation ends the wait, but not the call."""
         outcome: Future[Any] = Future()
         done = anyio.Event()
 
@@ -41,7 +41,7 @@ class ActorThread:
             except BaseException as error:
                 outcome.set_exception(error)
             with suppress(RuntimeError):  # The loop has ended, so nobody waits.
-                self._home.on_loop(done.set)
+                self._supervisor.call_on_loop(done.set)
 
         self._calls.put(partial(copy_context().run, run))
         await done.wait()
@@ -51,9 +51,10 @@ class ActorThread:
         return outcome.result()
 
     def close(self) -> None:
+        """Let the thread exit after the calls that it already has."""
         self._calls.put(None)
 
     def _work(self) -> None:
         while call := self._calls.get():
             call()
-            del call  # An idle actor keeps no message alive.
+            del call  # Otherwise an idle actor would keep its last message in memory.

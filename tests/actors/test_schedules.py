@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 
 from runtime import InvalidInputError, RestartPolicy
-from runtime.actors.restart import Backoff
+from runtime.actors.restart import RestartBackoff
 from runtime.actors.schedules import Cron, Interval, Once
 
 
@@ -43,7 +43,7 @@ def test_an_interval_keeps_its_beat_and_skips_what_it_missed():
 
 
 def test_backoff_doubles_to_its_cap_and_a_long_life_resets_it():
-    backoff = Backoff(RestartPolicy(max_restarts=3, backoff=1, max_backoff=3))
+    backoff = RestartBackoff(RestartPolicy(max_restarts=3, backoff=1, max_backoff=3))
     assert [backoff.after_crash(lived) for lived in (0, 0, 0, 60, 0, 0, 0)] == [
         *(1, 2, 3),
         *(1, 2, 3),

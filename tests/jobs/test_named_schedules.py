@@ -5,7 +5,7 @@ import anyio
 import pytest
 
 from runtime import Agent, InvalidInputError, open_runtime, open_supervisor
-from runtime.actors.schedules import Aligned, Cron
+from runtime.actors.schedules import AlignedInterval, Cron
 from runtime.testing import ScriptedModel
 from tests.actors.kit import Doer, hold
 from tests.jobs.kit import LeaseStorage
@@ -127,7 +127,7 @@ async def test_the_timer_outlives_an_outage_and_one_tick_stands_for_it(durable, 
     assert world.ticks == [200, 240]
 
 
-@pytest.mark.parametrize("schedule", [Aligned(60), Cron("* * * * *", "UTC")])
+@pytest.mark.parametrize("schedule", [AlignedInterval(60), Cron("* * * * *", "UTC")])
 async def test_processes_that_come_back_at_different_times_pick_the_same_tick(schedule):
     assert {schedule.latest(60, 200.1), schedule.latest(120, 200.9)} == {180}
 
@@ -187,7 +187,7 @@ async def test_a_name_needs_storage_and_durable_needs_a_name():
 
 
 async def test_processes_agree_on_the_beats_of_a_fractional_interval():
-    schedule, due = Aligned(0.1), 1.8e9
+    schedule, due = AlignedInterval(0.1), 1.8e9
     for _ in range(1000):
         last, due = due, schedule.next_due(due, due)
         assert due == schedule.next_due(last + 0.05, last + 0.05)
