@@ -1,46 +1,24 @@
-"""The loop of one turn: ask the model, run the tools that it calls, and ask again."""
+"""The built-in body of a turn: ask the model, run the tools that it calls, and ask again."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from runtime.agent.agent import Agent
-from runtime.agent.caller import Draft, ModelCaller
+from runtime.agent.body import TurnContext
 from runtime.agent.signatures import ToolContext
 from runtime.agent.tool import error_result
 from runtime.errors import ErrorKind, ModelError, SessionRuntimeError
-from runtime.memory.composer import Composer
-from runtime.values.messages import PromptMessage, ToolCall, Usage
+from runtime.values.messages import ToolCall
 from runtime.values.model import Completion
 
 
-class Journal(Protocol):
-    """The turn, as the loop sees it. Each step is handed back for the registry to commit."""
-
-    @property
-    def messages(self) -> Sequence[PromptMessage]:
-        """The question, and the steps that have been committed."""
-
-    def begin_reply(self) -> Draft: ...
-
-    def spend(self, usage: Usage) -> None: ...
-
-    async def commit(self, message: PromptMessage) -> None:
-        """The write goes ahead even if this call is cancelled."""
-
-    def context_for(self, call: ToolCall) -> ToolContext: ...
-
-
-async def answer(
-    agent: Agent, composer: Composer, caller: ModelCaller, turn: Journal
-) -> Completion:
-    """Return the reply that calls no tool. A stored call is never run, only a new one."""
+async def run_tool_loop(agent: Agent, turn: TurnContext) -> Completion:
+    """Return the reply that calls no tool. A call that an earlier attempt stored is never run."""
     rounds = 0
     while True:
-        completion = await _ask(agent, composer, caller, turn)
-        turn.spend(completion.usage)
+        completion = await turn.ask(agent.model)
         if not completion.message.tool_calls:
             return completion
         rounds += 1
@@ -53,23 +31,10 @@ async def answer(
             )
         # Committed first, so that no crash can hide a side effect.
         await turn.commit(completion.message)
-        await _run_round(agent, completion.message.tool_calls, caller, turn)
+        await _run_round(agent, completion.message.tool_calls, turn)
 
 
-async def _ask(agent: Agent, composer: Composer, caller: ModelCaller, turn: Journal) -> Completion:
-    draft = turn.begin_reply()
-    while True:
-        prompt = composer.compose(turn.messages)
-        try:
-            return await caller.ask(agent.model, prompt, draft)
-        except ModelError as error:
-            if error.kind is not ErrorKind.CONTEXT_LENGTH or draft.shown or not composer.shrink():
-                raise
-
-
-async def _run_round(
-    agent: Agent, calls: Sequence[ToolCall], caller: ModelCaller, turn: Journal
-) -> None:
+async def _run_round(agent: Agent, calls: Sequence[ToolCall], turn: TurnContext) -> None:
     todo = iter(calls)
     failures: list[SessionRuntimeError] = []
 
@@ -78,7 +43,8 @@ async def _run_round(
         while not failures and (call := next(todo, None)):
             await checkpoint_if_cancelled()
             if tool := agent._toolbox.get(call.name):
-                result = await tool._run(call, turn.context_for(call), caller.resources.threads)
+                context = ToolContext(turn.key, turn.number, call.id, turn.context)
+                result = await tool._run(call, context, turn.threads)
             else:
                 known = ", ".join(agent._toolbox) or "none"
                 result = error_result(call, f"There is no such tool. The tools are: {known}.")

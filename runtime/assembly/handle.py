@@ -10,7 +10,8 @@ from runtime.errors import InvalidInputError
 from runtime.pool.pool import TaskPool
 from runtime.recall.finder import RecallStatistics
 from runtime.scheduler.statistics import PoolStatistics
-from runtime.sessions.registry import RegistryStatistics, SessionRegistry
+from runtime.sessions.parts import Parts
+from runtime.sessions.registry import RegistryStatistics
 from runtime.sessions.scanning import SessionKeys, SessionPages, erase
 from runtime.sessions.scope import Scope
 from runtime.storage.base import Scan
@@ -21,6 +22,8 @@ from runtime.values.messages import Usage
 
 @dataclass(frozen=True, slots=True)
 class Statistics:
+    """A snapshot of one runtime's parts."""
+
     pool: PoolStatistics
     registry: RegistryStatistics
     actors: ActorStatistics
@@ -36,9 +39,10 @@ class Runtime:
     """What `open_runtime` gives."""
 
     def __init__(
-        self, registry: SessionRegistry, pool: TaskPool, actors: Supervisor, portal: BlockingPortal
+        self, parts: Parts, pool: TaskPool, actors: Supervisor, portal: BlockingPortal
     ) -> None:
-        self._registry = registry
+        self._parts = parts
+        self._services = parts.services
         self._pool = pool
         self._actors = actors
         self._portal = portal
@@ -60,7 +64,7 @@ class Runtime:
 
     def scope(self, tenant: str, user: str, source: str = "default") -> Scope:
         """Act as a user. `tenant` and `user` must come from your own authentication."""
-        return Scope(self._registry, tenant, user, source)
+        return Scope(self._parts, tenant, user, source)
 
     def session_keys(
         self, tenant: str | None = None, user: str | None = None
@@ -69,26 +73,26 @@ class Runtime:
         if tenant is None and user is not None:
             raise InvalidInputError("user needs tenant, since each tenant names its own users.")
         owner = () if tenant is None else _owner(tenant, user)
-        return SessionKeys(SessionPages(self._registry, Scan(owner)))
+        return SessionKeys(SessionPages(self._services, Scan(owner)))
 
     async def usage(self, tenant: str, user: str | None = None) -> Usage:
         """Total the tokens of the stored turns of a tenant, or of one of its users."""
-        return await self._registry.storage.usage(_owner(tenant, user))
+        return await self._services.storage.usage(_owner(tenant, user))
 
     async def erase_user(self, tenant: str, user: str) -> int:
         """Delete all of a user's sessions and summaries. Return the number of sessions."""
-        return await erase(self._registry, (check_part("tenant", tenant), check_part("user", user)))
+        return await erase(self._services, (check_part("tenant", tenant), check_part("user", user)))
 
     async def erase_tenant(self, tenant: str) -> int:
         """Delete all of a tenant's sessions and summaries. Return the number of sessions."""
-        return await erase(self._registry, (check_part("tenant", tenant),))
+        return await erase(self._services, (check_part("tenant", tenant),))
 
     def statistics(self) -> Statistics:
-        registry = self._registry
+        """Take a snapshot of this process. It reads no storage."""
         return Statistics(
             self._pool.statistics(),
-            registry.statistics(),
+            self._parts.registry.statistics(),
             self._actors.statistics(),
-            registry.commits.statistics(),
-            registry.finder.statistics(),
+            self._services.commits.statistics(),
+            self._parts.finder.statistics(),
         )

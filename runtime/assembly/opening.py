@@ -1,5 +1,6 @@
 """`open_runtime`: the order in which the parts start and stop."""
 
+import secrets
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from datetime import timedelta
@@ -13,7 +14,7 @@ from runtime.actors.supervisor import open_shared_supervisor
 from runtime.agent.agent import Agent, AgentFactory
 from runtime.agent.caller import ModelCallResources
 from runtime.assembly.handle import Runtime
-from runtime.assembly.sharing import is_redis, make_sidecar, sharing
+from runtime.assembly.sharing import make_sidecar, open_relay
 from runtime.concurrency.hosting import Host, hosted
 from runtime.errors import InvalidInputError
 from runtime.jobs.indexing import Indexing
@@ -22,12 +23,19 @@ from runtime.jobs.retention import Retention
 from runtime.jobs.summarizer import Summaries
 from runtime.pool.dispatcher import open_dispatcher
 from runtime.pool.pool import TaskPool
+from runtime.recall.finder import Finder
+from runtime.sessions.heartbeat import keep_beating, retire
+from runtime.sessions.parts import Parts
+from runtime.sessions.reconciler import Reconciler
 from runtime.sessions.registry import SessionRegistry
+from runtime.sessions.run import TurnRun
+from runtime.sessions.services import Services
 from runtime.storage.base import Storage
+from runtime.storage.group_commit import GroupCommit
 from runtime.storage.urls import open_storage
 from runtime.transport import make_connections
 from runtime.values.limits import Limits
-from runtime.values.records import now
+from runtime.values.records import Claim, now
 
 if TYPE_CHECKING:
     from runtime.storage.redis.sidecar import RedisSidecar
@@ -48,7 +56,7 @@ def open_runtime(
 
     `agent` is an `Agent`, or a function that is asked for one at each turn. `storage` is a URL.
     With `retention`, sessions that have been idle for that long are deleted. `redis` is the URL
-    of a Redis through which processes share live events, wake-ups, hot sessions and rate limits.
+    of a Redis through which processes share live events, wake-ups and rate limits.
     `fast=False` leaves the extra `fast` unused.
 
     Leaving refuses new turns, gives open ones `limits.shutdown_grace` seconds, and ends the rest
@@ -81,55 +89,62 @@ async def _serve(
         opening as storage,
         make_connections(limits.max_concurrency, fast) as connections,
         open_dispatcher(limits) as dispatcher,
-        nullcontext(
-            ModelCallResources(dispatcher, connections, limits.max_concurrency)
-        ) as resources,
-        _open_registry(agent, storage, limits, resources) as registry,
-        sharing(sidecar, registry, resources, tails=not is_redis(url)),
-        open_leases(storage, registry.process) as leases,
-        BlockingPortal() as portal,
-        open_shared_supervisor(leases, lambda: now() / 1e6) as actors,
-        anyio.create_task_group() as jobs,
+        _open_commits(storage) as (commits, first_beat),
     ):
-        registry.summaries = await Summaries.start(actors, registry, leases, jobs, agent)
-        registry.finder.meaning = Indexing(actors, registry, leases, jobs, agent)
-        if retention is not None:
-            await actors.spawn(partial(Retention, registry, retention), name="retention")
+        resources = ModelCallResources(dispatcher, connections, limits.max_concurrency)
+        services = Services(agent, storage, commits, resources, limits)
+        runs: dict[Claim, TurnRun] = {}
+        async with (
+            open_relay(sidecar, services, runs) as relay,
+            open_leases(storage, commits.process) as leases,
+            BlockingPortal() as portal,
+            open_shared_supervisor(leases, lambda: now() / 1e6) as actors,
+            anyio.create_task_group() as tasks,
+        ):
+            summarizer = await Summaries.start(actors, services, leases, tasks)
+            indexer = Indexing(actors, services, leases, tasks)
+            if retention is not None:
+                await actors.spawn(partial(Retention, services, retention), name="retention")
+            finder = Finder(storage, commits, indexer, tasks, limits.max_indexed_passages)
+            registry = SessionRegistry(services, finder, runs, tasks)
+            reconciler = Reconciler(services, registry, relay)
+            tasks.start_soon(reconciler.run)
+            tasks.start_soon(keep_beating, services, reconciler, first_beat)
 
-        await host.serve(Runtime(registry, TaskPool(dispatcher), actors, portal))
+            parts = Parts(services, registry, finder, summarizer, indexer, relay)
+            try:
+                await host.serve(Runtime(parts, TaskPool(dispatcher), actors, portal))
 
-        # Each part may need those after it: a tool can ask an actor, and an actor can run a task.
-        with host.grace(limits.shutdown_grace):
-            await registry.wait_for_turns()
-            await actors.close()
-            await dispatcher.drain()
-        registry.interrupt_turns()
-        await registry.wait_for_turns()
-        await actors.close()
-        await portal.stop(cancel_remaining=True)
-        # A summary that is cut short loses nothing: the next sweep takes it up.
-        jobs.cancel_scope.cancel()
+                # Each part may need those after it: a tool can ask an actor, and an actor can run
+                # a task.
+                with host.grace(limits.shutdown_grace):
+                    await registry.drain()
+                    await actors.close()
+                    await dispatcher.drain()
+                registry.interrupt_turns()
+                await registry.drain()
+                await actors.close()
+                await portal.stop(cancel_remaining=True)
+            finally:
+                finder.close()
+                registry.cache.clear()
+            # A summary that is cut short loses nothing: the next sweep takes it up.
+            tasks.cancel_scope.cancel()
 
 
 @asynccontextmanager
-async def _open_registry(
-    agent: Agent | AgentFactory, storage: Storage, limits: Limits, resources: ModelCallResources
-) -> AsyncIterator[SessionRegistry]:
-    registry = None
+async def _open_commits(storage: Storage) -> AsyncIterator[tuple[GroupCommit, float]]:
+    """Join the database as a new process. Give its commits, and the time of its first beat."""
+    commits = GroupCommit(storage, secrets.randbits(63))
     try:
+        first_beat = await storage.beat(commits.process)
         async with anyio.create_task_group() as tasks:
-            registry = SessionRegistry(agent, storage, limits, resources, tasks)
-            first_beat = await storage.beat(registry.process)
-            tasks.start_soon(registry.commits.run)
+            tasks.start_soon(commits.run)
             try:
-                async with anyio.create_task_group() as timers:
-                    timers.start_soon(registry.heartbeat.run, first_beat)
-                    yield registry
-                    timers.cancel_scope.cancel()
+                yield commits, first_beat
             finally:
-                registry.close()
+                commits.close()
     finally:
         # Also when Ctrl-C has torn the tasks down, so that the next start need not wait.
-        if registry is not None:
-            with anyio.move_on_after(_RETIRE_TIMEOUT, shield=True):
-                await registry.heartbeat.retire()
+        with anyio.move_on_after(_RETIRE_TIMEOUT, shield=True):
+            await retire(storage, commits.process)

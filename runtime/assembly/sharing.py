@@ -3,21 +3,21 @@
 import hashlib
 import secrets
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anyio
 
-from runtime.agent.caller import ModelCallResources
 from runtime.agent.shared_limits import SharedLimits
 from runtime.errors import InvalidInputError
-from runtime.sessions.hot_tails import HotTails
-from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.relay import Relay
+from runtime.sessions.run import TurnRun
+from runtime.sessions.services import Services
 from runtime.storage.addresses import Address
 from runtime.storage.urls import needing
+from runtime.values.records import Claim
 
 if TYPE_CHECKING:
     from runtime.storage.redis.sidecar import RedisSidecar
@@ -57,21 +57,17 @@ def _identify(storage: str) -> object:
 
 
 @asynccontextmanager
-async def sharing(
-    sidecar: "RedisSidecar | None",
-    registry: SessionRegistry,
-    resources: ModelCallResources,
-    tails: bool,
-) -> AsyncIterator[None]:
+async def open_relay(
+    sidecar: "RedisSidecar | None", services: Services, runs: Mapping[Claim, TurnRun]
+) -> AsyncIterator[Relay | None]:
     if sidecar is None:
-        yield
+        yield None
         return
-    registry.relay = Relay(registry, sidecar)
-    limits = resources.shared_limits = SharedLimits(sidecar, registry.limits, resources.pool.slots)
-    async with registry.relay.serving(), anyio.create_task_group() as tasks:
-        tasks.start_soon(limits.run)
-        if tails:
-            registry.hot_tails = HotTails(sidecar)
-            tasks.start_soon(registry.hot_tails.run)
-        yield
+    resources = services.resources
+    limits = resources.shared_limits = SharedLimits(sidecar, services.limits, resources.pool.slots)
+    async with anyio.create_task_group() as tasks:
+        relay = Relay(sidecar, services.commits, runs, tasks)
+        async with relay.serving():
+            tasks.start_soon(limits.run)
+            yield relay
         tasks.cancel_scope.cancel()

@@ -9,7 +9,7 @@ from runtime.agent.caller import ModelCaller
 from runtime.agent.embedding import embed
 from runtime.errors import ErrorKind, ModelError
 from runtime.recall.passages import passages_of
-from runtime.sessions.registry import SessionRegistry
+from runtime.sessions.services import Services
 from runtime.storage.vector_writes import KeepVectors
 from runtime.values.embeddings import Embeddings, VectorChange, VectorMark, digest, model_id
 from runtime.values.limits import Priority
@@ -35,11 +35,11 @@ def is_done(session: SessionRecord, mark: VectorMark | None, embeddings: Embeddi
 
 
 async def embed_page(
-    registry: SessionRegistry, session: SessionRecord, embeddings: Embeddings, first: int
+    services: Services, session: SessionRecord, embeddings: Embeddings, first: int
 ) -> int | None:
     """Embed on from the stored mark, or from turn `first`. Return where to go on, if anywhere."""
-    storage, model = registry.storage, model_id(embeddings)
-    caller = registry.caller_for(session.key, session.id, Priority.LOW)
+    storage, model = services.storage, model_id(embeddings)
+    caller = services.caller_for(session.key, session.id, Priority.LOW)
     mark = (await storage.vector_marks([session.id])).get(session.id)
     afresh = mark is None or mark.model != model
     if afresh and first > 1:
@@ -61,7 +61,7 @@ async def embed_page(
         stored = await storage.vectors(session.id, model, batch) if batch and not afresh else {}
         vectors = await _embed(caller, embeddings, [texts[d] for d in batch if d not in stored])
         change = VectorChange(reached if start + BATCH >= len(digests) else mark, vectors, afresh)
-        if not await registry.submit(KeepVectors(session.key, session.id, change)).wait():
+        if not await services.submit(KeepVectors(session.key, session.id, change)).wait():
             return None
         afresh = False
     return last + 1 if last < session.last_turn else None

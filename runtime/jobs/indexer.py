@@ -17,7 +17,7 @@ from runtime.concurrency.cancellation import contain_cancellation
 from runtime.errors import ClosedError, StorageError
 from runtime.jobs.embed_session import embed_page, is_done, state_of
 from runtime.jobs.leases import Leases
-from runtime.sessions.registry import SessionRegistry
+from runtime.sessions.services import Services
 from runtime.storage.base import Scan
 from runtime.values.embeddings import Embeddings, VectorMark
 from runtime.values.keys import SessionKey
@@ -68,13 +68,13 @@ class _Job:
 class Indexer(Actor[Due | None, Attempt | None]):
     """The work runs in `tasks`, so a slow model holds up no other session. None is a sweep."""
 
-    def __init__(self, registry: SessionRegistry, leases: Leases, tasks: TaskGroup) -> None:
-        self._registry = registry
+    def __init__(self, services: Services, leases: Leases, tasks: TaskGroup) -> None:
+        self._services = services
         self._leases = leases
         self._tasks = tasks
         self._jobs: dict[SessionKey, _Job] = {}
         self._by_tenant: Counter[str] = Counter()
-        self._room = anyio.Semaphore(_share(registry.limits.max_concurrency, AT_ONCE))
+        self._room = anyio.Semaphore(_share(services.limits.max_concurrency, AT_ONCE))
         self._rooms: WeakValueDictionary[str, _Room] = WeakValueDictionary()
         self._sweeping = False
         self._knows_models = False
@@ -126,7 +126,7 @@ class Indexer(Actor[Due | None, Attempt | None]):
     async def _run(self, key: SessionKey, attempt: Attempt) -> None:
         try:
             with contain_cancellation():
-                own = embeddings_of(await self._registry.agent_for(key))
+                own = embeddings_of(await self._services.agent_for(key))
                 if embeddings := own or attempt.embeddings:
                     await self._embed(key, embeddings)
             attempt.error = None
@@ -136,10 +136,10 @@ class Indexer(Actor[Due | None, Attempt | None]):
             attempt.ended.set()
 
     async def _embed(self, key: SessionKey, embeddings: Embeddings) -> None:
-        storage = self._registry.storage
+        storage = self._services.storage
         if (session := await storage.session(key)) is None:
             return
-        limits = self._registry.limits
+        limits = self._services.limits
         slots = limits.tenants.get(key.tenant, limits.default_tenant).max_in_flight
         room = self._rooms.setdefault(key.tenant, _Room(slots))
         first: int | None = 1
@@ -151,14 +151,14 @@ class Indexer(Actor[Due | None, Attempt | None]):
             # Taken for a page at a time, so that long sessions take turns with short ones.
             async with room.places, self._room, self._leases.hold(f"vectors:{session.id}") as lease:
                 if lease is not None:
-                    first = await embed_page(self._registry, session, embeddings, first)
+                    first = await embed_page(self._services, session, embeddings, first)
                     continue
             await anyio.sleep(LEASE_POLL)
 
     async def _sweep(self) -> None:
         """Compare each session's row with its mark, and take up those that differ."""
         try:
-            storage, scan = self._registry.storage, Scan()
+            storage, scan = self._services.storage, Scan()
             while sessions := await storage.scan(scan):
                 marks = await storage.vector_marks([session.id for session in sessions])
                 await self._take_up(
@@ -178,7 +178,7 @@ class Indexer(Actor[Due | None, Attempt | None]):
             return False
         try:
             with contain_cancellation():
-                embeddings = embeddings_of(await self._registry.agent_for(session.key))
+                embeddings = embeddings_of(await self._services.agent_for(session.key))
         except Exception as error:
             logger.warning("The sweep for vectors got no agent for %r: %r", session.key, error)
             return False

@@ -3,19 +3,24 @@
 import contextvars
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
 from runtime.actors.ref import ActorRef
 from runtime.actors.supervisor import Supervisor
-from runtime.agent.agent import Agent, AgentFactory
+from runtime.agent.agent import Agent
 from runtime.agent.embedding import embed
 from runtime.errors import ClosedError, OverloadedError
 from runtime.jobs.indexer import MAX_JOBS, Attempt, Due, Indexer, embeddings_of
 from runtime.jobs.leases import Leases
 from runtime.recall.passages import MAX_CHARS
-from runtime.sessions.registry import SessionRegistry
+from runtime.sessions.run_writes import RunEnded
+from runtime.sessions.services import Services
+from runtime.storage.base import Write, WriteOutcome
+from runtime.storage.restore import IfUnchanged
+from runtime.storage.session_writes import Append
 from runtime.values.embeddings import Embeddings
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Priority
@@ -27,22 +32,30 @@ class Indexing:
     def __init__(
         self,
         actors: Supervisor,
-        registry: SessionRegistry,
+        services: Services,
         leases: Leases,
         tasks: TaskGroup,
-        agent: Agent | AgentFactory,
     ) -> None:
         self.is_on = False
         self._actors = actors
-        self._registry = registry
+        self._services = services
         self._leases = leases
         self._tasks = tasks
         self._context = contextvars.copy_context()
         self._ref: ActorRef[Due | None, Attempt | None] | None = None
         self._spawned = anyio.Event()
         self._early: list[Due] = []
-        if isinstance(agent, Agent) and embeddings_of(agent):
+        services.commits.subscribe(self._on_commit)
+        if isinstance(services.agent, Agent) and embeddings_of(services.agent):
             self.start()
+
+    def _on_commit(self, write: Write[Any], outcome: WriteOutcome) -> None:
+        if not self.is_on:
+            return
+        if isinstance(write, Append | IfUnchanged):
+            self.changed(write.key)
+        elif isinstance(write, RunEnded) and write.agent and embeddings_of(write.agent):
+            self.changed(write.key, embeddings_of(write.agent))
 
     def start(self) -> None:
         if not self.is_on:
@@ -50,7 +63,7 @@ class Indexing:
             self.is_on = True
 
     async def _spawn(self) -> None:
-        factory = partial(Indexer, self._registry, self._leases, self._tasks)
+        factory = partial(Indexer, self._services, self._leases, self._tasks)
         try:
             with suppress(ClosedError):
                 self._ref = await self._actors.spawn(factory, name="indexer", mailbox=MAX_JOBS)
@@ -67,7 +80,6 @@ class Indexing:
             self._early.append(Due(key, embeddings))
 
     async def demand(self, key: SessionKey, embeddings: Embeddings) -> None:
-        self._registry.check_open()
         self.start()
         await self._spawned.wait()
         if self._ref is None:
@@ -82,5 +94,5 @@ class Indexing:
     async def embed_question(self, key: SessionKey, embeddings: Embeddings, text: str) -> bytes:
         if len(text) > MAX_CHARS:  # The start and the end are where the question is.
             text = f"{text[: MAX_CHARS // 2]} {text[-MAX_CHARS // 2 :]}"
-        caller = self._registry.caller_for(key, 0, Priority.MEDIUM)
+        caller = self._services.caller_for(key, 0, Priority.MEDIUM)
         return (await embed(caller, embeddings, [text]))[0]

@@ -5,10 +5,10 @@ from datetime import timedelta
 
 from runtime.actors.actor import Actor
 from runtime.errors import StorageError
-from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.scanning import SessionPages
+from runtime.sessions.services import Services
 from runtime.storage.base import Scan
-from runtime.storage.writes import Delete
+from runtime.storage.session_writes import Delete
 from runtime.values.records import now
 
 logger = logging.getLogger("runtime")
@@ -19,8 +19,8 @@ _AT_ONCE = 50
 
 
 class Retention(Actor[None, None]):
-    def __init__(self, registry: SessionRegistry, age: timedelta) -> None:
-        self._registry = registry
+    def __init__(self, services: Services, age: timedelta) -> None:
+        self._services = services
         self._age = age
 
     async def on_start(self) -> None:
@@ -31,13 +31,13 @@ class Retention(Actor[None, None]):
         self.ref.every(min(max(age / 10, 1), _MAX_INTERVAL), None, name=f"runtime.retention:{age}")
 
     async def receive(self, tick: None) -> None:
-        registry = self._registry
+        services = self._services
         before = max(now() - self._age // timedelta(microseconds=1), 0)
         try:
-            async for page in SessionPages(registry, Scan(limit=_AT_ONCE, idle_before=before)):
+            async for page in SessionPages(services, Scan(limit=_AT_ONCE, idle_before=before)):
                 if not self.ref.running:
                     return
                 # The write checks again, since a message may have come after the scan.
-                await registry.submit_all([Delete(each.key, before) for each in page])
+                await services.submit_all([Delete(each.key, before) for each in page])
         except StorageError as error:
             logger.warning("Idle sessions could not be deleted: %s", error)

@@ -8,7 +8,7 @@ from runtime.memory.kinds import RollingSummary
 from runtime.memory.pieces import TranscriptPart, split, summary_prompt
 from runtime.memory.window import reach_of, select
 from runtime.sessions.log import TurnLog
-from runtime.sessions.registry import SessionRegistry
+from runtime.sessions.services import Services
 from runtime.sessions.store import Tail, extend_tail
 from runtime.storage.summary_writes import ProposeSummary
 from runtime.values.fallback import Fallback
@@ -22,10 +22,10 @@ _LOOKAHEAD = 64
 _SMALLEST_PIECE = 500
 
 
-async def due_cut(registry: SessionRegistry, session: SessionRecord, memory: RollingSummary) -> int:
+async def due_cut(services: Services, session: SessionRecord, memory: RollingSummary) -> int:
     """The cut that the session's next turn would make, or else its stored one."""
     known = Tail(session.id)
-    tail, _ = await extend_tail(registry.storage, known, session.last_turn, reach_of(memory))
+    tail, _ = await extend_tail(services.storage, known, session.last_turn, reach_of(memory))
     turns = list(clean_backwards(tail.turns))[::-1]
     cut = select(memory, turns, Marks(session.cut), TokenCounter(estimate_tokens), None).cut
     # An open turn can still change, and so can the last.
@@ -33,32 +33,32 @@ async def due_cut(registry: SessionRegistry, session: SessionRecord, memory: Rol
 
 
 async def summarize(
-    registry: SessionRegistry,
+    services: Services,
     session: SessionRecord,
     memory: RollingSummary,
     model: Model | Fallback,
     last: int,
 ) -> None:
     """Summarize through turn `last`. Each piece is committed, so a rerun goes on from there."""
-    caller = registry.caller_for(session.key, session.id, Priority.LOW)
+    caller = services.caller_for(session.key, session.id, Priority.LOW)
     piece_chars = memory.piece_chars
-    while (stored := (await registry.storage.marks(session.id)).latest or _NONE).through < last:
-        span = await _read_span(registry, session, stored.through + 1, last)
+    while (stored := (await services.storage.marks(session.id)).latest or _NONE).through < last:
+        span = await _read_span(services, session, stored.through + 1, last)
         if not span:  # The session was deleted.
             return
         text = stored.text
         try:
             for piece in split(span, piece_chars):
                 if piece.text:
-                    text = await _fold(registry, caller, memory, model, text, piece)
+                    text = await _fold(services, caller, memory, model, text, piece)
                 if piece.through is None:
-                    current = await registry.storage.session(session.key)
+                    current = await services.storage.session(session.key)
                     if current is None or current.id != session.id:
                         return
                     continue
                 summary = Summary(piece.through, text)
                 proposal = ProposeSummary(session.key, session.id, stored.through, summary)
-                if not await registry.submit(proposal).wait():
+                if not await services.submit(proposal).wait():
                     break
                 stored = summary
         except ModelError as error:
@@ -71,16 +71,16 @@ _NONE = Summary(0, "")
 
 
 async def _read_span(
-    registry: SessionRegistry, session: SessionRecord, first: int, last: int
+    services: Services, session: SessionRecord, first: int, last: int
 ) -> list[CleanTurn]:
     last = min(last, first + _PAGE - 1)
-    stored = await registry.storage.turns(session.id, first, last + _LOOKAHEAD)
+    stored = await services.storage.turns(session.id, first, last + _LOOKAHEAD)
     clean = list(clean_backwards([turn.to_past() for turn in stored]))
     return [turn for turn in reversed(clean) if turn.number <= last]
 
 
 async def _fold(
-    registry: SessionRegistry,
+    services: Services,
     caller: ModelCaller,
     memory: RollingSummary,
     model: Model | Fallback,
@@ -89,7 +89,7 @@ async def _fold(
 ) -> str:
     prompt = summary_prompt(memory, so_far, piece)
     try:
-        completion = await caller.ask(model, prompt, TurnLog(registry.limits.max_reply_bytes))
+        completion = await caller.ask(model, prompt, TurnLog(services.limits.max_reply_bytes))
     except ModelError as error:
         if error.kind is ErrorKind.CONTENT_FILTER:
             return so_far  # It would be refused for good, and hold up all that follows.

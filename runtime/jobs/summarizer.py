@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
@@ -14,14 +14,15 @@ from anyio.abc import TaskGroup
 from runtime.actors.actor import Actor
 from runtime.actors.ref import ActorRef
 from runtime.actors.supervisor import Supervisor
-from runtime.agent.agent import Agent, AgentFactory, has_summary_model
+from runtime.agent.agent import Agent, has_summary_model
 from runtime.concurrency.cancellation import contain_cancellation
 from runtime.errors import ClosedError, InvalidInputError, OverloadedError, StorageError
 from runtime.jobs.leases import Leases
 from runtime.jobs.summarize import due_cut, summarize
 from runtime.memory.kinds import RollingSummary
-from runtime.sessions.registry import SessionRegistry
-from runtime.storage.base import Scan
+from runtime.sessions.run_writes import RunMovedCut
+from runtime.sessions.services import Services
+from runtime.storage.base import Scan, Write, WriteOutcome
 from runtime.values.keys import SessionKey
 from runtime.values.records import SessionRecord
 
@@ -74,9 +75,9 @@ class Summarizer(Actor[Due | None, Attempt | None]):
     """The work runs in `tasks`, so a slow model holds up no other session. None is a sweep."""
 
     def __init__(
-        self, registry: SessionRegistry, leases: Leases, tasks: TaskGroup, may_be_needed: bool
+        self, services: Services, leases: Leases, tasks: TaskGroup, may_be_needed: bool
     ) -> None:
-        self._registry = registry
+        self._services = services
         self._leases = leases
         self._tasks = tasks
         self._jobs: dict[int, _Job] = {}
@@ -152,8 +153,8 @@ class Summarizer(Actor[Due | None, Attempt | None]):
             attempt.ended.set()
 
     async def _summarize(self, due: Due) -> None:
-        registry = self._registry
-        memory = (due.agent or await registry.agent_for(due.session.key)).memory
+        services = self._services
+        memory = (due.agent or await services.agent_for(due.session.key)).memory
         if not isinstance(memory, RollingSummary) or memory.model is None:
             if due.demanded:
                 raise InvalidInputError(
@@ -163,16 +164,16 @@ class Summarizer(Actor[Due | None, Attempt | None]):
             self._rest(due.session.id, MAX_BACKOFF)
             return
         last = None
-        while (session := await registry.storage.session(due.session.key)) is not None:
+        while (session := await services.storage.session(due.session.key)) is not None:
             if session.id != due.session.id:
                 break
             if last is None:
-                last = await due_cut(registry, session, memory) if due.demanded else session.cut
+                last = await due_cut(services, session, memory) if due.demanded else session.cut
             if session.latest_summary >= last:
                 break
             async with self._leases.hold(f"summary:{session.id}") as lease:
                 if lease is not None:
-                    await summarize(registry, session, memory, memory.model, last)
+                    await summarize(services, session, memory, memory.model, last)
                     break
             if not due.demanded:
                 self._try_later(due)
@@ -184,7 +185,7 @@ class Summarizer(Actor[Due | None, Attempt | None]):
         """Take up the next sessions that are behind, in memory or not."""
         try:
             scan = Scan(after=self._swept_to, limit=SWEEP_SIZE, behind=True)
-            behind = await self._registry.storage.scan(scan)
+            behind = await self._services.storage.scan(scan)
             self._swept_to = behind[-1].key if len(behind) == SWEEP_SIZE else None
             todo = (
                 session
@@ -211,25 +212,31 @@ class Summarizer(Actor[Due | None, Attempt | None]):
 class Summaries:
     """How the registry and the handles reach the summarizer."""
 
-    def __init__(self, ref: ActorRef[Due | None, Attempt | None]) -> None:
+    def __init__(self, ref: ActorRef[Due | None, Attempt | None], services: Services) -> None:
         self._ref = ref
+        services.commits.subscribe(self._on_commit)
 
     @classmethod
     async def start(
         cls,
         actors: Supervisor,
-        registry: SessionRegistry,
+        services: Services,
         leases: Leases,
         tasks: TaskGroup,
-        agent: Agent | AgentFactory,
     ) -> "Summaries":
+        agent = services.agent
         may_be_needed = not isinstance(agent, Agent) or has_summary_model(agent)
-        factory = partial(Summarizer, registry, leases, tasks, may_be_needed)
-        return cls(await actors.spawn(factory, name="summarizer", mailbox=MAX_JOBS))
+        factory = partial(Summarizer, services, leases, tasks, may_be_needed)
+        return cls(await actors.spawn(factory, name="summarizer", mailbox=MAX_JOBS), services)
 
-    def after_cut(self, session: SessionRecord, agent: Agent | None) -> None:
-        with suppress(OverloadedError, ClosedError):  # A sweep will find it.
-            self._ref.tell_nowait(Due(session, agent))
+    def _on_commit(self, write: Write[Any], outcome: WriteOutcome) -> None:
+        if not (isinstance(write, RunMovedCut) and outcome.result and outcome.session):
+            return
+        if has_summary_model(write.agent):
+            with suppress(OverloadedError, ClosedError):  # A sweep will find it.
+                self._ref.tell_nowait(
+                    Due(outcome.session, write.agent if write.is_own_agent else None)
+                )
 
     async def demand(self, session: SessionRecord) -> None:
         attempt = await self._ref.ask(Due(session, demanded=True))

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Protocol
+from typing import Any, Protocol
 
 import anyio
 from anyio.abc import TaskGroup
@@ -16,7 +16,8 @@ from runtime.memory.recall import Found, Passage, Recall
 from runtime.recall.index import Index
 from runtime.recall.indexes import Indexes, Reach, scope_of
 from runtime.recall.ranking import fuse, with_neighbours
-from runtime.storage.base import Storage
+from runtime.storage.base import Storage, Write, WriteOutcome
+from runtime.storage.group_commit import GroupCommit
 from runtime.values.embeddings import Embeddings, model_id
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Role
@@ -67,11 +68,17 @@ class Meaning(Protocol):
 
 
 class Finder:
-    # Set once the actors, which need the registry, can be spawned.
-    meaning: Meaning | None = None
-
-    def __init__(self, storage: Storage, tasks: TaskGroup, max_passages: int) -> None:
+    def __init__(
+        self,
+        storage: Storage,
+        commits: GroupCommit,
+        meaning: Meaning,
+        tasks: TaskGroup,
+        max_passages: int,
+    ) -> None:
+        self.meaning = meaning
         self._indexes = Indexes(storage, tasks, max_passages)
+        commits.subscribe(self._forget_if_deleted)
         self._searches = self._late = self._failed = self._words_only = 0
 
     async def recall(
@@ -105,14 +112,14 @@ class Finder:
                     if wanted(place)
                 ]
 
-            if embeddings and meaning and vector is not None:
+            if embeddings and vector is not None:
                 for unseen in await index.load_vectors(model_id(embeddings)):
                     meaning.changed(unseen, embeddings if unseen == key else None)
             return await index.run(rank)
 
         try:
             with anyio.move_on_after(recall.timeout):
-                if embeddings and meaning:
+                if embeddings:
                     meaning.start()
                     # While the window holds the whole session, there is nothing to find.
                     if recall.reach == "scope" or first_shown > 1:
@@ -161,8 +168,9 @@ class Finder:
 
         return await self._indexes.run(reach, lambda index, held: index.run(rank, index, held))
 
-    def forget(self, key: SessionKey) -> None:
-        self._indexes.forget(key)
+    def _forget_if_deleted(self, write: Write[Any], outcome: WriteOutcome) -> None:
+        if outcome.session is None:
+            self._indexes.forget(write.key)
 
     def close(self) -> None:
         self._indexes.close()

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable
 from typing import Protocol, Self
 
-from runtime.sessions.log import Begin, Item, Thought, TurnLog
+from runtime.sessions.log import Item, MessageStart, Reasoning, TurnLog
 from runtime.values.events import (
     Event,
     Position,
@@ -83,14 +83,14 @@ class EventReader:
 
     def _read(self, item: Item) -> Event | None:
         """Step over `item`. Return its event, less any part that the reader already has."""
-        if isinstance(item, Begin):
+        if isinstance(item, MessageStart):
             self._at = Position(self._feed.log.turn, *item)
             return None
         where, offset, reasoning = self._at[:3], self._at.offset, self._at.reasoning
         if where < self._after[:3]:
             return None
         seen = self._after if where == self._after[:3] else Position()
-        if isinstance(item, Thought):
+        if isinstance(item, Reasoning):
             self._at = Position(*where, offset, reasoning + len(item.text))
             text = item.text[max(seen.reasoning - reasoning, 0) :]
             return ReasoningEvent(self._at._replace(offset=seen.offset), text) if text else None

@@ -7,11 +7,12 @@ from typing import Any, Literal, Self, TypedDict
 from runtime.agent.agent import Agent
 from runtime.errors import InvalidInputError
 from runtime.memory.cleaning import is_blank
-from runtime.storage.accept import OnBusy
+from runtime.storage.writes import OnBusy
 from runtime.validation import check_choice, check_text, encode_metadata
 from runtime.values.keys import check_part
 from runtime.values.limits import Limits, Priority
 from runtime.values.messages import PromptMessage, Role
+from runtime.values.records import Claim
 
 
 class TurnOptions(TypedDict, total=False):
@@ -36,9 +37,16 @@ class TurnRequest:
     request_id: str | None
     on_busy: OnBusy
     context: Any
+    # The turns whose tools are waiting for this one.
+    blocks: tuple[Claim, ...] = ()
+
+    def repeats(self, first: "TurnRequest") -> bool:
+        return (self.request_id, self.question) == (first.request_id, first.question)
 
     @classmethod
-    def parse(cls, text: str, options: TurnOptions, limits: Limits) -> Self:
+    def parse(
+        cls, text: str, options: TurnOptions, limits: Limits, blocks: tuple[Claim, ...] = ()
+    ) -> Self:
         if unknown := options.keys() - TurnOptions.__optional_keys__:
             known = ", ".join(sorted(TurnOptions.__optional_keys__))
             raise TypeError(f"A turn has no option {min(unknown)!r}. Its options are: {known}.")
@@ -59,6 +67,7 @@ class TurnRequest:
             None if request_id is None else check_part("request_id", request_id),
             check_choice("on_busy", options.get("on_busy", OnBusy.QUEUE), OnBusy),
             options.get("context"),
+            blocks,
         )
 
 

@@ -3,9 +3,9 @@
 from collections import deque
 from typing import Self
 
-from runtime.sessions.registry import SessionRegistry
+from runtime.sessions.services import Services
 from runtime.storage.base import Scan
-from runtime.storage.writes import Delete
+from runtime.storage.session_writes import Delete
 from runtime.values.keys import SessionKey
 from runtime.values.records import SessionRecord
 
@@ -13,15 +13,15 @@ from runtime.values.records import SessionRecord
 class SessionPages:
     """Pages in order of key. No cursor stays open, so sessions can change meanwhile."""
 
-    def __init__(self, registry: SessionRegistry, scan: Scan) -> None:
-        self._registry = registry
+    def __init__(self, services: Services, scan: Scan) -> None:
+        self._services = services
         self._scan = scan
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> list[SessionRecord]:
-        page = await self._registry.storage.scan(self._scan)
+        page = await self._services.storage.scan(self._scan)
         if not page:
             raise StopAsyncIteration
         self._scan = self._scan._replace(after=page[-1].key)
@@ -42,13 +42,13 @@ class SessionKeys:
         return self._keys.popleft()
 
 
-async def erase(registry: SessionRegistry, owner: tuple[str, ...]) -> int:
+async def erase(services: Services, owner: tuple[str, ...]) -> int:
     """Delete every session of a tenant, or of a tenant's user. Return how many there were."""
-    registry.check_thread()
+    services.check_thread()
     # A first message that is still queued has no row for the scan to find.
-    await registry.commits.flush()
+    await services.commits.flush()
     erased = 0
-    async for page in SessionPages(registry, Scan(owner, limit=100)):
-        erased += sum(await registry.submit_all([Delete(session.key) for session in page]))
-    await registry.storage.scrub()
+    async for page in SessionPages(services, Scan(owner, limit=100)):
+        erased += sum(await services.submit_all([Delete(session.key) for session in page]))
+    await services.storage.scrub()
     return erased

@@ -9,7 +9,7 @@ from runtime.errors import InvalidInputError
 from runtime.memory.cleaning import well_formed
 from runtime.memory.message_lists import parse_messages
 from runtime.recall.finder import Hit
-from runtime.sessions.registry import SessionRegistry
+from runtime.sessions.parts import Parts
 from runtime.sessions.request import check_agent
 from runtime.sessions.session import Session
 from runtime.sessions.stateless import STATELESS, StatelessRun
@@ -27,22 +27,22 @@ _MAX_ROWS = 2**31 - 1
 class Scope:
     """A tenant, a user and a source. It can reach no session of another."""
 
-    __slots__ = ("_parts", "_registry")
+    __slots__ = ("_owner", "_parts")
 
-    def __init__(self, registry: SessionRegistry, tenant: str, user: str, source: str) -> None:
-        self._registry = registry
-        self._parts = (
+    def __init__(self, parts: Parts, tenant: str, user: str, source: str) -> None:
+        self._parts = parts
+        self._owner = (
             check_part("tenant", tenant),
             check_part("user", user),
             check_part("source", source).lower(),
         )
 
     def __repr__(self) -> str:
-        return f"<Scope {self._parts!r}>"
+        return f"<Scope {self._owner!r}>"
 
     def session(self, conversation: str) -> Session:
         """Return a handle. The session itself is made by its first message."""
-        return Session(self._registry, SessionKey(*self._parts, conversation))
+        return Session(self._parts, SessionKey(*self._owner, conversation))
 
     async def complete(
         self,
@@ -64,16 +64,16 @@ class Scope:
         priority: Priority | str = Priority.MEDIUM,
     ) -> AsyncIterator[ReplyStream]:
         """`complete`, with the reply as it arrives. Leaving early cancels the call."""
-        registry = self._registry
+        services, registry = self._parts.services, self._parts.registry
         registry.check_open()
         given = [
-            each.content for each in parse_messages(messages, registry.limits.max_message_bytes)
+            each.content for each in parse_messages(messages, services.limits.max_message_bytes)
         ]
         if not (spoken := well_formed(given)):
             raise InvalidInputError("messages needs a user's or an assistant's message with text.")
         run = StatelessRun(
-            registry,
-            SessionKey(*self._parts, STATELESS),
+            services,
+            SessionKey(*self._owner, STATELESS),
             [message.text for message in given if message.role is Role.SYSTEM],
             spoken,
             check_agent(agent),
@@ -81,7 +81,7 @@ class Scope:
         )
         registry.begin_stateless(run)
         try:
-            yield ReplyStream(registry, run)
+            yield ReplyStream(self._parts, run)
         finally:
             await abandon(run)
 
@@ -89,19 +89,19 @@ class Scope:
         self, query: str, *, conversation: str | None = None, limit: int = 20
     ) -> list[Hit]:
         """Find messages by their words, the best first, in one session or in all of this scope."""
-        registry = self._registry
+        services, registry = self._parts.services, self._parts.registry
         registry.check_open()
-        query = check_text("The query", query, registry.limits.max_message_bytes)
+        query = check_text("The query", query, services.limits.max_message_bytes)
         check_count("limit", limit or 0, 1)
-        reach = self._parts if conversation is None else SessionKey(*self._parts, conversation)
-        return await registry.finder.search(reach, query, limit)
+        reach = self._owner if conversation is None else SessionKey(*self._owner, conversation)
+        return await self._parts.finder.search(reach, query, limit)
 
     async def sessions(self, limit: int | None = None, offset: int = 0) -> list[SessionInfo]:
         """List the sessions, the most recently active first."""
         check_count("limit", limit)
         check_count("offset", offset)
-        found = await self._registry.storage.recent_sessions(
-            self._parts, limit and min(limit, _MAX_ROWS), min(offset, _MAX_ROWS)
+        found = await self._parts.services.storage.recent_sessions(
+            self._owner, limit and min(limit, _MAX_ROWS), min(offset, _MAX_ROWS)
         )
         return [
             SessionInfo(

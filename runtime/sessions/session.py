@@ -11,19 +11,18 @@ from runtime.errors import ClosedError, InvalidInputError, NotFoundError, Overlo
 from runtime.memory.message_lists import parse_messages
 from runtime.memory.preview import Preview
 from runtime.sessions import endings
-from runtime.sessions.deadlock import check_may_wait, held_up
-from runtime.sessions.previewing import preview
-from runtime.sessions.registry import SessionRegistry
-from runtime.sessions.replay import Replay
-from runtime.sessions.request import TurnOptions, TurnRequest
-from runtime.sessions.run import TurnRun
+from runtime.sessions.follower import TurnFollower
+from runtime.sessions.parts import Parts
+from runtime.sessions.preview import preview
+from runtime.sessions.request import TurnOptions, TurnRequest, check_agent
+from runtime.sessions.run import TurnRun, blocked_claims
 from runtime.sessions.transcript import to_messages
 from runtime.sessions.turn import Turn, abandon
-from runtime.storage.writes import Append, Delete, Rename
+from runtime.storage.session_writes import Append, Delete, Rename
 from runtime.validation import check_count, check_text
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Message, Reply
-from runtime.values.records import SessionRecord, now
+from runtime.values.records import Claim, SessionRecord, now
 
 MAX_TITLE_LENGTH = 1000
 
@@ -31,10 +30,11 @@ MAX_TITLE_LENGTH = 1000
 class Session:
     """Names a conversation. It holds nothing, so make one whenever you need it."""
 
-    __slots__ = ("_key", "_registry")
+    __slots__ = ("_key", "_parts", "_services")
 
-    def __init__(self, registry: SessionRegistry, key: SessionKey) -> None:
-        self._registry = registry
+    def __init__(self, parts: Parts, key: SessionKey) -> None:
+        self._parts = parts
+        self._services = parts.services
         self._key = key
 
     def __repr__(self) -> str:
@@ -42,6 +42,7 @@ class Session:
 
     @property
     def key(self) -> SessionKey:
+        """The session's whole name."""
         return self._key
 
     async def send(self, text: str, **options: Unpack[TurnOptions]) -> Reply:
@@ -50,7 +51,7 @@ class Session:
             try:
                 return await turn.result()
             except ClosedError:
-                if not isinstance(turn._feed, Replay):
+                if not isinstance(turn._feed, TurnFollower):
                     raise
         # It repeated a request whose process then died. Carry that turn on.
         async with self.stream(text, **options) as turn:
@@ -59,12 +60,11 @@ class Session:
     @asynccontextmanager
     async def stream(self, text: str, **options: Unpack[TurnOptions]) -> AsyncIterator[Turn]:
         """Take a turn and watch it. Leaving early cancels a turn that this call made."""
-        check_may_wait(self._registry, self._key)
-        run, is_own = await self._begin(text, options)
+        self._parts.registry.check_may_wait(self._key)
+        run, is_own = await self._begin(text, options, blocked_claims.get())
         if not is_own:
-            yield Turn(self._registry, run)
+            yield Turn(self._parts, run)
             return
-        run.holds_up = held_up.get()
         try:
             yield await self._accepted(run)
         finally:
@@ -72,25 +72,28 @@ class Session:
 
     async def start(self, text: str, **options: Unpack[TurnOptions]) -> Turn:
         """Start a turn that outlives its caller. Its question is stored when this returns."""
-        run, _ = await self._begin(text, options)
+        run, _ = await self._begin(text, options, ())
         return await self._accepted(run)
 
-    async def _begin(self, text: str, options: TurnOptions) -> tuple[TurnRun, bool]:
-        registry = self._registry
-        request = TurnRequest.parse(text, options, registry.limits)
+    async def _begin(
+        self, text: str, options: TurnOptions, blocks: tuple[Claim, ...]
+    ) -> tuple[TurnRun, bool]:
+        """Return the run, and whether this call made it."""
+        registry = self._parts.registry
+        request = TurnRequest.parse(text, options, self._services.limits, blocks)
         await checkpoint_if_cancelled()
         try:
             return registry.begin(self._key, request), True
         except OverloadedError:
             # Joining takes no room.
-            if run := registry.find_open(self._key, request):
+            if run := registry.find_repeated(self._key, request):
                 return run, False
             raise
 
     async def _accepted(self, run: TurnRun) -> Turn:
         outcome = await run.acceptance.settled()
         if run.accepted:
-            return Turn(self._registry, run)
+            return Turn(self._parts, run)
         await run.wait_for_end()  # So that its room is free when the caller tries again.
         if outcome.error is not None:
             raise outcome.error
@@ -101,19 +104,19 @@ class Session:
         return turn
 
     async def _attach(self, session: SessionRecord, number: int) -> Turn | None:
-        registry = self._registry
-        for stored in await registry.storage.turns(session.id, number, number):
-            run = registry.runs.get(stored.record.claim) if stored.record.claim else None
-            return Turn(
-                registry, run if run and run.accepted else Replay(registry, session, stored)
-            )
+        parts = self._parts
+        for stored in await self._services.storage.turns(session.id, number, number):
+            run = parts.registry.runs.get(stored.record.claim) if stored.record.claim else None
+            if run and run.accepted:
+                return Turn(parts, run)
+            return Turn(parts, TurnFollower(self._services, parts.relay, session, stored))
         return None
 
     async def turn(self, number: int) -> Turn:
         """Attach to a turn, open or ended, whichever process runs it."""
         if type(number) is not int:
             raise InvalidInputError(f"A turn's number is an int, not {type(number).__name__}.")
-        session = await self._registry.storage.session(self._key)
+        session = await self._services.storage.session(self._key)
         if (
             session
             and 0 < number <= session.last_turn
@@ -126,13 +129,13 @@ class Session:
         """Return the messages, oldest first, of the last `limit` turns before turn `before`."""
         check_count("limit", limit)
         check_count("before", before)
-        session = await self._registry.storage.session(self._key)
+        session = await self._services.storage.session(self._key)
         if session is None:
             return []
-        self._registry.entries.touch(self._key)
+        self._parts.registry.cache.touch(self._key)
         last = session.last_turn if before is None else max(min(before - 1, session.last_turn), 0)
         first = 1 if limit is None else max(last - limit + 1, 1)
-        return to_messages(session.id, await self._registry.storage.turns(session.id, first, last))
+        return to_messages(session.id, await self._services.storage.turns(session.id, first, last))
 
     async def append(self, messages: Sequence[Mapping[str, Any]]) -> None:
         """Store OpenAI-style messages, all or none, with no model call.
@@ -140,49 +143,46 @@ class Session:
         Each user message begins a turn. If the last is an unanswered question, a turn with that
         same text adopts it.
         """
-        if parsed := parse_messages(messages, self._registry.limits.max_message_bytes):
-            await self._registry.submit(Append(self._key, parsed, now())).wait()
+        if parsed := parse_messages(messages, self._services.limits.max_message_bytes):
+            await self._services.submit(Append(self._key, parsed, now())).wait()
 
     async def preview(
         self, question: str, *, agent: Agent | None = None, instructions: str | None = None
     ) -> Preview:
         """Give the prompt that a turn would send now, and the reasons. Nothing is stored."""
         options = TurnOptions(agent=agent, instructions=instructions)
-        request = TurnRequest.parse(question, options, self._registry.limits)
-        return await preview(self._registry, self._key, request)
+        request = TurnRequest.parse(question, options, self._services.limits)
+        return await preview(self._services, self._parts.finder, self._key, request)
 
     async def summary(self) -> str | None:
         """Return the latest summary that a model wrote, if there is one."""
-        session = await self._registry.storage.session(self._key)
+        session = await self._services.storage.session(self._key)
         if session is None or not session.latest_summary:
             return None
-        latest = (await self._registry.storage.marks(session.id)).latest
+        latest = (await self._services.storage.marks(session.id)).latest
         return (latest.text or None) if latest else None
 
     async def summarize(self) -> str | None:
         """Summarize all that has left the verbatim window, and return the summary."""
-        if session := await self._registry.storage.session(self._key):
-            async with self._registry.pool.stand_aside():
-                await self._registry.summaries.demand(session)
+        if session := await self._services.storage.session(self._key):
+            async with self._services.pool.stand_aside():
+                await self._parts.summarizer.demand(session)
         return await self.summary()
 
     async def wait_until_indexed(self, *, agent: Agent | None = None) -> None:
         """Return when what has been said can be recalled by meaning, or raise what prevents it."""
-        registry = self._registry
-        registry.check_open()
-        if agent is not None and not isinstance(agent, Agent):
-            raise InvalidInputError(f"agent must be an Agent, not {type(agent).__name__}.")
-        recall = (agent or await registry.agent_for(self._key)).recall
-        if recall and recall.embeddings and registry.finder.meaning:
-            await registry.finder.meaning.demand(self._key, recall.embeddings)
+        self._parts.registry.check_open()
+        recall = (check_agent(agent) or await self._services.agent_for(self._key)).recall
+        if recall and recall.embeddings:
+            await self._parts.indexer.demand(self._key, recall.embeddings)
 
     async def rename(self, title: str) -> None:
         """Set the title that `Scope.sessions` shows."""
         if isinstance(title, str) and len(title) > MAX_TITLE_LENGTH:
             raise InvalidInputError(f"Shorten the title to {MAX_TITLE_LENGTH} characters or fewer.")
         title = check_text("The title", title, 4 * MAX_TITLE_LENGTH)
-        await self._registry.submit(Rename(self._key, title)).wait()
+        await self._services.submit(Rename(self._key, title)).wait()
 
     async def delete(self) -> bool:
         """Delete the session and cancel its open turns. Return whether it existed."""
-        return await self._registry.submit(Delete(self._key)).wait()
+        return await self._services.submit(Delete(self._key)).wait()

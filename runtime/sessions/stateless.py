@@ -1,7 +1,6 @@
 """A model call for `Scope.complete`. It is admitted like a turn, and stores nothing."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import anyio
 
@@ -10,13 +9,11 @@ from runtime.concurrency.cancellation import contain_cancellation
 from runtime.errors import ClosedError, TurnCancelledError
 from runtime.memory.prompt import arrange
 from runtime.sessions.log import TurnLog
+from runtime.sessions.services import Services
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Priority
 from runtime.values.messages import PromptMessage, Reply, TurnStatus
 from runtime.values.model import Prompt
-
-if TYPE_CHECKING:
-    from runtime.sessions.registry import SessionRegistry
 
 # The conversation in the key that an agent factory is given for such a call.
 STATELESS = "(stateless)"
@@ -25,7 +22,7 @@ STATELESS = "(stateless)"
 class StatelessRun:
     def __init__(
         self,
-        registry: "SessionRegistry",
+        services: Services,
         key: SessionKey,
         system: Sequence[str],
         messages: Sequence[PromptMessage],
@@ -33,8 +30,8 @@ class StatelessRun:
         priority: Priority,
     ) -> None:
         self.key = key
-        self.log = TurnLog(registry.limits.max_reply_bytes)
-        self._registry = registry
+        self.log = TurnLog(services.limits.max_reply_bytes)
+        self._services = services
         self._system = system
         self._messages = messages
         self._agent = agent
@@ -57,13 +54,12 @@ class StatelessRun:
         except Exception as error:
             self._status, outcome = TurnStatus.FAILED, error
         finally:
-            self._registry.release_stateless(self)
             self.log.finish(1, self._status, outcome)
 
     async def _answer(self) -> Reply:
-        agent = self._agent or await self._registry.agent_for(self.key)
+        agent = self._agent or await self._services.agent_for(self.key)
         prompt = Prompt(arrange((agent.system, *self._system), self._messages))
-        caller = self._registry.caller_for(self.key, 0, self._priority)
+        caller = self._services.caller_for(self.key, 0, self._priority)
         self.log.begin(1, 1)
         completion = await caller.ask(agent.model, prompt, self.log)
         return Reply(completion.message.text, completion.finish_reason, completion.usage)

@@ -1,6 +1,8 @@
 """The part of a conversation that is kept in memory."""
 
 import threading
+from dataclasses import fields
+from operator import attrgetter
 from typing import NamedTuple, Self
 
 from runtime.errors import WrongThreadError
@@ -74,12 +76,21 @@ def check_thread(owner: int) -> None:
 _Packed = PastTurn | tuple[int, str, str]
 
 
+# Derived from the classes, so that a field which is added later cannot be dropped by packing.
+_beyond_text = attrgetter(*(f.name for f in fields(PromptMessage) if f.name != "text"))
+_PLAIN_MESSAGES = [_beyond_text(PromptMessage(role, "")) for role in (Role.USER, Role.ASSISTANT)]
+_PLAIN_TURN = PastTurn(0, TurnStatus.COMPLETED, ())[3:]
+
+
 def _pack(turn: PastTurn) -> _Packed:
-    if turn.status is TurnStatus.COMPLETED and len(turn.messages) == 2 and not turn.refused:
-        asked, told = turn.messages
-        is_plain = not (told.tool_calls or told.reasoning or told.opaque)
-        if is_plain and asked.role is Role.USER and told.role is Role.ASSISTANT:
-            return turn.number, asked.text, told.text
+    """Keep only the two texts of a turn that has nothing else."""
+    messages = turn.messages
+    if (
+        turn.status is TurnStatus.COMPLETED
+        and turn[3:] == _PLAIN_TURN
+        and list(map(_beyond_text, messages)) == _PLAIN_MESSAGES
+    ):
+        return turn.number, messages[0].text, messages[1].text
     return turn
 
 
@@ -92,7 +103,7 @@ def _unpack(packed: _Packed) -> PastTurn:
 
 
 class ConversationStore:
-    """One session's tail. Only the registry changes it, and only after storage has committed."""
+    """One session's tail. Only the registry's cache changes it, after storage has committed."""
 
     __slots__ = ("_packed", "_tail", "_thread")
 

@@ -6,11 +6,10 @@ import anyio
 
 from runtime.errors import InvalidInputError
 from runtime.pool.dispatcher import Dispatcher
-from runtime.sessions.deadlock import check_may_wait
+from runtime.sessions.follower import TurnFollower
 from runtime.sessions.log import TurnLog
+from runtime.sessions.parts import Parts
 from runtime.sessions.readers import EventReader, Feed, TextReader
-from runtime.sessions.registry import SessionRegistry
-from runtime.sessions.replay import Replay
 from runtime.sessions.run import TurnRun
 from runtime.sessions.stateless import StatelessRun
 from runtime.values.events import Event, Position
@@ -51,19 +50,19 @@ class _SlotFreeFeed:
 
 
 class ReplyStream:
-    """Any number of readers can follow it, each from the start."""
+    """A reply on its way. Any number of readers can follow it, each from the start."""
 
-    __slots__ = ("_feed", "_registry")
+    __slots__ = ("_feed", "_parts")
 
-    def __init__(self, registry: SessionRegistry, feed: Feed) -> None:
-        self._registry = registry
+    def __init__(self, parts: Parts, feed: Feed) -> None:
+        self._parts = parts
         self._feed = feed
 
     def _check_may_wait(self) -> None:
-        self._registry.check_thread()
+        self._parts.services.check_thread()
 
     def _watch(self) -> Feed:
-        pool = self._registry.pool
+        pool = self._parts.services.pool
         return _SlotFreeFeed(pool, self._feed) if pool.runs_caller() else self._feed
 
     def text(self) -> AsyncIterator[str]:
@@ -100,7 +99,7 @@ class Turn(ReplyStream):
     """Watches a turn. Its reply is stored before anyone hears that it is whole."""
 
     __slots__ = ()
-    _feed: TurnRun | Replay
+    _feed: TurnRun | TurnFollower
 
     def __repr__(self) -> str:
         return f"<Turn {self.number}, {self.status}>"
@@ -108,7 +107,7 @@ class Turn(ReplyStream):
     def _check_may_wait(self) -> None:
         super()._check_may_wait()
         if self._feed.log.end is None:
-            check_may_wait(self._registry, self._feed.session.key, self.number)
+            self._parts.registry.check_may_wait(self._feed.session.key, self.number)
 
     @property
     def number(self) -> int:
@@ -122,8 +121,8 @@ class Turn(ReplyStream):
 
     async def cancel(self) -> None:
         """Cancel the turn if it is open, and wait until it has ended."""
-        self._registry.check_thread()
-        if isinstance(self._feed, Replay):
+        self._parts.services.check_thread()
+        if isinstance(self._feed, TurnFollower):
             await self._feed.request_cancel()
         else:
             self._feed.stop(TurnStatus.CANCELLED)

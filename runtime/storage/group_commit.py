@@ -1,4 +1,24 @@
-"""Share one transaction, and one sync to disk, among the writes that are waiting."""
+"""Share one transaction, and one sync to disk, among the writes that are waiting.
+
+A write is queued, then in the batch that is being committed, then settled. One task commits one
+batch at a time, and a batch is whatever queued during the last one. So there is no fixed delay: a
+lone write goes at once, and batches grow with the load.
+
+Invariants:
+
+- Writes are committed and settled in the order in which they were submitted.
+- A submitted write goes ahead whether or not anyone waits for it.
+- Subscribers hear of each outcome in that order, and before its submitter does. They must not
+  await or raise. They may submit.
+- Every receipt is settled, even if the runtime is torn down.
+
+Races:
+
+- A transaction that fails may have landed all the same, or may land later. Its writes get a
+  `StorageError` and subscribers hear no outcome. They hear of the failure, and must look again.
+- A transaction that surely failed, perhaps for its content, is split in halves and tried again,
+  so that one bad write fails nobody else.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,6 +27,7 @@ from typing import Any, Generic, TypeVar, cast
 
 import anyio
 
+from runtime.concurrency.wakeup import Wakeup
 from runtime.errors import ClosedError, StorageError
 from runtime.storage.base import RolledBackError, Storage, Write, WriteOutcome
 
@@ -18,6 +39,8 @@ MAX_BATCH = 500
 
 @dataclass(frozen=True, slots=True)
 class StorageStatistics:
+    """Writes that wait now, and the totals of writes, transactions and failed writes."""
+
     waiting: int
     writes: int
     commits: int
@@ -47,43 +70,44 @@ class Receipt(Generic[T]):
         await self._done.wait()
         return self.outcome
 
-    async def wait(self) -> T:
-        await self._done.wait()
+    def result(self) -> T:
+        """Return what the settled write returned, or raise its error."""
         if self.outcome.error is not None:
             raise self.outcome.error
         return cast(T, self.outcome.result)
 
+    async def wait(self) -> T:
+        await self._done.wait()
+        return self.result()
+
 
 class GroupCommit:
-    """Commits writes in the order submitted. A batch is whatever queued during the last one.
+    """All of one process's writes. `process` is its id in the database."""
 
-    `on_commit` hears each outcome in that order, before its submitter does.
-    """
-
-    def __init__(
-        self,
-        storage: Storage,
-        process: int,
-        on_commit: Callable[[Write[Any], WriteOutcome], None],
-        on_failure: Callable[[], None],
-    ) -> None:
+    def __init__(self, storage: Storage, process: int) -> None:
+        self.process = process
         self._storage = storage
-        self._process = process
-        self._on_commit = on_commit
-        self._on_failure = on_failure
+        self._subscribers: list[Callable[[Write[Any], WriteOutcome], None]] = []
+        self._failure_subscribers: list[Callable[[], None]] = []
         self._queue: deque[Receipt[Any]] = deque()
-        self._wake = anyio.Event()
+        self._wakeup = Wakeup()
         self._last: anyio.Event | None = None
-        self._closed = False
+        self.is_closed = False
         self._writes = self._commits = self._failures = 0
 
+    def subscribe(self, subscriber: Callable[[Write[Any], WriteOutcome], None]) -> None:
+        self._subscribers.append(subscriber)
+
+    def subscribe_to_failures(self, subscriber: Callable[[], None]) -> None:
+        self._failure_subscribers.append(subscriber)
+
     def submit(self, write: Write[T]) -> Receipt[T]:
-        if self._closed:
+        if self.is_closed:
             raise ClosedError
         receipt = Receipt(write)
         self._queue.append(receipt)
         self._last = receipt._done
-        self._wake.set()
+        self._wakeup.notify()
         return receipt
 
     async def flush(self) -> None:
@@ -93,8 +117,8 @@ class GroupCommit:
 
     def close(self) -> None:
         """Make `run` return once all that was submitted has been written."""
-        self._closed = True
-        self._wake.set()
+        self.is_closed = True
+        self._wakeup.notify()
 
     def statistics(self) -> StorageStatistics:
         return StorageStatistics(len(self._queue), self._writes, self._commits, self._failures)
@@ -103,40 +127,40 @@ class GroupCommit:
         queue = self._queue
         batch: list[Receipt[Any]] = []
         try:
-            while queue or not self._closed:
+            while queue or not self.is_closed:
                 if queue:
                     batch = [queue.popleft() for _ in range(min(len(queue), MAX_BATCH))]
                     await self._commit(batch)
                     batch.clear()
                 else:
-                    self._wake = anyio.Event()
-                    await self._wake.wait()
+                    await self._wakeup.wait()
         finally:
             # If the runtime is torn down, nobody may be left waiting.
-            self._closed = True
+            self.is_closed = True
             for receipt in (*batch, *queue):
                 receipt.settle(WriteOutcome(None, ClosedError(), None, ()))
 
     async def _commit(self, batch: list[Receipt[Any]]) -> None:
         try:
-            outcomes = await self._storage.commit(self._process, [each.write for each in batch])
+            outcomes = await self._storage.commit(self.process, [each.write for each in batch])
         except StorageError as error:
             await self._recover(batch, error)
             return
         self._commits += 1
         self._writes += len(batch)
         for receipt, outcome in zip(batch, outcomes, strict=True):
-            self._on_commit(receipt.write, outcome)
+            for subscriber in self._subscribers:
+                subscriber(receipt.write, outcome)
             receipt.settle(outcome)
 
     async def _recover(self, batch: list[Receipt[Any]], error: StorageError) -> None:
         if isinstance(error, RolledBackError) and len(batch) > 1:
-            # Halve the batch until the bad write is alone, so that it fails nobody else.
             await self._commit(batch[: len(batch) // 2])
             await self._commit(batch[len(batch) // 2 :])
             return
         self._failures += len(batch)
-        self._on_failure()
+        for subscriber in self._failure_subscribers:
+            subscriber()
         for receipt in batch:
             # One error each, since every `raise` adds to an error's traceback.
             own = StorageError(*error.args)

@@ -1,47 +1,117 @@
 """The life of a turn, as changes to a ledger. Every storage runs these same rules."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
+from enum import StrEnum
 
-from runtime.errors import NotFoundError
+from runtime.errors import ConflictError, SessionBusyError, TurnCancelledError
 from runtime.storage.base import Write
 from runtime.storage.ledger import Ledger
-from runtime.values.messages import NO_USAGE, PromptMessage, Role, TurnStatus, Usage, is_placeholder
-from runtime.values.records import Claim, Failure, NewMessage, TurnRecord
+from runtime.values.messages import NO_USAGE, PromptMessage, TurnStatus, Usage
+from runtime.values.records import Claim, Failure, TurnRecord
 
 
 def fingerprint(question: PromptMessage) -> bytes:
     return hashlib.blake2b(question.text.encode(), digest_size=16).digest()
 
 
-@dataclass(frozen=True, slots=True)
-class Append(Write[None]):
-    """Store messages that no model of ours wrote. Each user message begins a turn."""
+class OnBusy(StrEnum):
+    QUEUE = "queue"
+    REJECT = "reject"
+    INTERRUPT = "interrupt"
 
-    messages: Sequence[NewMessage]
+
+def session_busy(limit: int) -> SessionBusyError:
+    return SessionBusyError(
+        f"The session already has {limit} open turns. "
+        "Wait for one to end, or raise Limits.max_pending_per_session."
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Accept(Write[TurnRecord]):
+    """Returns the request's turn. It has `claim` only if it is this run's to answer."""
+
+    claim: Claim
+    question: PromptMessage
+    metadata: str | None
+    request_id: str | None
+    on_busy: OnBusy
+    max_open: int
+    # This process's other runs in the session.
+    siblings: Collection[Claim]
     at: int
 
-    def apply(self, ledger: Ledger) -> None:
-        number = ledger.ensure_session(self.at).last_turn
-        turn = ledger.last_turn()
-        if turn is None or turn.attempt or self.messages[0].content.role is Role.USER:
-            turn = None
-        else:  # The answer to a question that was appended before.
+    @property
+    def wanted(self) -> str | None:
+        return self.request_id
+
+    def apply(self, ledger: Ledger) -> TurnRecord:
+        self._interrupt_orphans(ledger)
+        earlier = self._earlier_request(ledger)
+        if earlier and (earlier.claim or earlier.status is TurnStatus.COMPLETED):
+            return earlier
+        self._make_room(ledger)
+        if earlier:
             ledger.revise()
-        asks = (at for at, each in enumerate(self.messages) if each.content.role is Role.USER)
-        last_question = max(asks, default=None)
-        for index, (content, created_at, metadata) in enumerate(self.messages):
-            if turn is None or content.role is Role.USER:
-                number += 1
-                asked = fingerprint(content) if index == last_question else None
-                turn = TurnRecord(number, TurnStatus.COMPLETED, fingerprint=asked)
-            elif turn.fingerprint and not is_placeholder(content):
-                turn = turn._replace(fingerprint=None)
-            turn = ledger.add(
-                turn, content, self.at if created_at is None else created_at, metadata
-            )
+            turn = earlier._replace(failure=None)
+        else:
+            turn = self._store_question(ledger)
+        attempt = earlier.attempt + 1 if earlier else 1
+        ledger.put(turn._replace(status=TurnStatus.QUEUED, attempt=attempt, claim=self.claim))
         ledger.advance(self.at)
+        return ledger.turns[turn.number]
+
+    def _interrupt_orphans(self, ledger: Ledger) -> None:
+        """A retry straight after a failed commit must not join the turn that it left open."""
+        for turn in ledger.open_turns():
+            claim = turn.claim
+            if claim and claim.process == self.claim.process and claim not in self.siblings:
+                End(self.key, claim, TurnStatus.INTERRUPTED, self.at).apply(ledger)
+
+    def _earlier_request(self, ledger: Ledger) -> TurnRecord | None:
+        if self.request_id is None:
+            return None
+        turn = next((t for t in ledger.turns.values() if t.request_id == self.request_id), None)
+        if turn is None:
+            return None
+        used = f"This request_id belongs to turn {turn.number}"
+        if turn.fingerprint != fingerprint(self.question):
+            raise ConflictError(f"{used}, which has another text. Use a new one.")
+        if turn.status is TurnStatus.CANCELLED:
+            raise TurnCancelledError(f"{used}, which was cancelled. Use a new one to ask again.")
+        broken = turn.status in (TurnStatus.FAILED, TurnStatus.INTERRUPTED)
+        if broken and turn is not ledger.last_turn():
+            raise ConflictError(
+                f"{used}, which did not complete and has later turns. Use a new one."
+            )
+        return turn
+
+    def _make_room(self, ledger: Ledger) -> None:
+        open_turns = ledger.open_turns()
+        if self.on_busy is OnBusy.INTERRUPT:
+            for turn in open_turns:
+                ledger.put(turn._replace(cancel_requested=True))
+        elif open_turns and self.on_busy is OnBusy.REJECT:
+            raise SessionBusyError("The session has an open turn. Wait for it, or let this queue.")
+        elif len(open_turns) >= self.max_open:
+            raise session_busy(self.max_open)
+
+    def _store_question(self, ledger: Ledger) -> TurnRecord:
+        last = ledger.last_turn()
+        if last and not last.attempt and last.fingerprint == fingerprint(self.question):
+            # Gate 4: a front end saved this question beforehand, so the turn adopts it.
+            ledger.revise()
+            return last._replace(metadata=self.metadata, request_id=self.request_id)
+        turn = TurnRecord(
+            ledger.ensure_session(self.at).last_turn + 1,
+            TurnStatus.QUEUED,
+            attempt=1,
+            request_id=self.request_id,
+            fingerprint=None if self.request_id is None else fingerprint(self.question),
+        )
+        return ledger.add(turn, self.question, self.at, self.metadata)
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,30 +179,3 @@ class Inspect(Write[None]):
 
     def apply(self, ledger: Ledger) -> None:
         return None
-
-
-@dataclass(frozen=True, slots=True)
-class Rename(Write[None]):
-    title: str
-
-    def apply(self, ledger: Ledger) -> None:
-        if ledger.session is None:
-            raise NotFoundError("There is no such session. Send a message before naming it.")
-        ledger.session = ledger.session._replace(title=self.title)
-
-
-@dataclass(frozen=True, slots=True)
-class Delete(Write[bool]):
-    """With `idle_before`, spare a session that has been active since then."""
-
-    idle_before: int | None = None
-
-    def apply(self, ledger: Ledger) -> bool:
-        if ledger.session is None:
-            return False
-        if self.idle_before is not None and (
-            ledger.session.updated_at >= self.idle_before or ledger.open_turns()
-        ):
-            return False
-        ledger.drop()
-        return True

@@ -20,10 +20,10 @@ from runtime.errors import ModelError, SessionBusyError, TurnCancelledError
 from runtime.memory.kinds import RollingSummary, SlidingWindow
 from runtime.memory.recall import Recall
 from runtime.sessions.session import Session
-from runtime.storage.accept import Accept, OnBusy
 from runtime.storage.base import Scan
+from runtime.storage.session_writes import Delete
 from runtime.storage.urls import open_storage
-from runtime.storage.writes import Delete, End
+from runtime.storage.writes import Accept, End, OnBusy
 from runtime.testing.model import ScriptedModel
 from runtime.testing.script import Part, Thought
 from runtime.values.keys import SessionKey
@@ -218,7 +218,7 @@ class StorageConformance:
             for name in "abc":
                 await world.chat(rt, name).append(_questions(30))
             await world.chat(rt, "b").send("cut")
-            storage, owner = rt._registry.storage, (world.tenant,)
+            storage, owner = rt._services.storage, (world.tenant,)
             first, second, _ = await storage.scan(Scan(owner))
             for scan, names in (
                 (Scan(owner, behind=True), "b"),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from runtime.errors import ConflictError
 from runtime.storage.base import Write
 from runtime.storage.restore import RestoreMarks, RestoreTurns
-from runtime.storage.writes import Rename
+from runtime.storage.session_writes import Rename
 from runtime.transfer.documents import BadLineError, Document, blame
 from runtime.transfer.lines import FORMAT, VERSION, EndLine, SessionLine, TurnLine
 from runtime.transfer.snapshots import Snapshot

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from runtime.errors import ConflictError
 from runtime.memory.message_lists import parse_message
 from runtime.storage.base import Write
-from runtime.storage.writes import Append, Rename
+from runtime.storage.session_writes import Append, Rename
 from runtime.transfer.documents import BadLineError, Document, blame
 from runtime.transfer.snapshots import Snapshot
 from runtime.validation import mend_surrogates

@@ -9,8 +9,8 @@ import anyio
 import pytest
 
 from runtime import SessionKey, StorageError
+from runtime.storage.session_writes import Append
 from runtime.storage.urls import open_storage
-from runtime.storage.writes import Append
 from runtime.values.messages import PromptMessage, Role
 from runtime.values.records import NewMessage
 

@@ -49,7 +49,7 @@ async def test_meaning_keeps_to_its_reach_and_goes_with_its_session(database):
             return sorted(re.findall(r"secret (\w+)", preview.messages[-1].text))
 
         assert await recalled(reach="scope") == ["deleted", "own", "sibling"]
-        storage = one._registry.storage
+        storage = one._services.storage
         gone = (await storage.session(places["deleted"].key)).id
         held = gone, model_id(topics), [digest("secret deleted")]
         assert await storage.vectors(*held)
@@ -97,14 +97,14 @@ async def test_a_session_deleted_while_it_is_embedded_keeps_no_vector(storage):
         ids = []
 
         async def delete(texts):
-            ids.append((await rt._registry.storage.session(session(rt).key)).id)
+            ids.append((await rt._services.storage.session(session(rt).key)).id)
             await session(rt).delete()
 
         topics.before = delete
         await session(rt).append(user("secret"))
         await session(rt).wait_until_indexed()
         assert len(ids) == 1
-        assert await rt._registry.storage.vector_marks(ids) == {}
+        assert await rt._services.storage.vector_marks(ids) == {}
 
 
 async def test_a_refused_text_or_a_small_batch_limit_holds_up_no_other_text():

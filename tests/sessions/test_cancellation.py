@@ -24,7 +24,7 @@ async def test_a_thousand_cancellations_leave_no_connection_slot_or_task(sqlite)
                 continue
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(chat.send, "q")
-                while chat.key not in rt._registry.entries.busy:
+                while chat.key not in rt._parts.registry.cache.busy:
                     await anyio.lowlevel.checkpoint()
                 # The turn moves on during each read, so cancellations land in every phase.
                 for _ in range(rng.randrange(6)):

@@ -13,8 +13,7 @@ from runtime import (
     TurnCancelledError,
     open_runtime,
 )
-from runtime.storage.accept import Accept
-from runtime.storage.writes import End
+from runtime.storage.writes import Accept, End
 from runtime.testing import ScriptedModel
 from tests.kit import FlakyStorage, first_piece, once, session, statuses, texts
 
@@ -32,7 +31,7 @@ def silence(storage, rt):
 
     def held(method):
         async def call(process):
-            if process == rt._registry.process:
+            if process == rt._services.process:
                 await resumed.wait()
             return await method(process)
 
@@ -163,6 +162,6 @@ async def test_a_process_keeps_beating_while_its_commit_is_blocked(autojump_cloc
         await session(live).start("q")
         storage.hold = anyio.Event()
         await anyio.sleep(40)
-        last_beat = storage._beats[live._registry.process]
+        last_beat = storage._beats[live._services.process]
         storage.hold.set()
         assert anyio.current_time() - last_beat <= 2

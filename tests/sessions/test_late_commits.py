@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from runtime import Agent, StorageError, TurnCancelledError, open_runtime
-from runtime.storage.writes import Delete
+from runtime.storage.session_writes import Delete
 from runtime.testing import ScriptedModel
 from tests.kit import FlakyStorage, once, session
 
@@ -25,6 +25,6 @@ async def test_a_queued_turn_hears_of_a_late_commit_by_its_own_process(autojump_
             await chat.delete()
         await anyio.sleep(3)
         # A commit leaves no notice for its own process.
-        await storage.commit(behind._registry.process, [Delete(chat.key)])
+        await storage.commit(behind._services.process, [Delete(chat.key)])
         with anyio.fail_after(3), pytest.raises(TurnCancelledError, match="deleted"):
             await queued.result()

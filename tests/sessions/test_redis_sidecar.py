@@ -1,4 +1,4 @@
-"""Live events, wake-ups and hot tails, through a real Redis."""
+"""Live events and wake-ups, through a real Redis."""
 
 import signal
 from contextlib import asynccontextmanager
@@ -7,7 +7,6 @@ import anyio
 import pytest
 
 from runtime import Agent, InvalidInputError, Limits, TurnCancelledError, open_runtime
-from runtime.storage.sql.backend import SqlStorage
 from runtime.testing import ScriptedModel, Thought
 from runtime.testing.conformance import StorageConformance
 from runtime.values.events import ReasoningEvent, TextEvent
@@ -36,7 +35,7 @@ def own_redis(server_of):
 
 @pytest.fixture
 def no_backstop(monkeypatch):
-    for module in ("relay", "replay"):
+    for module in ("relay", "follower"):
         monkeypatch.setattr(f"runtime.sessions.{module}.BACKSTOP", 3600)
     # A busy machine must not look like a slow Redis.
     monkeypatch.setattr("runtime.storage.redis.sidecar.PATIENCE", 10)
@@ -167,18 +166,7 @@ async def test_a_runtime_works_without_its_redis_and_warns_once(
     assert "hunter2" not in caplog.text
 
 
-async def test_a_session_that_moves_is_not_read_from_sql(sqlite, redis, no_backstop, monkeypatch):
-    model = ScriptedModel()
-    async with pair(Agent(model), sqlite, redis) as (one, two):
-        monkeypatch.setattr(SqlStorage, "turns", None)
-        for number, rt in enumerate((one, two, two, one)):
-            await session(rt).send(f"q{number}\0")
-            await rt._registry.hot_tails._sidecar.ask("tail", "")
-    said = [text for n in range(4) for text in (f"q{n}\0", f"You said: q{n}\0")]
-    assert texts(model.prompts[-1]) == said[:-1]
-
-
-async def test_a_hot_tail_is_not_used_once_its_last_turn_has_changed(sqlite, redis):
+async def test_a_retry_by_a_process_without_redis_reaches_the_others(sqlite, redis):
     model = ScriptedModel([ValueError("no"), "a1", "a2"])
     async with pair(Agent(model), sqlite, redis) as (one, two):
         with pytest.raises(ValueError, match="no"):
@@ -187,20 +175,6 @@ async def test_a_hot_tail_is_not_used_once_its_last_turn_has_changed(sqlite, red
             await session(unshared).send("q1", request_id="r")
         await session(two).send("q2")
     assert texts(model.prompts[-1]) == ["q1", "a1", "q2"]
-
-
-async def test_deleting_a_session_removes_its_text_even_across_an_outage(sqlite, own_redis):
-    url = own_redis.new_database()
-    async with pair(Agent(ScriptedModel()), sqlite, url) as (one, two):
-        for name in ("first", "second"):
-            await session(one, name).send(name)
-            await until(lambda name=name: name in keys(own_redis, url, "*:tail:*"))
-        await session(two, "first").delete()
-        await until(lambda: "first" not in keys(own_redis, url, "*:tail:*"))
-        own_redis.stop()
-        await session(two, "second").delete()
-        await anyio.to_thread.run_sync(own_redis.start)
-        await until(lambda: "second" not in keys(own_redis, url, "*:tail:*"))
 
 
 @pytest.mark.parametrize("url", ["", 5, "http://h", "redis://:pw@h/x", "redis://:pw@h:port"])

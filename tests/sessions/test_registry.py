@@ -46,7 +46,7 @@ async def test_an_ended_turn_is_freed_without_the_collector_though_its_connectio
 async def test_the_least_recently_used_session_is_evicted_and_disposed_of(storage):
     limits = Limits(max_sessions=2)
     async with open_runtime(Agent(ScriptedModel()), storage=storage, limits=limits) as rt:
-        entries = rt._registry.entries
+        entries = rt._parts.registry.cache
         for name in "aba":
             await session(rt, name).send("q")
         b = entries._idle[key("b")]
@@ -66,7 +66,7 @@ async def test_a_busy_session_is_never_evicted():
         await model.wait_for_calls(1)
         for name in "bc":
             await session(rt, name).send("q")
-        assert [name for name in "abc" if key(name) in rt._registry.entries] == ["a", "c"]
+        assert [name for name in "abc" if key(name) in rt._parts.registry.cache] == ["a", "c"]
         go.set()
         await turn.result()
 
@@ -90,7 +90,7 @@ async def test_a_reload_reaches_past_any_number_of_failed_turns(storage):
         for _ in range(30):
             with pytest.raises(ModelError):
                 await session(rt).send("lost")
-        assert len(rt._registry.entries._idle[key("chat")].store.snapshot().turns) == 2
+        assert len(rt._parts.registry.cache._idle[key("chat")].store.snapshot().turns) == 2
         await session(rt, "other").send("q")
         await session(rt).send("q2")
     assert texts(model.prompts[-1]) == ["q1", "a1", "q2"]
@@ -153,7 +153,7 @@ async def test_a_write_from_another_thread_raises():
     async with open_runtime(Agent(ScriptedModel()), storage="memory://") as rt:
         chat = session(rt)
         await chat.send("q")
-        store = rt._registry.entries._idle[key("chat")].store
+        store = rt._parts.registry.cache._idle[key("chat")].store
         with pytest.raises(WrongThreadError):
             await anyio.to_thread.run_sync(store.clear)
         for call in ((chat.send, "q"), (chat.rename, "title"), (chat.delete,), (chat.history,)):
@@ -170,4 +170,4 @@ async def test_turns_that_the_factory_refuses_do_not_pile_up_in_memory():
         for _ in range(3):
             with pytest.raises(ModelError):
                 await session(rt).send("q")
-        assert rt._registry.entries._idle[key("chat")].store.snapshot().turns == ()
+        assert rt._parts.registry.cache._idle[key("chat")].store.snapshot().turns == ()

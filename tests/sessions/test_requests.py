@@ -13,7 +13,7 @@ from runtime import (
     TurnCancelledError,
     open_runtime,
 )
-from runtime.storage.accept import Accept
+from runtime.storage.writes import Accept
 from runtime.testing import ScriptedModel
 from tests.kit import FlakyStorage, call, first_piece, once, session, statuses, texts
 

@@ -4,8 +4,8 @@ import trio
 
 from runtime.agent import loop
 from runtime.memory import cleaning
-from runtime.sessions.heartbeat import Heartbeat
-from runtime.sessions.journal import TurnJournal
+from runtime.sessions.context import RunningTurn
+from runtime.sessions.reconciler import Reconciler
 from runtime.sessions.run import TurnRun
 from runtime.sessions.store import Tail
 from runtime.storage.in_memory import MemoryStorage
@@ -59,36 +59,30 @@ def cache_misses_a_retry_elsewhere(patch):
 
 
 def tool_starts_while_its_call_is_committed(patch):
-    commit = TurnJournal.commit
+    commit = RunningTurn.commit
 
-    async def hasty(journal, message):
+    async def hasty(turn, message):
         if not message.tool_calls:
-            return await commit(journal, message)
-        run = journal._run
-        journal._registry.submit(AddStep(run.entry.key, run.claim, message, NO_USAGE, now()))
-        return run.log.seal()
+            return await commit(turn, message)
+        turn._services.submit(AddStep(turn.key, turn._claim, message, NO_USAGE, now()))
+        turn.messages.append(message)
+        return turn._log.add_calls(message.tool_calls)
 
-    patch.setattr(TurnJournal, "commit", hasty)
+    patch.setattr(RunningTurn, "commit", hasty)
 
 
 def retry_runs_the_call_that_was_cut_short(patch):
-    async def thorough(agent, composer, caller, turn):
+    async def thorough(agent, turn):
         answered = {each.tool_call_id for each in turn.messages}
         calls = [call for each in turn.messages for call in each.tool_calls]
-        await loop._run_round(agent, [c for c in calls if c.id not in answered], caller, turn)
-        return await loop.answer(agent, composer, caller, turn)
+        await loop._run_round(agent, [c for c in calls if c.id not in answered], turn)
+        return await loop.run_tool_loop(agent, turn)
 
-    patch.setattr("runtime.sessions.run.answer", thorough)
+    patch.setattr("runtime.sessions.run.run_tool_loop", thorough)
 
 
-def doubt_ends_before_a_late_commit_lands(patch):
-    doubt = Heartbeat.doubt
-
-    def brief(heartbeat):
-        doubt(heartbeat)
-        heartbeat._beats_of_doubt = 0
-
-    patch.setattr(Heartbeat, "doubt", brief)
+def reconciling_ends_before_a_late_commit_lands(patch):
+    patch.setattr(Reconciler, "repeat_if_due", lambda reconciler: None)
 
 
 def notice_is_lost_between_reading_and_clearing(patch):

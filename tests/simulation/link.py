@@ -7,7 +7,8 @@ import trio
 
 from runtime import StorageError
 from runtime.storage.base import RolledBackError, Storage
-from runtime.storage.writes import Delete, RequestCancel
+from runtime.storage.session_writes import Delete
+from runtime.storage.writes import RequestCancel
 
 
 @Storage.register

@@ -20,7 +20,7 @@ SEARCH = 1500
         (bugs.cache_misses_a_retry_elsewhere, Line.ACKS, 19),
         (bugs.tool_starts_while_its_call_is_committed, Line.TOOLS, 38),
         (bugs.retry_runs_the_call_that_was_cut_short, Line.TOOLS, 11),
-        (bugs.doubt_ends_before_a_late_commit_lands, Line.ENDS, 271),
+        (bugs.reconciling_ends_before_a_late_commit_lands, Line.ENDS, 271),
         (bugs.notice_is_lost_between_reading_and_clearing, Line.ENDS, 5),
     ],
 )

@@ -37,7 +37,7 @@ async def send(url, text="q"):
 
 async def test_the_migrations_build_the_schema_in_wal_mode_and_commits_are_synced(sqlite):
     async with runtime(sqlite) as rt:
-        with rt._registry.storage._database.writer.connect() as connection:
+        with rt._services.storage._database.writer.connect() as connection:
             assert connection.exec_driver_sql("PRAGMA synchronous").scalar() == 2
     with create_engine(sqlite, poolclass=NullPool).connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []

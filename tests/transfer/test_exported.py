@@ -9,8 +9,9 @@ from runtime.memory.message_lists import parse_messages
 from runtime.storage.base import Write
 from runtime.storage.in_memory import MemoryStorage
 from runtime.storage.restore import RestoreMarks
+from runtime.storage.session_writes import Append, Delete, Rename
 from runtime.storage.urls import open_storage
-from runtime.storage.writes import Append, Delete, End, Rename
+from runtime.storage.writes import End
 from runtime.testing import ScriptedModel
 from runtime.transfer.documents import BadLineError
 from runtime.transfer.snapshots import take_snapshot

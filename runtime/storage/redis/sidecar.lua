@@ -5,7 +5,7 @@
 local P = 'runtime:front:'
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
-local INBOX_LIFE, INBOX_SIZE, TAIL_LIFE = 10, 10000, 600
+local INBOX_LIFE, INBOX_SIZE = 10, 10000
 -- Callers come late. Making up this many seconds keeps a high rate from falling short.
 local CATCH_UP = 0.05
 -- A process that waits asks again within LONGEST_WAIT, or loses its place after PLACE_LIFE.
@@ -23,19 +23,7 @@ function ops.read(process, ...)
   redis.call('XDEL', P .. 'inbox:' .. process, ...)
 end
 
-function ops.tail(session)
-  return redis.call('GET', P .. 'tail:' .. session)
-end
-
-function ops.keep(session, tail)
-  if ops.tail(session) ~= '' then redis.call('SET', P .. 'tail:' .. session, tail, 'EX', TAIL_LIFE) end
-end
-
--- The empty value stops a tail that was already on its way.
-function ops.drop(...)
-  for _, session in ipairs({...}) do redis.call('SET', P .. 'tail:' .. session, '', 'EX', TAIL_LIFE) end
-  return 1
-end
+function ops.ping() return 1 end
 
 -- A meter says until when its requests and tokens are paid for. See Pace in scheduler/rates.py.
 local function load(name)

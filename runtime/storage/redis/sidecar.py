@@ -88,7 +88,7 @@ class RedisSidecar:
             with anyio.move_on_after(PATIENCE):
                 await self._tried.wait()
             yield
-            await self.ask("tail", "")  # Its answer follows all that is still queued.
+            await self.ask("ping")  # Its answer follows all that is still queued.
             tasks.cancel_scope.cancel()
 
     async def _run(self, process: int, receive: Callable[..., None]) -> None:

@@ -4,15 +4,18 @@ from runtime.agent.agent import frame_of
 from runtime.memory.cleaning import shorten
 from runtime.memory.preview import Preview, Reason, Verdict, composer_for, explain
 from runtime.memory.window import reach_of
-from runtime.sessions.registry import SessionRegistry
+from runtime.recall.finder import Finder
 from runtime.sessions.request import TurnRequest
+from runtime.sessions.services import Services
 from runtime.values.keys import SessionKey
 from runtime.values.records import Marks, StoredTurn, message_id
 
 
-async def preview(registry: SessionRegistry, key: SessionKey, request: TurnRequest) -> Preview:
-    storage, question = registry.storage, request.question
-    agent = request.agent or await registry.agent_for(key)
+async def preview(
+    services: Services, finder: Finder, key: SessionKey, request: TurnRequest
+) -> Preview:
+    storage, question = services.storage, request.question
+    agent = request.agent or await services.agent_for(key)
     session = await storage.session(key)
     stored: list[StoredTurn] = []
     marks = Marks()
@@ -31,7 +34,7 @@ async def preview(registry: SessionRegistry, key: SessionKey, request: TurnReque
     composer = composer_for(frame_of(agent, request.instructions), past, marks, question)
     if agent.recall is not None:
         last = composer.turns[-1].number if composer.turns else 0
-        await registry.finder.recall(agent.recall, key, question.text, composer, last)
+        await finder.recall(agent.recall, key, question.text, composer, last)
     messages, reasons = explain(composer, past, question)
 
     rows = (row for turn in stored for row in turn.messages)

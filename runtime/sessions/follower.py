@@ -1,0 +1,174 @@
+"""Follow a turn that this process does not run: one that has ended, or is another process's.
+
+A follower fills a log from two sources. Stored rows are the truth, and are polled. With Redis, the
+turn's process also forwards the message that it is writing, in fragments.
+
+Invariants:
+
+- The log holds the rows before `record.size`, and then at most the start of the next message.
+- A fragment is taken only if it continues exactly what the log has. After a gap the follower asks
+  for the message again from its start. When the row is stored, only its remainder is added.
+- There is no task. Whoever waits on the follower does the polling, one waiter at a time, so a
+  follower that nobody reads costs nothing and needs no clean-up.
+
+Races:
+
+- Fragments can be ahead of our last read of storage. They are dropped, and storage is read again.
+- A process can die after it has forwarded text that it never stored. If a retry then begins a new
+  attempt, a reader would get that text twice, so for this follower the turn ends as interrupted.
+"""
+
+from collections.abc import Sequence
+
+import anyio
+
+from runtime.concurrency.wakeup import Wakeup
+from runtime.sessions import endings
+from runtime.sessions.log import MessageStart, Reasoning, TurnLog
+from runtime.sessions.relay import BACKSTOP, Fragment, Relay
+from runtime.sessions.services import Services
+from runtime.storage.base import POLL_INTERVAL
+from runtime.storage.writes import RequestCancel
+from runtime.values.messages import Role, TurnStatus
+from runtime.values.records import MessageRecord, SessionRecord, StoredTurn
+
+_SLOWEST_POLL = 0.5
+
+
+class TurnFollower:
+    def __init__(
+        self, services: Services, relay: Relay | None, session: SessionRecord, turn: StoredTurn
+    ) -> None:
+        self.log = TurnLog(services.limits.max_reply_bytes, turn.record.number)
+        self.record = turn.record._replace(size=0)
+        self.session = session
+        self._services = services
+        self._relay = relay
+        self._polling = anyio.Lock()
+        self._interval = POLL_INTERVAL
+        self._wakeup = Wakeup()
+        # Where the fragments that we have taken end.
+        self._streamed = Fragment(0, 0, 0, 0)
+        self._must_read = False
+        self._has_gap = True
+        self._ask_again_at = 0.0
+        # Polls count from here, so that waits which are cut short do not put them off.
+        self._read_at = anyio.current_time()
+        self._take_stored(turn)
+
+    def _take_stored(self, turn: StoredTurn) -> None:
+        messages = turn.messages
+        if self._streamed_text_was_discarded(turn):
+            self.record = self.record._replace(status=TurnStatus.INTERRUPTED)
+            self.log.finish(self.record.attempt, TurnStatus.INTERRUPTED, endings.interrupted())
+            return
+        for row in messages:
+            if row.seq >= self.record.size:
+                self._add_row(row)
+        self.record = record = turn.record
+        if not record.status.is_open:
+            replies = [row.content.text for row in messages if row.content.role is Role.ASSISTANT]
+            outcome = endings.to_outcome(record, replies[-1] if replies else "")
+            self.log.finish(record.attempt, record.status, outcome)
+
+    def _streamed_text_was_discarded(self, turn: StoredTurn) -> bool:
+        streamed = self._streamed[:2]
+        return (
+            turn.record.attempt != self.record.attempt
+            and streamed == (self.record.attempt, self.record.size)
+            and not any((row.attempt, row.seq) == streamed for row in turn.messages)
+        )
+
+    def _add_row(self, row: MessageRecord) -> None:
+        streamed, message = self._streamed, row.content
+        if streamed[:2] != (row.attempt, row.seq) or message.role is not Role.ASSISTANT:
+            self.log.add_message(row.attempt, row.seq, message)
+            return
+        reasoning, text = message.reasoning[streamed.reasoning :], message.text[streamed.offset :]
+        self.log.items += [Reasoning(reasoning)] if reasoning else []
+        self.log.items += [text] if text else []
+        self.log.items += message.tool_calls
+
+    def receive(self, fragments: Sequence[Fragment], stored: bool) -> None:
+        """The relay calls this. `stored` says that storage may have new rows."""
+        if self.log.end is not None:
+            return
+        self._must_read |= stored
+        expected = self.record.attempt, self.record.size
+        for fragment in fragments:
+            if fragment[:2] > expected:
+                self._must_read = self._has_gap = True
+            elif fragment[:2] == expected:
+                self._add_fragment(fragment)
+        self._wakeup.notify()
+
+    def _add_fragment(self, fragment: Fragment) -> None:
+        begun = self._streamed[:2] == fragment[:2]
+        have = self._streamed if begun else Fragment(fragment.attempt, fragment.message, 0, 0)
+        if fragment.offset > have.offset or fragment.reasoning > have.reasoning:
+            self._has_gap = True
+            return
+        if fragment.is_reasoning:
+            text = fragment.text[have.reasoning - fragment.reasoning :]
+        else:
+            text = fragment.text[have.offset - fragment.offset :]
+        if not text:
+            return
+        if not begun:
+            self.log.items.append(MessageStart(fragment.attempt, fragment.message))
+        if fragment.is_reasoning:
+            self.log.items.append(Reasoning(text))
+            self._streamed = have._replace(reasoning=have.reasoning + len(text))
+        else:
+            self.log.items.append(text)
+            self._streamed = have._replace(offset=have.offset + len(text))
+
+    async def wait_for_more(self) -> None:
+        seen, count = self.record, len(self.log.items)
+        async with self._polling:
+            if self.record is not seen or len(self.log.items) > count:
+                return  # The waiter before us has done it.
+            if not self._must_read:
+                if self._relay is not None and self._relay.up:
+                    await self._wait_for_fragments(self._relay)
+                else:
+                    with anyio.CancelScope(deadline=self._read_at + self._interval):
+                        await self._wakeup.wait()
+                    self._must_read = True
+            if self._must_read:
+                await self._read()
+
+    async def _wait_for_fragments(self, relay: Relay) -> None:
+        now = anyio.current_time()
+        if self.record.claim and (self._has_gap or now >= self._ask_again_at):
+            relay.follow(self.record.claim, self, self._has_gap)
+            self._has_gap, self._ask_again_at = False, now + BACKSTOP
+        deadline = min(self._ask_again_at, self._read_at + BACKSTOP)
+        with anyio.CancelScope(deadline=deadline):
+            await self._wakeup.wait()
+        self._must_read |= anyio.current_time() >= deadline
+
+    async def _read(self) -> None:
+        seen, self._must_read = self.record, False
+        found = await self._services.storage.turns(self.session.id, seen.number, seen.number)
+        self._read_at = anyio.current_time()
+        if found:
+            self._take_stored(found[0])
+        else:
+            self.record = seen._replace(status=TurnStatus.CANCELLED)
+            self.log.finish(seen.attempt, TurnStatus.CANCELLED, endings.deleted())
+        is_quiet = self.record == seen and not seen.cancel_requested
+        self._interval = min(self._interval * 1.25, _SLOWEST_POLL) if is_quiet else POLL_INTERVAL
+
+    async def wait_for_end(self) -> None:
+        while self.log.end is None:
+            await self.wait_for_more()
+
+    async def request_cancel(self) -> None:
+        if self.log.end is None:
+            session = self.session
+            write = RequestCancel(session.key, session.id, self.record.number)
+            await self._services.submit(write).wait()
+            # The end is near, so whoever waits should stop backing off.
+            self._interval = POLL_INTERVAL
+            self._wakeup.notify()

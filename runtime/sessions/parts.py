@@ -1,0 +1,31 @@
+"""What the handles that callers hold can reach."""
+
+from typing import NamedTuple, Protocol
+
+from runtime.recall.finder import Finder
+from runtime.sessions.registry import SessionRegistry
+from runtime.sessions.relay import Relay
+from runtime.sessions.services import Services
+from runtime.values.embeddings import Embeddings
+from runtime.values.keys import SessionKey
+from runtime.values.records import SessionRecord
+
+
+class SummaryJob(Protocol):
+    async def demand(self, session: SessionRecord) -> None:
+        """Summarize the session now, and return when that is done."""
+
+
+class IndexingJob(Protocol):
+    async def demand(self, key: SessionKey, embeddings: Embeddings) -> None:
+        """Embed the session now, and return when that is done."""
+
+
+class Parts(NamedTuple):
+    services: Services
+    registry: SessionRegistry
+    finder: Finder
+    summarizer: SummaryJob
+    indexer: IndexingJob
+    # None without Redis.
+    relay: Relay | None

@@ -1,0 +1,27 @@
+"""A run's writes, with what their subscribers need to know and storage does not keep."""
+
+from dataclasses import dataclass
+
+from runtime.agent.agent import Agent
+from runtime.storage.summary_writes import MoveCut
+from runtime.storage.writes import End
+from runtime.values.messages import PromptMessage
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunMovedCut(MoveCut):
+    """The summarizer hears from this that there is more to summarize."""
+
+    agent: Agent
+    # Whether the caller passed `agent=`, so that asking the runtime would give another.
+    is_own_agent: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunEnded(End):
+    """The cache takes the turn's messages from this, and the indexer its agent."""
+
+    # None if the run stopped before it had one.
+    agent: Agent | None
+    # The messages before `message`, or None if the run cannot be sure what was stored.
+    transcript: tuple[PromptMessage, ...] | None

@@ -1,0 +1,61 @@
+"""What turns and background jobs are given to work with."""
+
+import threading
+from collections.abc import Iterable
+from typing import TypeVar
+
+from runtime.agent.agent import Agent, AgentFactory, resolve_agent
+from runtime.agent.caller import ModelCaller, ModelCallResources
+from runtime.errors import ClosedError
+from runtime.sessions.store import check_thread
+from runtime.storage.base import Storage, Write
+from runtime.storage.group_commit import GroupCommit, Receipt
+from runtime.values.keys import SessionKey
+from runtime.values.limits import Limits, Priority
+
+T = TypeVar("T")
+
+
+class Services:
+    """Storage, agents and model calls. It knows nothing of those who use it."""
+
+    def __init__(
+        self,
+        agent: Agent | AgentFactory,
+        storage: Storage,
+        commits: GroupCommit,
+        resources: ModelCallResources,
+        limits: Limits,
+    ) -> None:
+        self.agent = agent
+        self.commits = commits
+        self.process = commits.process
+        self.resources = resources
+        self.pool = resources.pool
+        self.limits = limits
+        self._storage = storage
+        self._thread = threading.get_ident()
+
+    def check_thread(self) -> None:
+        check_thread(self._thread)
+
+    @property
+    def storage(self) -> Storage:
+        """For reading. Writes go through `submit`."""
+        self.check_thread()
+        if self.commits.is_closed:
+            raise ClosedError
+        return self._storage
+
+    def submit(self, write: Write[T]) -> Receipt[T]:
+        self.check_thread()
+        return self.commits.submit(write)
+
+    async def submit_all(self, writes: Iterable[Write[T]]) -> list[T]:
+        return [await receipt.wait() for receipt in [self.submit(write) for write in writes]]
+
+    async def agent_for(self, key: SessionKey) -> Agent:
+        return await resolve_agent(self.agent, key)
+
+    def caller_for(self, key: SessionKey, session_id: int, priority: Priority) -> ModelCaller:
+        return ModelCaller(self.resources, key.tenant, key.user, f"{session_id:016x}", priority)

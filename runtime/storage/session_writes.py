@@ -1,0 +1,67 @@
+"""The writes that change a session and run no turn."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from runtime.errors import NotFoundError
+from runtime.storage.base import Write
+from runtime.storage.ledger import Ledger
+from runtime.storage.writes import fingerprint
+from runtime.values.messages import Role, TurnStatus, is_placeholder
+from runtime.values.records import NewMessage, TurnRecord
+
+
+@dataclass(frozen=True, slots=True)
+class Append(Write[None]):
+    """Store messages that no model of ours wrote. Each user message begins a turn."""
+
+    messages: Sequence[NewMessage]
+    at: int
+
+    def apply(self, ledger: Ledger) -> None:
+        number = ledger.ensure_session(self.at).last_turn
+        turn = ledger.last_turn()
+        if turn is None or turn.attempt or self.messages[0].content.role is Role.USER:
+            turn = None
+        else:  # The answer to a question that was appended before.
+            ledger.revise()
+        asks = (at for at, each in enumerate(self.messages) if each.content.role is Role.USER)
+        last_question = max(asks, default=None)
+        for index, (content, created_at, metadata) in enumerate(self.messages):
+            if turn is None or content.role is Role.USER:
+                number += 1
+                asked = fingerprint(content) if index == last_question else None
+                turn = TurnRecord(number, TurnStatus.COMPLETED, fingerprint=asked)
+            elif turn.fingerprint and not is_placeholder(content):
+                turn = turn._replace(fingerprint=None)
+            turn = ledger.add(
+                turn, content, self.at if created_at is None else created_at, metadata
+            )
+        ledger.advance(self.at)
+
+
+@dataclass(frozen=True, slots=True)
+class Rename(Write[None]):
+    title: str
+
+    def apply(self, ledger: Ledger) -> None:
+        if ledger.session is None:
+            raise NotFoundError("There is no such session. Send a message before naming it.")
+        ledger.session = ledger.session._replace(title=self.title)
+
+
+@dataclass(frozen=True, slots=True)
+class Delete(Write[bool]):
+    """With `idle_before`, spare a session that has been active since then."""
+
+    idle_before: int | None = None
+
+    def apply(self, ledger: Ledger) -> bool:
+        if ledger.session is None:
+            return False
+        if self.idle_before is not None and (
+            ledger.session.updated_at >= self.idle_before or ledger.open_turns()
+        ):
+            return False
+        ledger.drop()
+        return True
