@@ -10,8 +10,8 @@ from anyio.abc import TaskGroup
 
 from runtime.concurrency.wakeup import Wakeup
 from runtime.errors import ClosedError, ConflictError
-from runtime.pool.admission import Admission
 from runtime.recall.finder import Finder
+from runtime.scheduler.admission import Admission
 from runtime.sessions.cache import SessionCache
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.run import TurnRun, blocked_claims

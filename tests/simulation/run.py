@@ -54,7 +54,7 @@ def _seeded(world, clock):
         patch.setattr("time.time_ns", lambda: int(clock.current_time() * 1e9))
         # Polls are most of the cost of waiting out a crash, so most seeds make fewer.
         if world.random.random() < 0.9:
-            for module in ("sessions.heartbeat", "sessions.replay", "storage.base"):
+            for module in ("sessions.reconciler", "sessions.follower", "storage.base"):
                 patch.setattr(f"runtime.{module}.POLL_INTERVAL", 0.5)
         yield
 
