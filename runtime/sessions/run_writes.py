@@ -1,6 +1,6 @@
 """A run's writes, with what their subscribers need to know and storage does not keep."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from runtime.agent.agent import Agent
 from runtime.storage.summary_writes import MoveCut
@@ -12,7 +12,7 @@ from runtime.values.messages import PromptMessage
 class RunMovedCut(MoveCut):
     """The summarizer hears from this that there is more to summarize."""
 
-    agent: Agent
+    agent: Agent = field(repr=False, compare=False)
     # Whether the caller passed `agent=`, so that asking the runtime would give another.
     is_own_agent: bool
 
@@ -22,6 +22,6 @@ class RunEnded(End):
     """The cache takes the turn's messages from this, and the indexer its agent."""
 
     # None if the run stopped before it had one.
-    agent: Agent | None
+    agent: Agent | None = field(repr=False, compare=False)
     # The messages before `message`, or None if the run cannot be sure what was stored.
     transcript: tuple[PromptMessage, ...] | None

@@ -12,7 +12,7 @@ MIX = {
     *("ask", "retry", "repeat", "append", "save_then_ask", "attach", "cancel", "leave", "delete"),
     *("eviction", "tool", "stuck tool", "refusal", "cut stream", "failed call"),
     *("slow storage", "failed commit", "uncertain commit", "late commit", "failed read"),
-    *("crash", "restart", "pause", "outage", "RequestCancel", "MoveCut", "ProposeSummary"),
+    *("crash", "restart", "pause", "outage", "RequestCancel", "RunMovedCut", "ProposeSummary"),
 }
 
 
