@@ -10,6 +10,7 @@ import anyio
 import h11
 from anyio.abc import SocketAttribute, SocketStream
 
+from runtime.concurrency.hosting import Host, hosted
 from runtime.errors import ClosedError
 from runtime.testing import wire
 from runtime.testing.answer import Answer, Ended
@@ -53,6 +54,7 @@ class ScriptedServer(Player):
         self._port = port
         self._strict = strict
         self._base_url: str | None = None
+        self._stack = AsyncExitStack()
         self.requests: list[Request] = []
         self.open_connections = 0
         self.open_streams = 0
@@ -70,21 +72,20 @@ class ScriptedServer(Player):
         await self._changes.wait_until(lambda: not self.open_streams)
 
     async def __aenter__(self) -> Self:
+        self._base_url = await self._stack.enter_async_context(hosted(self._listen))
+        return self
+
+    async def __aexit__(self, *exception: Any) -> None:
+        await self._stack.__aexit__(*exception)
+
+    async def _listen(self, host: Host[str]) -> None:
         listener = await anyio.create_tcp_listener(
             local_host="127.0.0.1", local_port=self._port, backlog=65535
         )
-        self._base_url = f"http://127.0.0.1:{listener.extra(SocketAttribute.local_port)}/v1"
-        async with AsyncExitStack() as stack:
-            await stack.enter_async_context(listener)
-            tasks = await stack.enter_async_context(anyio.create_task_group())
-            stack.callback(tasks.cancel_scope.cancel)
+        async with listener, anyio.create_task_group() as tasks:
             tasks.start_soon(listener.serve, self._converse)
-            self._stack = stack.pop_all()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        # The task group never sees the body's exception, and so cannot wrap it in a group.
-        await self._stack.aclose()
+            await host.serve(f"http://127.0.0.1:{listener.extra(SocketAttribute.local_port)}/v1")
+            tasks.cancel_scope.cancel()
 
     async def _converse(self, stream: SocketStream) -> None:
         self.open_connections += 1
