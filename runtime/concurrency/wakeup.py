@@ -25,11 +25,13 @@ class Wakeup:
         """Return at the next `notify`. Await the result at once."""
         if self._event is None:
             self._event = self._make_event()
-            # `anyio.Event()` first asks which loop runs, which costs more than a token does.
+            # Remember the class: `anyio.Event()` looks up the running loop each time, and that
+            # costs more than handling a token does.
             self._make_event = type(self._event)
         return self._event.wait()
 
     def notify(self) -> None:
+        """Wake every task that is waiting now."""
         if self._event is not None:
             self._event.set()
             self._event = None

@@ -9,7 +9,7 @@ import anyio
 
 from runtime.errors import InvalidInputError
 from runtime.testing import ScriptedServer, Stall
-from runtime.testing.script import Part
+from runtime.testing.script import ScriptPart
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -35,7 +35,7 @@ def _allow_many_sockets() -> None:
 
 
 async def _serve(args: argparse.Namespace) -> None:
-    parts: list[Part] = [" word"] * (args.chunks or 0)
+    parts: list[ScriptPart] = [" word"] * (args.chunks or 0)
     if args.stall:
         parts.append(Stall())
     async with ScriptedServer(

@@ -1,4 +1,4 @@
-"""The server's side of Anthropic's Messages. No I/O."""
+"""The server's side of Anthropic's Messages. This module does no I/O."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 from runtime.testing.anthropic_rules import blocks, request_faults, sign
 from runtime.testing.faults import HttpError
-from runtime.testing.script import Output
+from runtime.testing.script import ReplyPart
 from runtime.testing.strict import is_json_object, prompt_faults
 from runtime.testing.wire import STREAM_END, event, response, to_json
 from runtime.values.messages import PromptMessage, Role, ToolCall
@@ -24,15 +24,17 @@ _ERROR_TYPES = {
 }
 
 
-class MessagesDialect:
+class AnthropicFormat:
+    """The `ProviderFormat` of /v1/messages."""
+
     def __init__(self, body: Any) -> None:
         self._body = body
         self._content: list[dict[str, Any]] = []
 
-    def has_key(self, headers: Mapping[str, str], key: str) -> bool:
+    def has_api_key(self, headers: Mapping[str, str], key: str) -> bool:
         return headers.get("x-api-key") == key or headers.get("authorization") == f"Bearer {key}"
 
-    def read(self, strict: bool) -> Prompt:
+    def read_prompt(self, strict: bool) -> Prompt:
         body = self._body
         system = _join(body.get("system"), "text")
         messages = [PromptMessage(Role.SYSTEM, system)] if system else []
@@ -47,40 +49,43 @@ class MessagesDialect:
             raise ValueError(" ".join(faults))
         return prompt
 
-    def piece(self, part: Output) -> bytes:
+    def encode_part(self, part: ReplyPart) -> bytes:
         if isinstance(part, ToolCall):
-            data = self._start({"type": "tool_use", "id": part.id, "name": part.name, "input": {}})
+            data = self._open_block(
+                {"type": "tool_use", "id": part.id, "name": part.name, "input": {}}
+            )
             if is_json_object(part.arguments):
                 self._content[-1]["input"] = json.loads(part.arguments)
             return data + self._delta("input_json_delta", partial_json=part.arguments)
         kind, text = ("text", part) if isinstance(part, str) else ("thinking", part.text)
         is_open = self._content and self._content[-1]["type"] == kind
-        data = b"" if is_open else self._start({"type": kind, kind: ""})
+        data = b"" if is_open else self._open_block({"type": kind, kind: ""})
         self._content[-1][kind] += text
         return data + self._delta(f"{kind}_delta", **{kind: text})
 
-    def finish(self, completion: Completion) -> bytes:
-        stop, usage = _ending(completion)
+    def encode_stream_end(self, completion: Completion) -> bytes:
+        stop, usage = _stop_and_usage(completion)
         ending = _event("message_delta", delta=stop, usage=usage) + _event("message_stop")
-        return self._make_way() + ending + STREAM_END
+        return self._close_block() + ending + STREAM_END
 
-    def whole(self, completion: Completion) -> bytes:
-        self._make_way()
-        stop, usage = _ending(completion)
+    def encode_json_response(self, completion: Completion) -> bytes:
+        self._close_block()
+        stop, usage = _stop_and_usage(completion)
         message = {**_IDENTITY, "content": self._content, **stop, "usage": usage}
         return response(200, to_json(message), {})
 
-    def refusal(self, error: HttpError) -> HttpError:
+    def translate_error(self, error: HttpError) -> HttpError:
         assert isinstance(error.body, Mapping)
-        # The code stays, for the kinds that Anthropic tells apart only by their wording.
+        # Keep OpenAI's `code`. Anthropic tells some kinds of error apart only by their messages,
+        # and a script's message can be anything.
         fields = {**error.body["error"], "type": _ERROR_TYPES.get(error.status, "api_error")}
         return replace(error, body={"type": "error", "error": fields})
 
-    def error_event(self, body: bytes) -> bytes:
+    def encode_error_event(self, body: bytes) -> bytes:
         return event(body, "error")
 
-    def _start(self, block: dict[str, Any]) -> bytes:
-        data = self._make_way()
+    def _open_block(self, block: dict[str, Any]) -> bytes:
+        data = self._close_block()
         data += _event("content_block_start", index=len(self._content), content_block=block)
         self._content.append(block)
         return data
@@ -89,8 +94,8 @@ class MessagesDialect:
         delta = {"type": kind, **fields}
         return _event("content_block_delta", index=len(self._content) - 1, delta=delta)
 
-    def _make_way(self) -> bytes:
-        """End the open block. Before the first, begin the message."""
+    def _close_block(self) -> bytes:
+        """Return the events that close the open block, or begin the message if there is none."""
         if not self._content:
             usage = {"input_tokens": 0, "output_tokens": 0}
             return _event("message_start", message={**_IDENTITY, "content": [], "usage": usage})
@@ -123,7 +128,7 @@ def _join(content: Any, kind: str) -> str:
     return "".join(block[kind] for block in blocks(content) if block["type"] == kind)
 
 
-def _ending(completion: Completion) -> tuple[dict[str, Any], dict[str, int]]:
+def _stop_and_usage(completion: Completion) -> tuple[dict[str, Any], dict[str, int]]:
     reason, usage = "tool_use" if completion.message.tool_calls else "end_turn", completion.usage
     counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
     return {"stop_reason": reason, "stop_sequence": None}, counts

@@ -6,15 +6,19 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-_WORD = re.compile("[a-zA-Z0-9_-]+")
+_IDENTIFIER = re.compile("[a-zA-Z0-9_-]+")
 
 
 def blocks(content: Any) -> list[Any]:
+    """Return `content` as a list of blocks. The API also allows a plain string."""
     return [{"type": "text", "text": content}] if isinstance(content, str) else list(content or ())
 
 
 def sign(body: Any, position: int, thinking: str) -> str:
-    """Bind a thought in message `position` to the model and to all that precedes that message."""
+    """Return the signature of a thinking block in message `position`.
+
+    It changes if the model, the tools, the system prompt or any earlier message does.
+    """
     parts = [body.get("tools"), body.get("system")]
     parts += [message["content"] for message in body["messages"][:position]]
     bare = [[{**block, "cache_control": None} for block in blocks(part)] for part in parts]
@@ -23,25 +27,29 @@ def sign(body: Any, position: int, thinking: str) -> str:
 
 
 def request_faults(body: Any) -> Iterator[str]:
+    """Yield one sentence for each rule that the request breaks."""
     messages = body["messages"]
     roles = [message["role"] for message in messages]
     contents = [blocks(message["content"]) for message in messages]
-    every = [*blocks(body.get("system")), *(block for content in contents for block in content)]
-    calls = [block for block in every if block["type"] == "tool_use"]
+    all_blocks = [
+        *blocks(body.get("system")),
+        *(block for content in contents for block in content),
+    ]
+    calls = [block for block in all_blocks if block["type"] == "tool_use"]
     tools = blocks(body.get("tools"))
     if not isinstance(body.get("max_tokens"), int):
         yield "max_tokens is required."
     if roles[:1] != ["user"] or roles[-1:] != ["user"] or set(roles) - {"user", "assistant"}:
         yield "Messages must be the user's or the assistant's, and begin and end with the user."
-    if not all(contents) or any(b["type"] == "text" and not b["text"].strip() for b in every):
+    if not all(contents) or any(b["type"] == "text" and not b["text"].strip() for b in all_blocks):
         yield "A text block or a message is blank."
-    if not all(_WORD.fullmatch(call[name]) for call in calls for name in ("id", "name")):
+    if not all(_IDENTIFIER.fullmatch(call[name]) for call in calls for name in ("id", "name")):
         yield "A call's id or name has a character other than a letter, a digit, _ or -."
     if len({call["id"] for call in calls}) < len(calls):
         yield "Two calls have the same id."
     if (calls or "tool_choice" in body) and not tools:
         yield "Calls and tool_choice need tools in the request."
-    if sum("cache_control" in block for block in [body, *tools, *every]) > 4:
+    if sum("cache_control" in block for block in [body, *tools, *all_blocks]) > 4:
         yield "More than four blocks have cache_control."
     yield from _thinking_faults(body, contents)
 

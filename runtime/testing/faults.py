@@ -1,4 +1,4 @@
-"""Parts of a script that only make sense on a wire."""
+"""The parts of a script that make HTTP go wrong. Only a `ScriptedServer` can play them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,9 +7,15 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True)
 class HttpError:
-    """Answer with this status. Once a stream has begun, send `body` as an event instead.
+    """A part of a `ScriptedServer` script that ends the response with an error.
 
-    A str or bytes `body` goes as it is, and anything else as JSON.
+    If the stream has already begun, `body` is sent as its last event, with no status or headers.
+
+    Attributes:
+        status: The HTTP status.
+        body: A str or bytes is sent as it is, and a mapping as JSON. With None, the body is a JSON
+            error that names the status.
+        headers: Headers to add to the response, such as `Retry-After`.
     """
 
     status: int
@@ -19,24 +25,34 @@ class HttpError:
 
 @dataclass(frozen=True, slots=True)
 class Cut:
-    """Close the connection at once."""
+    """A part of a `ScriptedServer` script that closes the connection, as a crash would."""
 
 
 @dataclass(frozen=True, slots=True)
 class EndEarly:
-    """End the HTTP body properly, with no finish reason and no `[DONE]`."""
+    """A part of a `ScriptedServer` script that ends the stream before the reply is finished.
+
+    The HTTP body ends properly, but it has no finish reason and no `[DONE]`.
+    """
 
 
 @dataclass(frozen=True, slots=True)
 class Stall:
-    """Begin the stream and go no further, but for a comment every `keep_alive` seconds."""
+    """A part of a `ScriptedServer` script that holds the stream open until the client hangs up.
+
+    Attributes:
+        keep_alive: The seconds between keep-alive comments. With None, nothing more is sent.
+    """
 
     keep_alive: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class PlainJson:
-    """Answer this step with one JSON body, though a stream was asked for."""
+    """A part of a `ScriptedServer` script that sends its whole step as one JSON body.
+
+    It imitates a server that ignores the request for a stream.
+    """
 
 
-Fault = HttpError | Cut | EndEarly | Stall | PlainJson
+WireFault = HttpError | Cut | EndEarly | Stall | PlainJson

@@ -1,11 +1,11 @@
-"""The server's side of OpenAI's Chat Completions. No I/O."""
+"""The server's side of OpenAI's Chat Completions. This module does no I/O."""
 
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 from runtime.testing.faults import HttpError
-from runtime.testing.script import Output, Thought
+from runtime.testing.script import ReplyPart, Thought
 from runtime.testing.strict import prompt_faults
 from runtime.testing.wire import STREAM_END, event, response, to_json
 from runtime.values.messages import PromptMessage, Role, ToolCall
@@ -14,15 +14,17 @@ from runtime.values.model import Completion, Prompt, ToolSpec
 _IDENTITY = {"id": "chatcmpl-scripted", "created": 0, "model": "scripted"}
 
 
-class ChatDialect:
+class OpenAIFormat:
+    """The `ProviderFormat` of /v1/chat/completions."""
+
     def __init__(self, body: Any) -> None:
         self._body = body
         self._calls = 0
 
-    def has_key(self, headers: Mapping[str, str], key: str) -> bool:
+    def has_api_key(self, headers: Mapping[str, str], key: str) -> bool:
         return headers.get("authorization") == f"Bearer {key}"
 
-    def read(self, strict: bool) -> Prompt:
+    def read_prompt(self, strict: bool) -> Prompt:
         tools = [tool["function"] for tool in self._body.get("tools") or ()]
         prompt = Prompt(
             tuple(map(_read_message, self._body["messages"])),
@@ -40,17 +42,17 @@ class ChatDialect:
                 raise ValueError(" ".join(faults))
         return prompt
 
-    def piece(self, part: Output) -> bytes:
+    def encode_part(self, part: ReplyPart) -> bytes:
         index = self._calls
         self._calls += isinstance(part, ToolCall)
         return _delta(part, index)
 
-    def finish(self, completion: Completion) -> bytes:
+    def encode_stream_end(self, completion: Completion) -> bytes:
         choice = {"index": 0, "delta": {}, "finish_reason": completion.finish_reason}
         usage = _stream_event(choices=[], usage=_usage(completion))
         return _stream_event(choices=[choice]) + usage + event(b"[DONE]") + STREAM_END
 
-    def whole(self, completion: Completion) -> bytes:
+    def encode_json_response(self, completion: Completion) -> bytes:
         said = completion.message
         message: dict[str, Any] = {"role": "assistant", "content": said.text or None}
         if said.reasoning:
@@ -61,10 +63,10 @@ class ChatDialect:
         fields = {"object": "chat.completion", "choices": [choice], "usage": _usage(completion)}
         return response(200, to_json(_IDENTITY | fields), {})
 
-    def refusal(self, error: HttpError) -> HttpError:
+    def translate_error(self, error: HttpError) -> HttpError:
         return error
 
-    def error_event(self, body: bytes) -> bytes:
+    def encode_error_event(self, body: bytes) -> bytes:
         return event(body)
 
 
@@ -82,8 +84,8 @@ def _read_message(message: Any) -> PromptMessage:
     )
 
 
-@lru_cache(maxsize=256)  # A load run repeats a few pieces, and so encodes each once.
-def _delta(part: Output, call_index: int) -> bytes:
+@lru_cache(maxsize=256)  # A load run repeats a few pieces, so each is encoded only once.
+def _delta(part: ReplyPart, call_index: int) -> bytes:
     fields: dict[str, Any]
     if isinstance(part, ToolCall):
         fields = {"tool_calls": [{"index": call_index, **_call(part)}]}

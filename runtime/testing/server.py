@@ -13,18 +13,25 @@ from anyio.abc import SocketAttribute, SocketStream
 from runtime.concurrency.hosting import Host, hosted
 from runtime.errors import ClosedError
 from runtime.testing import wire
-from runtime.testing.answer import Answer, Ended
-from runtime.testing.anthropic import MessagesDialect
+from runtime.testing.anthropic import AnthropicFormat
 from runtime.testing.faults import PlainJson
-from runtime.testing.openai import ChatDialect
-from runtime.testing.script import Player, Script
+from runtime.testing.openai import OpenAIFormat
+from runtime.testing.response import ResponseEndedError, ResponseWriter
+from runtime.testing.script import ModelScript, ScriptPlayer
 
-_HUNG_UP = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError)
+_DISCONNECTED = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError)
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
-    """A request as it arrived. Header names are in lower case; `body` is None if not JSON."""
+class RecordedRequest:
+    """An HTTP request as a `ScriptedServer` received it.
+
+    Attributes:
+        method: The HTTP method, such as "POST".
+        path: The path, without its query.
+        headers: The headers, with their names in lower case.
+        body: The parsed JSON body, or None if the body was not JSON.
+    """
 
     method: str
     path: str
@@ -32,15 +39,36 @@ class Request:
     body: Any
 
 
-class ScriptedServer(Player):
-    """Serves `script` inside an `async with`. docs/testing.md describes scripts and faults.
+class ScriptedServer(ScriptPlayer):
+    """A model server for tests, which plays a script on 127.0.0.1 inside an `async with`.
 
-    `requests` has every request, and `prompts` those that were not refused.
+    Give its `base_url` to `OpenAIChat` or `AnthropicMessages`: it answers both.
+
+    Args:
+        script: What to answer, as for `ScriptedModel`. A step can also have the faults `HttpError`,
+            `Cut`, `EndEarly`, `Stall` and `PlainJson`. A `ModelError` is sent as the HTTP error
+            of its kind, and any other exception as a 500.
+        delay: The seconds before each step begins.
+        chunk_delay: The seconds between the pieces of a reply.
+        api_key: If it is given, a request without this key gets a 401.
+        port: The port to listen on. With 0, a free one is taken.
+        strict: Whether a prompt that a strict provider would refuse gets a 400.
+        record: Whether to fill `requests` and `prompts`. Turn it off for a load run.
+
+    Attributes:
+        requests: Every request, including those that were refused. Each has `method`, `path`,
+            `headers` and the JSON `body`.
+        prompts: The `Prompt` of each request that was not refused.
+        open_connections: The number of client connections that are open.
+        open_streams: The number of responses that are under way.
+
+    Raises:
+        InvalidInputError: The script has something that cannot be played, or a delay is negative.
     """
 
     def __init__(
         self,
-        script: Script | None = None,
+        script: ModelScript | None = None,
         *,
         delay: float = 0,
         chunk_delay: float = 0,
@@ -55,21 +83,24 @@ class ScriptedServer(Player):
         self._strict = strict
         self._base_url: str | None = None
         self._stack = AsyncExitStack()
-        self.requests: list[Request] = []
+        self.requests: list[RecordedRequest] = []
         self.open_connections = 0
         self.open_streams = 0
 
     @property
     def base_url(self) -> str:
+        """The URL to give to a model. Before the server has started, it raises `ClosedError`."""
         if self._base_url is None:
             raise ClosedError("The server has not started. Enter it with `async with` first.")
         return self._base_url
 
     async def wait_for_no_connections(self) -> None:
-        await self._changes.wait_until(lambda: not self.open_connections)
+        """Wait until no client connection is open."""
+        await self._wait_until(lambda: not self.open_connections)
 
     async def wait_for_no_streams(self) -> None:
-        await self._changes.wait_until(lambda: not self.open_streams)
+        """Wait until no response is under way. Idle connections may still be open."""
+        await self._wait_until(lambda: not self.open_streams)
 
     async def __aenter__(self) -> Self:
         self._base_url = await self._stack.enter_async_context(hosted(self._listen))
@@ -83,73 +114,76 @@ class ScriptedServer(Player):
             local_host="127.0.0.1", local_port=self._port, backlog=65535
         )
         async with listener, anyio.create_task_group() as tasks:
-            tasks.start_soon(listener.serve, self._converse)
+            tasks.start_soon(listener.serve, self._serve_connection)
             await host.serve(f"http://127.0.0.1:{listener.extra(SocketAttribute.local_port)}/v1")
             tasks.cancel_scope.cancel()
 
-    async def _converse(self, stream: SocketStream) -> None:
+    async def _serve_connection(self, stream: SocketStream) -> None:
         self.open_connections += 1
         try:
             async with stream, anyio.create_task_group() as tasks:
-                # This task goes on reading during an answer, and so sees a hang-up at once.
-                with suppress(*_HUNG_UP, h11.RemoteProtocolError):
+                # Keep reading during a response, to see at once if the client hangs up.
+                with suppress(*_DISCONNECTED, h11.RemoteProtocolError):
                     while True:
                         request = await _read_request(stream)
-                        tasks.start_soon(self._serve, request, stream, tasks.cancel_scope)
+                        tasks.start_soon(self._serve_request, request, stream, tasks.cancel_scope)
                 tasks.cancel_scope.cancel()
         finally:
             self.open_connections -= 1
-            self._changes.announce()
+            self._notify_waiters()
 
-    async def _serve(
-        self, request: Request, stream: SocketStream, connection: anyio.CancelScope
+    async def _serve_request(
+        self, request: RecordedRequest, stream: SocketStream, connection: anyio.CancelScope
     ) -> None:
         if self._record:
             self.requests.append(request)
         self.open_streams += 1
         try:
-            await self._answer(request, stream)
-        except _HUNG_UP:
+            await self._respond(request, stream)
+        except _DISCONNECTED:
             connection.cancel()
         finally:
             self.open_streams -= 1
-            self._changes.announce()
+            self._notify_waiters()
         if request.headers.get("connection", "").lower() == "close":
             connection.cancel()
 
-    async def _answer(self, request: Request, stream: SocketStream) -> None:
+    async def _respond(self, request: RecordedRequest, stream: SocketStream) -> None:
         is_messages = request.path.endswith("/v1/messages")
-        dialect: wire.Dialect = (MessagesDialect if is_messages else ChatDialect)(request.body)
-        answer = Answer(stream, dialect)
+        provider: wire.ProviderFormat = (AnthropicFormat if is_messages else OpenAIFormat)(
+            request.body
+        )
+        writer = ResponseWriter(stream, provider)
         is_served = is_messages or request.path.endswith("/chat/completions")
         if request.method != "POST" or not is_served:
             served = "Only POST /v1/chat/completions and /v1/messages are served."
-            return await answer.refuse(wire.refusal(404, served))
-        if self._api_key and not dialect.has_key(request.headers, self._api_key):
-            return await answer.refuse(wire.refusal(401, "Wrong API key.", "invalid_api_key"))
+            return await writer.refuse(wire.refusal(404, served))
+        if self._api_key and not provider.has_api_key(request.headers, self._api_key):
+            return await writer.refuse(wire.refusal(401, "Wrong API key.", "invalid_api_key"))
         try:
-            prompt = dialect.read(self._strict)
+            prompt = provider.read_prompt(self._strict)
         except ValueError as error:
-            return await answer.refuse(wire.refusal(400, str(error)))
+            return await writer.refuse(wire.refusal(400, str(error)))
         except (AttributeError, LookupError, TypeError) as error:
             reason = f"The body is not a chat request: {error!r}."
-            return await answer.refuse(wire.refusal(400, reason))
+            return await writer.refuse(wire.refusal(400, reason))
         try:
-            parts = await self._begin(prompt)
-            answer.plain = not request.body.get("stream") or PlainJson in map(type, parts)
-            await self._play(parts, answer.emit)
-        except Ended:
+            parts = await self._begin_call(prompt)
+            writer.as_json = not request.body.get("stream") or PlainJson in map(type, parts)
+            await self._play(parts, writer.emit)
+        except ResponseEndedError:
             pass
-        except _HUNG_UP:
+        except _DISCONNECTED:
             raise
         except Exception as error:
-            await answer.refuse(wire.as_http_error(error))
+            await writer.refuse(wire.as_http_error(error))
         else:
-            await answer.finish(prompt)
+            await writer.finish(prompt)
 
 
-async def _read_request(stream: SocketStream) -> Request:
-    # h11 only parses. Answers are ready-made bytes, so each request takes a new parser.
+async def _read_request(stream: SocketStream) -> RecordedRequest:
+    # Responses are sent without h11, which would wait for one before it parsed a second request.
+    # So each request gets a new parser.
     parser = h11.Connection(h11.SERVER)
     data = bytearray()
     while not isinstance(event := parser.next_event(), h11.EndOfMessage):
@@ -164,4 +198,6 @@ async def _read_request(stream: SocketStream) -> Request:
     except (ValueError, RecursionError):
         body = None
     headers = {name.decode(): value.decode("latin-1") for name, value in head.headers}
-    return Request(head.method.decode(), head.target.decode().partition("?")[0], headers, body)
+    return RecordedRequest(
+        head.method.decode(), head.target.decode().partition("?")[0], headers, body
+    )

@@ -1,4 +1,4 @@
-"""The server's side of HTTP and of event streams, as bytes. No I/O."""
+"""The server's side of HTTP and of event streams, as bytes. This module does no I/O."""
 
 import json
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from runtime.errors import ErrorKind, ModelError
 from runtime.testing.faults import HttpError
-from runtime.testing.script import Output
+from runtime.testing.script import ReplyPart
 from runtime.values.model import Completion, Prompt
 
 STREAM_HEAD = (
@@ -27,24 +27,32 @@ _ERRORS = {
 }
 
 
-class Dialect(Protocol):
-    """One provider's format, for one request."""
+class ProviderFormat(Protocol):
+    """Reads one request and encodes its response, in the format of one provider."""
 
-    def has_key(self, headers: Mapping[str, str], key: str) -> bool: ...
+    def has_api_key(self, headers: Mapping[str, str], key: str) -> bool:
+        """Return whether the request carries `key`."""
 
-    def read(self, strict: bool) -> Prompt:
-        """Raises ValueError to refuse the request, and a lookup's error if it is malformed."""
+    def read_prompt(self, strict: bool) -> Prompt:
+        """Return the request's prompt, or raise ValueError with the reason to refuse it.
 
-    def piece(self, part: Output) -> bytes: ...
+        A malformed body can also raise AttributeError, LookupError or TypeError.
+        """
 
-    def finish(self, completion: Completion) -> bytes: ...
+    def encode_part(self, part: ReplyPart) -> bytes:
+        """Return the events that stream `part`."""
 
-    def whole(self, completion: Completion) -> bytes: ...
+    def encode_stream_end(self, completion: Completion) -> bytes:
+        """Return the events that finish the reply, and the end of the HTTP body."""
 
-    def refusal(self, error: HttpError) -> HttpError:
+    def encode_json_response(self, completion: Completion) -> bytes:
+        """Return a whole HTTP response that has the reply as one JSON body."""
+
+    def translate_error(self, error: HttpError) -> HttpError:
         """Put one of the server's own errors in this provider's form."""
 
-    def error_event(self, body: bytes) -> bytes: ...
+    def encode_error_event(self, body: bytes) -> bytes:
+        """Return the event that reports an error after the stream has begun."""
 
 
 def refusal(status: int, message: str, code: str = "invalid_request_error") -> HttpError:

@@ -4,7 +4,7 @@ from runtime import AnthropicMessages, ModelError
 from runtime.errors import ErrorKind
 from runtime.models import HttpConnections
 from runtime.testing import ScriptedServer
-from runtime.testing.anthropic import MessagesDialect
+from runtime.testing.anthropic import AnthropicFormat
 from tests.models.peers import ask
 
 USER = {"role": "user", "content": "u"}
@@ -33,9 +33,9 @@ def tool_round(*blocks):
 )
 def test_each_of_anthropics_rules_refuses_a_request(change, reason):
     body = {"max_tokens": 1, "tools": [{"name": "f"}], "messages": [USER, *tool_round(USE)]}
-    MessagesDialect(body).read(strict=True)
+    AnthropicFormat(body).read_prompt(strict=True)
     with pytest.raises(ValueError, match=reason):
-        MessagesDialect(body | change).read(strict=True)
+        AnthropicFormat(body | change).read_prompt(strict=True)
 
 
 @pytest.mark.anyio

@@ -3,10 +3,12 @@ from types import MappingProxyType
 import anyio
 import pytest
 
+from runtime import Agent, open_runtime
 from runtime.errors import InvalidInputError, ModelError
 from runtime.testing import Cut, ScriptedModel, Thought
 from runtime.values.messages import PromptMessage, Role, ToolCall, Usage
 from runtime.values.model import LlmCall, Prompt, ToolSpec
+from tests.kit import session
 
 pytestmark = pytest.mark.anyio
 
@@ -95,3 +97,17 @@ async def test_a_wrong_script_is_refused():
             ScriptedModel(script)
     with pytest.raises(InvalidInputError, match="ScriptedServer"):
         await ask(ScriptedModel([Cut()]))
+
+
+def test_a_model_can_be_awaited_on_one_event_loop_and_then_on_another():
+    async def wait_for_a_call(count):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(model.wait_for_calls, count)
+            await anyio.wait_all_tasks_blocked()
+            async with open_runtime(Agent(model), storage="memory://") as rt:
+                await session(rt).send("Hi")
+
+    model = ScriptedModel()
+    anyio.run(wait_for_a_call, 1, backend="asyncio")
+    anyio.run(wait_for_a_call, 2, backend="trio")
+    assert len(model.prompts) == 2
