@@ -25,7 +25,7 @@ from runtime.storage.session_writes import Delete
 from runtime.storage.urls import open_storage
 from runtime.storage.writes import Accept, End, OnBusy
 from runtime.testing.model import ScriptedModel
-from runtime.testing.script import Part, Thought
+from runtime.testing.script import ScriptPart, Thought
 from runtime.values.keys import SessionKey
 from runtime.values.messages import PromptMessage, Role, ToolCall, TurnStatus, Usage
 from runtime.values.records import Claim
@@ -77,7 +77,7 @@ class StorageConformance:
             return _AWKWARD
 
         big = "😀" * (1 << 18)
-        step: list[Part] = [Thought(_AWKWARD), _AWKWARD, ToolCall("c1", "echo", "{}")]
+        step: list[ScriptPart] = [Thought(_AWKWARD), _AWKWARD, ToolCall("c1", "echo", "{}")]
         model = ScriptedModel([step, "done", ModelError(_AWKWARD, kind="quota")])
         async with world.open(Agent(model, tools=[echo])) as (one, two):
             reply = await world.chat(one).send(big, metadata={"k": _AWKWARD}, request_id="😀" * 128)
@@ -140,7 +140,7 @@ class StorageConformance:
     async def test_another_runtime_can_reject_interrupt_cancel_and_delete(
         self, world: _World
     ) -> None:
-        stall: list[Part] = ["so", anyio.Event()]
+        stall: list[ScriptPart] = ["so", anyio.Event()]
         model = ScriptedModel(lambda prompt: stall)
         async with world.open(Agent(model)) as (one, two):
             here, there = world.chat(one), world.chat(two)

@@ -199,7 +199,8 @@ def test_the_manuals_fixture_and_others_work_under_pytest_asyncio(tmp_path):
     (tmp_path / "pytest.ini").write_text(
         "[pytest]\nfilterwarnings = error\nasyncio_default_fixture_loop_scope = function\n"
     )
-    command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-p", "asyncio"]
+    command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload"]
+    command += ["-p", "pytest_asyncio.plugin"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert (run.returncode, run.stderr) == (0, ""), run.stdout
     assert " 5 passed in " in run.stdout
