@@ -1,6 +1,6 @@
 """The names needed to write a model of one's own. docs/testing.md shows one."""
 
-from runtime.values.messages import PromptMessage, Role, ToolCall, Usage
+from runtime.values.messages import MessagePart, PromptMessage, Role, ToolCall, Usage
 from runtime.values.model import (
     Completion,
     Connections,
@@ -18,6 +18,7 @@ __all__ = [
     "Connections",
     "Endpoint",
     "LlmCall",
+    "MessagePart",
     "Model",
     "Prompt",
     "PromptMessage",

@@ -46,10 +46,10 @@ class FlakyStorage(MemoryStorage):
             raise StorageError("The connection was lost.")
         return outcomes
 
-    async def beat(self, process):
+    async def beat(self, process, silence=10.0):
         if self.down:
             raise StorageError("The database is down.")
-        return await super().beat(process)
+        return await super().beat(process, silence)
 
 
 def once(kind):

@@ -137,7 +137,7 @@ async def _open_commits(storage: Storage) -> AsyncIterator[tuple[GroupCommit, fl
     """Join the database as a new process. Give its commits, and the time of its first beat."""
     commits = GroupCommit(storage, secrets.randbits(63))
     try:
-        first_beat = await storage.beat(commits.process)
+        first_beat = (await storage.beat(commits.process)).at
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(commits.run)
             try:

@@ -61,12 +61,12 @@ async def keep_beating(services: Services, reconciler: Reconciler, first_beat: f
     while True:
         await anyio.sleep(BEAT_INTERVAL)
         try:
-            at = await storage.beat(services.process)
+            at = (await storage.beat(services.process, SILENCE)).at
             if not streak.extend(at):
                 # Others may have forgotten us, and thrown our notices away.
                 reconciler.schedule_reconcile()
             if streak.can_expire_peers and (last_release is None or last_release.is_settled):
-                for write in releases(await storage.claims_of_silent(at - SILENCE)):
+                for write in releases(await storage.claims_of_silent(at)):
                     last_release = services.submit(write)
             reconciler.repeat_if_due()
         except StorageError as error:

@@ -12,10 +12,14 @@ from runtime.storage.ledger import Ledger
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Usage
-from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, TurnRecord
+from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, TurnRecord, Unclaimed
 
 T = TypeVar("T")
 
+# The version of what this release stores, on every kind of storage.
+FORMAT_VERSION = 2
+# Seconds. It also applies to processes of format 1, which declare no silence of their own.
+DEFAULT_SILENCE = 10.0
 POLL_INTERVAL = 0.08
 _ALL = 2**31 - 1
 
@@ -81,6 +85,15 @@ class Scan(NamedTuple):
             and (self.idle_before is None or session.updated_at < self.idle_before)
             and (not self.behind or session.cut > session.latest_summary)
         )
+
+
+class Beat(NamedTuple):
+    """What a process learns from its own heartbeat."""
+
+    # The database's clock, in seconds.
+    at: float
+    # The lowest format version among the processes that have not retired or been forgotten.
+    oldest_version: int
 
 
 class Migration(NamedTuple):
@@ -157,16 +170,37 @@ class Storage(ABC):
         """Remove what is left of deleted rows from our own files, where we have any."""
 
     @abstractmethod
-    async def beat(self, process: int) -> float:
-        """Record that `process` lives. Return the database's clock, in seconds."""
+    async def beat(self, process: int, silence: float = DEFAULT_SILENCE) -> Beat:
+        """Record that `process` is alive, and may be forgotten after `silence` seconds."""
 
     @abstractmethod
     async def claims_of(self, process: int) -> list[tuple[SessionKey, Claim]]:
         """List the open turns that `process` owns."""
 
     @abstractmethod
-    async def claims_of_silent(self, since: float) -> list[tuple[SessionKey, Claim]]:
-        """List the open turns whose process has not beaten since then, and forget it."""
+    async def claims_of_silent(self, now: float) -> list[tuple[SessionKey, Claim]]:
+        """Forget each process whose declared silence has run out by `now`, the database's time.
+
+        Then list the claims of all processes that are forgotten or retired.
+        """
+
+    @abstractmethod
+    async def unclaimed(
+        self,
+        queue: str,
+        owner: tuple[str, ...] = (),
+        after: SessionKey | None = None,
+        after_tenant: str | None = None,
+        limit: int = 100,
+    ) -> list[Unclaimed]:
+        """List the entries of `queue` whose keys begin with the parts in `owner`, in order of key.
+
+        `after` skips the keys up to that one, and `after_tenant` those up to that tenant's last.
+        """
+
+    @abstractmethod
+    async def overdue(self, now: int, limit: int) -> list[Unclaimed]:
+        """List the entries of any queue whose `wake_at` is `now` or earlier, the earliest first."""
 
     @property
     def wakes_waiters(self) -> bool:

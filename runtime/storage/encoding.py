@@ -1,19 +1,43 @@
-"""The stored form of records: flat rows of plain values. docs/storage.md describes it."""
+"""The stored form of records: rows of plain values, by name. docs/storage.md describes it.
+
+A field that format 1 did not have may be null or missing in any row. So it is read with a
+default, and its default is written as null.
+"""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runtime.errors import ErrorKind
 from runtime.values.keys import SessionKey
-from runtime.values.messages import NO_USAGE, PromptMessage, Role, ToolCall, TurnStatus, Usage
-from runtime.values.records import Claim, Failure, MessageRecord, SessionRecord, TurnRecord
+from runtime.values.messages import (
+    NO_USAGE,
+    MessagePart,
+    PromptMessage,
+    Role,
+    ToolCall,
+    TurnStatus,
+    Usage,
+)
+from runtime.values.records import (
+    Claim,
+    Failure,
+    MessageRecord,
+    NoteRecord,
+    SessionRecord,
+    TurnRecord,
+    Unclaimed,
+)
 
-Row = Sequence[Any]
+Row = Mapping[str, Any]
 
-# A control character, which no part of a key can hold.
+# A control character. It sorts before every character that a part of a key can hold.
 _SEPARATOR = "\x1f"
-_STATUSES = {status.value: status for status in TurnStatus}
+# The stored status of a turn that is queued and has no claim. The schema's CHECK requires a claim
+# of every row whose status is "queued".
+_SUSPENDED = "suspended"
+_NOTE = "note"
+_STATUSES = {status.value: status for status in TurnStatus} | {_SUSPENDED: TurnStatus.QUEUED}
 _ROLES = {role.value: role for role in Role}
 
 
@@ -25,90 +49,174 @@ def to_key(path: str) -> SessionKey:
     return SessionKey(*path.split(_SEPARATOR))
 
 
-def path_range(parts: Sequence[str]) -> tuple[str, str]:
-    """The paths from the first value up to the second are those that begin with `parts`."""
-    prefix = _SEPARATOR.join(parts)
-    return prefix + _SEPARATOR, prefix + chr(ord(_SEPARATOR) + 1)
+def path_range(
+    owner: Sequence[str], after: SessionKey | None = None, after_tenant: str | None = None
+) -> tuple[str, str | None]:
+    """Bound the paths that begin with the parts in `owner`, and follow `after` and `after_tenant`.
+
+    The lower bound is included. The upper bound is excluded, and is None if there is no owner.
+    """
+    past_separator = chr(ord(_SEPARATOR) + 1)
+    low, high = "", None
+    if owner:
+        prefix = _SEPARATOR.join(owner)
+        low, high = prefix + _SEPARATOR, prefix + past_separator
+    if after is not None:
+        low = max(low, to_path(after) + _SEPARATOR)
+    if after_tenant is not None:
+        low = max(low, after_tenant + past_separator)
+    return low, high
 
 
-def _flat(usage: Usage) -> tuple[int, int, int]:
-    return usage.input_tokens, usage.output_tokens, usage.cached_tokens
+def _encode_usage(usage: Usage) -> Row:
+    return {
+        "input_tokens": usage.input_tokens,
+        "output_tokens": usage.output_tokens,
+        "cached_tokens": usage.cached_tokens,
+    }
 
 
-def _usage(counts: Row) -> Usage:
+def _decode_usage(row: Row) -> Usage:
+    counts = row["input_tokens"], row["output_tokens"], row["cached_tokens"]
     return Usage(*counts) if any(counts) else NO_USAGE
 
 
 def encode_session(session: SessionRecord) -> Row:
-    return (session.id, to_path(session.key), *session[2:-1], *_flat(session.usage))
+    return {
+        "id": session.id,
+        "path": to_path(session.key),
+        "created_at": session.created_at,
+        "updated_at": session.updated_at,
+        "title": session.title,
+        "last_turn": session.last_turn,
+        "head": session.head,
+        "revision": session.revision,
+        "cut": session.cut,
+        "summary_in_use": session.summary_in_use,
+        "latest_summary": session.latest_summary,
+        **_encode_usage(session.usage),
+    }
 
 
 def decode_session(row: Row, key: SessionKey | None = None) -> SessionRecord:
-    return SessionRecord._make((row[0], key or to_key(row[1]), *row[2:-3], _usage(row[-3:])))
+    """A caller that has the session's `key` passes it, to save parsing and checking the path."""
+    return SessionRecord(
+        id=row["id"],
+        key=key or to_key(row["path"]),
+        created_at=row["created_at"],
+        updated_at=row["updated_at"],
+        title=row["title"],
+        last_turn=row["last_turn"],
+        head=row["head"],
+        revision=row["revision"],
+        cut=row["cut"],
+        summary_in_use=row["summary_in_use"],
+        latest_summary=row["latest_summary"],
+        usage=_decode_usage(row),
+    )
 
 
 def encode_turn(turn: TurnRecord) -> Row:
-    return (
-        turn.number,
-        turn.status.value,
-        turn.attempt,
-        turn.size,
-        *(turn.claim or (None, None)),
-        turn.cancel_requested,
-        turn.request_id,
-        turn.fingerprint,
-        turn.refused,
-        turn.finish_reason,
-        json.dumps(turn.failure._asdict()) if turn.failure else None,
-        *_flat(turn.usage),
-        turn.metadata,
-    )
+    process, run = turn.claim or (None, None)
+    return {
+        "number": turn.number,
+        "status": _SUSPENDED if turn.is_suspended else turn.status.value,
+        "attempt": turn.attempt,
+        "size": turn.size,
+        "process": process,
+        "run": run,
+        "cancel_requested": turn.cancel_requested,
+        "request_id": turn.request_id,
+        "fingerprint": turn.fingerprint,
+        "refused": turn.refused,
+        "finish_reason": turn.finish_reason,
+        "failure": json.dumps(turn.failure._asdict()) if turn.failure else None,
+        **_encode_usage(turn.usage),
+        "metadata": turn.metadata,
+        "resume": turn.resume,
+        "options": turn.options,
+        "deaths": turn.deaths or None,
+        "wake_at": turn.wake_at,
+    }
 
 
 def decode_turn(row: Row) -> TurnRecord:
-    number, status, attempt, size, process, run, cancel, request_id, fingerprint = row[:9]
-    refused, finish_reason, failure, *counts, metadata = row[9:]
-    if failure is not None:
-        fields = json.loads(failure)
-        kind = fields["kind"] and ErrorKind(fields["kind"])
-        failure = Failure(fields["message"], kind, fields["retryable"])
     return TurnRecord(
-        number,
-        _STATUSES[status],
-        attempt,
-        size,
-        None if process is None else Claim(process, run),
-        bool(cancel),
-        request_id,
-        fingerprint,
-        bool(refused),
-        finish_reason,
-        failure,
-        _usage(counts),
-        metadata,
+        number=row["number"],
+        status=_STATUSES[row["status"]],
+        attempt=row["attempt"],
+        size=row["size"],
+        claim=None if row["process"] is None else Claim(row["process"], row["run"]),
+        cancel_requested=bool(row["cancel_requested"]),
+        request_id=row["request_id"],
+        fingerprint=row["fingerprint"],
+        refused=bool(row["refused"]),
+        finish_reason=row["finish_reason"],
+        failure=None if row["failure"] is None else _decode_failure(row["failure"]),
+        usage=_decode_usage(row),
+        metadata=row["metadata"],
+        resume=row.get("resume"),
+        options=row.get("options"),
+        deaths=row.get("deaths") or 0,
+        wake_at=row.get("wake_at"),
     )
 
 
-def encode_message(row: MessageRecord) -> Row:
-    content = row.content
+def _decode_failure(text: str) -> Failure:
+    fields = json.loads(text)
+    kind = fields["kind"] and ErrorKind(fields["kind"])
+    return Failure(fields["message"], kind, fields["retryable"])
+
+
+def encode_message(record: MessageRecord | NoteRecord) -> Row:
+    """Messages and notes share one table, and one sequence within their turn."""
+    if isinstance(record, NoteRecord):
+        role, text, metadata = _NOTE, "", None
+        parts = [{"type": _NOTE, "kind": record.kind, "data": dict(record.data)}]
+    else:
+        role, text, metadata = record.content.role.value, record.content.text, record.metadata
+        parts = _encode_parts(record.content)
+    return {
+        "turn": record.turn,
+        "seq": record.seq,
+        "attempt": record.attempt,
+        "created_at": record.created_at,
+        "role": role,
+        "text": text,
+        "parts": json.dumps(parts, separators=(",", ":")) if parts else None,
+        "metadata": metadata,
+    }
+
+
+def decode_message(row: Row) -> MessageRecord | NoteRecord:
+    place = row["turn"], row["seq"], row["attempt"], row["created_at"]
+    parts: Sequence[Row] = json.loads(row["parts"]) if row["parts"] else ()
+    if row["role"] == _NOTE:
+        return NoteRecord(*place, parts[0]["kind"], parts[0]["data"])
+    content = PromptMessage(_ROLES[row["role"]], row["text"], **_decode_parts(parts))
+    return MessageRecord(*place, content, row["metadata"])
+
+
+def _encode_parts(content: PromptMessage) -> list[dict[str, Any]]:
     parts: list[dict[str, Any]] = [
         {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.arguments}
         for call in content.tool_calls
     ]
-    if content.tool_call_id is not None:
+    if content.tool_call_id is not None or content.is_error:
         parts.append({"type": "tool_result", "id": content.tool_call_id, "error": content.is_error})
     if content.reasoning:
         parts.append({"type": "reasoning", "text": content.reasoning})
     if content.opaque is not None:
         parts.append({"type": "opaque", "value": dict(content.opaque)})
-    encoded = json.dumps(parts, separators=(",", ":")) if parts else None
-    return (*row[:4], content.role.value, content.text, encoded, row.metadata)
+    if content.parts:
+        parts += [part.to_json() for part in content.parts]
+    return parts
 
 
-def decode_message(row: Row) -> MessageRecord:
-    turn, seq, attempt, created_at, role, text, parts, metadata = row
+def _decode_parts(parts: Sequence[Row]) -> dict[str, Any]:
+    """Return the fields of a `PromptMessage`."""
     fields: dict[str, Any] = {}
-    for part in json.loads(parts) if parts else ():
+    for part in parts:
         match part["type"]:
             case "tool_call":
                 call = ToolCall(part["id"], part["name"], part["arguments"])
@@ -119,5 +227,28 @@ def decode_message(row: Row) -> MessageRecord:
                 fields["reasoning"] = part["text"]
             case "opaque":
                 fields["opaque"] = part["value"]
-    content = PromptMessage(_ROLES[role], text, **fields)
-    return MessageRecord(turn, seq, attempt, created_at, content, metadata)
+            case _:
+                fields["parts"] = (*fields.get("parts", ()), MessagePart.from_json(part))
+    return fields
+
+
+def encode_unclaimed(entry: Unclaimed) -> Row:
+    return {
+        "session_id": entry.session_id,
+        "path": to_path(entry.key),
+        "number": entry.number,
+        "queue": entry.queue,
+        "wake_at": entry.wake_at,
+        "deaths": entry.deaths,
+    }
+
+
+def decode_unclaimed(row: Row) -> Unclaimed:
+    return Unclaimed(
+        key=to_key(row["path"]),
+        session_id=row["session_id"],
+        number=row["number"],
+        queue=row["queue"],
+        wake_at=row["wake_at"],
+        deaths=row["deaths"],
+    )

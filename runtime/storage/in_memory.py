@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,11 +10,21 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint
 
-from runtime.storage.base import Scan, Storage, Write, WriteOutcome, apply_all
+from runtime.storage.base import (
+    DEFAULT_SILENCE,
+    FORMAT_VERSION,
+    Beat,
+    Scan,
+    Storage,
+    Write,
+    WriteOutcome,
+    apply_all,
+)
+from runtime.storage.encoding import path_range, to_path
 from runtime.storage.ledger import Ledger, SummaryKind
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
-from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Summary
+from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Summary, Unclaimed
 
 
 @dataclass(slots=True)
@@ -29,6 +40,40 @@ class _Session:
         return self.turns[max(self.record.head - 1, 0) :]
 
 
+class _UnclaimedIndex:
+    """The entries by path, with sorted lists so that a read is a binary search."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, Unclaimed] = {}
+        self._by_queue: list[tuple[str, str]] = []
+        self._by_wake: list[tuple[int, str]] = []
+
+    def add(self, entry: Unclaimed) -> None:
+        path = to_path(entry.key)
+        self._entries[path] = entry
+        insort(self._by_queue, (entry.queue, path))
+        if entry.wake_at is not None:
+            insort(self._by_wake, (entry.wake_at, path))
+
+    def remove(self, entry: Unclaimed) -> None:
+        path = to_path(entry.key)
+        del self._entries[path]
+        del self._by_queue[bisect_left(self._by_queue, (entry.queue, path))]
+        if entry.wake_at is not None:
+            del self._by_wake[bisect_left(self._by_wake, (entry.wake_at, path))]
+
+    def in_range(self, queue: str, low: str, high: str | None, limit: int) -> list[Unclaimed]:
+        start = bisect_left(self._by_queue, (queue, low))
+        return [
+            self._entries[path]
+            for name, path in self._by_queue[start : start + limit]
+            if name == queue and (high is None or path < high)
+        ]
+
+    def overdue(self, now: int, limit: int) -> list[Unclaimed]:
+        return [self._entries[path] for wake_at, path in self._by_wake[:limit] if wake_at <= now]
+
+
 class MemoryStorage(Storage):
     """Its clock is the event loop's, so heartbeats follow a virtual clock too."""
 
@@ -36,7 +81,9 @@ class MemoryStorage(Storage):
         self._by_key: dict[SessionKey, _Session] = {}
         self._by_id: dict[int, _Session] = {}
         self._claims: dict[SessionKey, list[Claim]] = {}
-        self._beats: dict[int, float] = {}
+        self._unclaimed = _UnclaimedIndex()
+        # For each process, the time after which it may be forgotten.
+        self._alive_until: dict[int, float] = {}
         self._notices: dict[int, set[SessionKey]] = {}
         self._leases: dict[str, int] = {}
         self._ticks: dict[str, float] = {}
@@ -51,7 +98,8 @@ class MemoryStorage(Storage):
             stored = self._by_key.get(write.key)
             if stored and write.wanted in stored.requests:
                 number = stored.requests[write.wanted]
-                ledgers[write.key].turns[number] = stored.turns[number - 1].record
+                ledger, record = ledgers[write.key], stored.turns[number - 1].record
+                ledger.turns[number] = ledger.loaded_turns[number] = record
         outcomes = apply_all(ledgers, writes)
         for ledger in ledgers.values():
             self._save(ledger)
@@ -67,6 +115,11 @@ class MemoryStorage(Storage):
 
     def _save(self, ledger: Ledger) -> None:
         self._claims.pop(ledger.key, None)
+        removed, added = ledger.unclaimed_change()
+        if removed:
+            self._unclaimed.remove(removed)
+        if added:
+            self._unclaimed.add(added)
         if ledger.dropped:
             del self._by_key[ledger.key], self._by_id[ledger.dropped.id]
         if ledger.session is None:
@@ -89,7 +142,7 @@ class MemoryStorage(Storage):
                 stored.turns[number - 1] = StoredTurn(record, stored.turns[number - 1].rows)
             if record.request_id is not None:
                 stored.requests[record.request_id] = number
-        for row in ledger.messages:
+        for row in ledger.new_rows:
             record, rows = stored.turns[row.turn - 1]
             stored.turns[row.turn - 1] = StoredTurn(record, (*rows, row))
         if claims := [turn.claim for turn in ledger.turns.values() if turn.claim]:
@@ -129,10 +182,11 @@ class MemoryStorage(Storage):
         found = (each.record for each in self._by_key.values() if scan.matches(each.record))
         return heapq.nsmallest(scan.limit, found, key=lambda record: record.key)
 
-    async def beat(self, process: int) -> float:
+    async def beat(self, process: int, silence: float = DEFAULT_SILENCE) -> Beat:
         await checkpoint()
-        self._beats[process] = anyio.current_time()
-        return self._beats[process]
+        now = anyio.current_time()
+        self._alive_until[process] = now + silence
+        return Beat(now, FORMAT_VERSION)
 
     def _all_claims(self) -> list[tuple[SessionKey, Claim]]:
         return [(key, claim) for key, claims in self._claims.items() for claim in claims]
@@ -141,11 +195,30 @@ class MemoryStorage(Storage):
         await checkpoint()
         return [(key, claim) for key, claim in self._all_claims() if claim.process == process]
 
-    async def claims_of_silent(self, since: float) -> list[tuple[SessionKey, Claim]]:
+    async def claims_of_silent(self, now: float) -> list[tuple[SessionKey, Claim]]:
         await checkpoint()
-        self._beats = {process: at for process, at in self._beats.items() if at >= since}
-        self._notices = {each: keys for each, keys in self._notices.items() if each in self._beats}
-        return [(key, each) for key, each in self._all_claims() if each.process not in self._beats]
+        self._alive_until = {each: end for each, end in self._alive_until.items() if end >= now}
+        self._notices = {
+            each: keys for each, keys in self._notices.items() if each in self._alive_until
+        }
+        return [
+            (key, each) for key, each in self._all_claims() if each.process not in self._alive_until
+        ]
+
+    async def unclaimed(
+        self,
+        queue: str,
+        owner: tuple[str, ...] = (),
+        after: SessionKey | None = None,
+        after_tenant: str | None = None,
+        limit: int = 100,
+    ) -> list[Unclaimed]:
+        await checkpoint()
+        return self._unclaimed.in_range(queue, *path_range(owner, after, after_tenant), limit)
+
+    async def overdue(self, now: int, limit: int) -> list[Unclaimed]:
+        await checkpoint()
+        return self._unclaimed.overdue(now, limit)
 
     async def take_notices(self, process: int) -> set[SessionKey]:
         await checkpoint()
@@ -153,13 +226,13 @@ class MemoryStorage(Storage):
 
     async def retire(self, process: int) -> None:
         await checkpoint()
-        self._beats.pop(process, None)
+        self._alive_until.pop(process, None)
         self._notices.pop(process, None)
 
     async def take_lease(self, name: str, process: int, tick: float | None = None) -> bool:
         await checkpoint()
         holder = self._leases.get(name, process)
-        if holder != process and holder in self._beats:
+        if holder != process and holder in self._alive_until:
             return False
         if tick is not None:
             if tick <= self._ticks.get(name, -math.inf):

@@ -1,13 +1,22 @@
 """One session inside a transaction: what was loaded, and what must be saved."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
+from typing import Any
 
 from runtime.values.embeddings import VectorChange
 from runtime.values.keys import SessionKey
 from runtime.values.messages import PromptMessage, TurnStatus, Usage
-from runtime.values.records import Claim, MessageRecord, SessionRecord, Summary, TurnRecord
+from runtime.values.records import (
+    Claim,
+    MessageRecord,
+    NoteRecord,
+    SessionRecord,
+    Summary,
+    TurnRecord,
+    Unclaimed,
+)
 
 
 class SummaryKind(StrEnum):
@@ -29,8 +38,9 @@ class Ledger:
         self.loaded = session
         self.session = session
         self.turns = {turn.number: turn for turn in turns}
+        self.loaded_turns = self.turns.copy()
         self.changed: set[int] = set()
-        self.messages: list[MessageRecord] = []
+        self.new_rows: list[MessageRecord | NoteRecord] = []
         self.summaries: dict[SummaryKind, Summary] = {}
         self.dropped: SessionRecord | None = None
         self.loaded_claims = {turn.claim for turn in self.turns.values() if turn.claim}
@@ -50,7 +60,14 @@ class Ledger:
         return {claim.process for claim in self.loaded_claims} - {writer}
 
     def open_turns(self) -> list[TurnRecord]:
-        return sorted(turn for turn in self.turns.values() if turn.claim)
+        """The open turns in order, whether or not they have a claim."""
+        return sorted(turn for turn in self.turns.values() if turn.status.is_open)
+
+    def unclaimed_change(self) -> tuple[Unclaimed | None, Unclaimed | None]:
+        """The entry to remove from the index of unclaimed turns, and then the entry to add."""
+        before = _unclaimed(self.loaded, self.loaded_turns)
+        after = _unclaimed(self.session, self.turns)
+        return (None, None) if before == after else (before, after)
 
     def last_turn(self) -> TurnRecord | None:
         return self.turns.get(self.session.last_turn) if self.session else None
@@ -74,7 +91,12 @@ class Ledger:
     ) -> TurnRecord:
         """Put `turn`, with one more message."""
         row = MessageRecord(turn.number, turn.size, turn.attempt, at, content, metadata)
-        self.messages.append(row)
+        self.new_rows.append(row)
+        return self.put(turn._replace(size=turn.size + 1))
+
+    def note(self, turn: TurnRecord, kind: str, data: Mapping[str, Any], at: int) -> TurnRecord:
+        """Put `turn`, with one more note. `data` must be JSON."""
+        self.new_rows.append(NoteRecord(turn.number, turn.size, turn.attempt, at, kind, data))
         return self.put(turn._replace(size=turn.size + 1))
 
     def spend(self, turn: TurnRecord, usage: Usage) -> TurnRecord:
@@ -84,11 +106,14 @@ class Ledger:
         return turn._replace(usage=turn.usage + usage)
 
     def advance(self, at: int) -> SessionRecord:
-        """After turns have changed: let the first open one run, and update the session's row."""
+        """Start the first open turn if it has a claim, and update the session's row.
+
+        Call this after any change to a turn's status or claim.
+        """
         session = self.ensure_session(at)
         last = max(self.turns)
-        first_open = min((turn for turn in self.turns.values() if turn.claim), default=None)
-        if first_open and first_open.status is TurnStatus.QUEUED:
+        first_open = _first_open(self.turns)
+        if first_open and first_open.claim and first_open.status is TurnStatus.QUEUED:
             self.put(first_open._replace(status=TurnStatus.RUNNING))
         self.session = session._replace(
             last_turn=last,
@@ -98,7 +123,7 @@ class Ledger:
         return self.session
 
     def revise(self) -> None:
-        """The last turn had ended, and is about to change. Copies of it are now wrong."""
+        """Record that the last turn changes although it had ended, so that caches drop it."""
         assert self.session is not None
         self.session = self.session._replace(revision=self.session.revision + 1)
 
@@ -109,6 +134,22 @@ class Ledger:
         self.session = None
         self.turns.clear()
         self.changed.clear()
-        self.messages.clear()
+        self.new_rows.clear()
         self.summaries.clear()
         self.vectors = ()
+
+
+def _first_open(turns: Mapping[int, TurnRecord]) -> TurnRecord | None:
+    first = None
+    for turn in turns.values():
+        if turn.status.is_open and (first is None or turn.number < first.number):
+            first = turn
+    return first
+
+
+def _unclaimed(session: SessionRecord | None, turns: Mapping[int, TurnRecord]) -> Unclaimed | None:
+    turn = _first_open(turns)
+    if session is None or turn is None or turn.claim:
+        return None
+    queue = (turn.resume or "") if turn.is_suspended else ""
+    return Unclaimed(session.key, session.id, turn.number, queue, turn.wake_at, turn.deaths)

@@ -40,7 +40,7 @@ class RestoreTurns(Write[None]):
             if earlier := ledger.turns.get(record.number):
                 ledger.revise()
             ledger.put(record)
-            ledger.messages += rows[earlier.size if earlier else 0 :]
+            ledger.new_rows += rows[earlier.size if earlier else 0 :]
         ledger.session = ledger.advance(self.updated_at)._replace(usage=self.usage)
 
 

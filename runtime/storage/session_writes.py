@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from runtime.errors import NotFoundError
 from runtime.storage.base import Write
 from runtime.storage.ledger import Ledger
-from runtime.storage.writes import fingerprint
-from runtime.values.messages import Role, TurnStatus, is_placeholder
+from runtime.values.messages import Role, TurnStatus, fingerprint, is_placeholder
 from runtime.values.records import NewMessage, TurnRecord
 
 

@@ -1,6 +1,5 @@
 """The life of a turn, as changes to a ledger. Every storage runs these same rules."""
 
-import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
@@ -8,12 +7,8 @@ from enum import StrEnum
 from runtime.errors import ConflictError, SessionBusyError, TurnCancelledError
 from runtime.storage.base import Write
 from runtime.storage.ledger import Ledger
-from runtime.values.messages import NO_USAGE, PromptMessage, TurnStatus, Usage
+from runtime.values.messages import NO_USAGE, PromptMessage, TurnStatus, Usage, fingerprint
 from runtime.values.records import Claim, Failure, TurnRecord
-
-
-def fingerprint(question: PromptMessage) -> bytes:
-    return hashlib.blake2b(question.text.encode(), digest_size=16).digest()
 
 
 class OnBusy(StrEnum):

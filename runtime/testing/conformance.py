@@ -234,14 +234,14 @@ class StorageConformance:
         owner, other = secrets.randbits(63), secrets.randbits(63)
         claim, question = Claim(owner, 1), PromptMessage(Role.USER, "q")
         async with open_storage(world.url) as storage:
-            since = await storage.beat(owner) - 3600
+            long_ago = (await storage.beat(owner)).at - 3600
             await storage.commit(
                 owner, [Accept(key, claim, question, None, None, OnBusy.QUEUE, 9, (), 0)]
             )
             assert await storage.claims_of(owner) == [(key, claim)]
-            assert (key, claim) not in await storage.claims_of_silent(since)
+            assert (key, claim) not in await storage.claims_of_silent(long_ago)
             await storage.retire(owner)
-            assert (key, claim) in await storage.claims_of_silent(since)
+            assert (key, claim) in await storage.claims_of_silent(long_ago)
 
             await storage.beat(owner)
             await storage.commit(other, [End(key, claim, TurnStatus.INTERRUPTED, 0)])

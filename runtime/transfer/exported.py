@@ -12,7 +12,7 @@ from runtime.transfer.lines import FORMAT, VERSION, EndLine, SessionLine, TurnLi
 from runtime.transfer.snapshots import Snapshot
 from runtime.values.keys import SessionKey
 from runtime.values.messages import TurnStatus
-from runtime.values.records import NO_MARKS, StoredTurn, to_stamp
+from runtime.values.records import NO_MARKS, NoteRecord, StoredTurn, to_stamp
 
 
 class ExportedSession(NamedTuple):
@@ -42,6 +42,10 @@ class ExportedSession(NamedTuple):
         if marks != before:
             writes.append(RestoreMarks(key, marks))
         return writes
+
+    def needs_format_2(self) -> bool:
+        rows = (row for turn in self.turns for row in turn.rows)
+        return any(isinstance(row, NoteRecord) or row.content.parts for row in rows)
 
     def _new_turns(self, stored: list[StoredTurn]) -> list[StoredTurn]:
         brings_more = len(self.turns) > len(stored)
@@ -102,10 +106,10 @@ def read_exported(documents: Iterator[Document]) -> Iterator[ExportedSession]:
 
 
 def _check_version(line: int, version: object) -> None:
-    if version != VERSION:
+    if version not in range(1, VERSION + 1):
         raise BadLineError(
             line,
-            f"The export has version {version!r:.20}, and this release reads {VERSION}. "
+            f"The export has version {version!r:.20}, and this release reads 1 to {VERSION}. "
             "Upgrade session-runtime",
         )
 

@@ -6,7 +6,7 @@ from io import BufferedReader
 from itertools import chain
 from typing import Literal
 
-from runtime.errors import InvalidInputError
+from runtime.errors import ConflictError, InvalidInputError
 from runtime.storage.base import Storage
 from runtime.storage.restore import IfUnchanged
 from runtime.transfer.documents import BadLineError, read_documents
@@ -38,8 +38,22 @@ async def restore(storage: Storage, incoming: Incoming) -> Literal["new", "updat
     if not (writes := incoming.changes(stored)):
         return "unchanged"
     write = IfUnchanged(incoming.key, stored.session if stored else None, writes)
+    if isinstance(incoming, ExportedSession) and incoming.needs_format_2():
+        await _check_format_1_is_gone(storage)
     # An import claims no turn, so its process needs no heartbeat.
     [outcome] = await storage.commit(secrets.randbits(63), [write])
     if outcome.error is not None:
         raise outcome.error
     return "updated" if stored else "new"
+
+
+async def _check_format_1_is_gone(storage: Storage) -> None:
+    process = secrets.randbits(63)
+    beat = await storage.beat(process)
+    await storage.retire(process)
+    if beat.oldest_version < 2:
+        raise ConflictError(
+            "It has notes or message parts, which an older session-runtime that is using this "
+            "database cannot read. Upgrade that process, and import it again. If the process "
+            "crashed, first let a runtime run for 15 s, so that it is forgotten."
+        )

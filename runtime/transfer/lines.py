@@ -20,11 +20,12 @@ from pydantic import (
 from runtime.errors import ErrorKind
 from runtime.validation import encode_metadata, mend_surrogates
 from runtime.values.keys import SessionKey
-from runtime.values.messages import PromptMessage, Role, ToolCall, TurnStatus, Usage
+from runtime.values.messages import MessagePart, PromptMessage, Role, ToolCall, TurnStatus, Usage
 from runtime.values.records import (
     Failure,
     Marks,
     MessageRecord,
+    NoteRecord,
     SessionRecord,
     StoredTurn,
     Summary,
@@ -34,7 +35,7 @@ from runtime.values.records import (
 )
 
 FORMAT = "session-runtime"
-VERSION = 1
+VERSION = 2
 HEADER = {"type": "header", "format": FORMAT, "version": VERSION}
 
 # JSON allows these raw, but they drive terminals, split lines or have no UTF-8.
@@ -63,7 +64,7 @@ Count = Annotated[int, Field(ge=0, lt=2**31)]
 Tokens = Annotated[int, Field(ge=0, lt=2**63)]
 
 
-class Part(BaseModel):
+class ExportModel(BaseModel):
     # A field that we passed over would be data lost in silence.
     model_config = ConfigDict(strict=True, extra="forbid")
 
@@ -71,7 +72,7 @@ class Part(BaseModel):
         return f"{to_json(self.model_dump(exclude_defaults=True))}\n".encode()
 
 
-class UsagePart(Part):
+class ExportedUsage(ExportModel):
     input_tokens: Tokens = 0
     output_tokens: Tokens = 0
     cached_tokens: Tokens = 0
@@ -84,36 +85,37 @@ class UsagePart(Part):
         return Usage(self.input_tokens, self.output_tokens, self.cached_tokens)
 
 
-_NO_USAGE = UsagePart()
+_NO_USAGE = ExportedUsage()
 
 
-class SummaryPart(Part):
+class ExportedSummary(ExportModel):
     through: Annotated[Count, Field(ge=1)]
     text: Text
 
 
-class FailurePart(Part):
+class ExportedFailure(ExportModel):
     message: str
     kind: Annotated[ErrorKind, Strict(False)] | None = None
     retryable: bool = False
 
 
-class CallPart(Part):
+class ExportedCall(ExportModel):
     id: str
     name: str
     arguments: str
 
 
-class MessagePart(Part):
+class ExportedMessage(ExportModel):
     role: Annotated[Role, Strict(False)]
     text: Text
     created_at: Time
     attempt: Count = 0
-    tool_calls: list[CallPart] = []
+    tool_calls: list[ExportedCall] = []
     tool_call_id: str | None = None
     is_error: bool = False
     reasoning: str = ""
     opaque: dict[str, Any] | None = None
+    parts: list[dict[str, Any]] = []
     metadata: dict[str, Any] = {}
 
     @classmethod
@@ -125,13 +127,14 @@ class MessagePart(Part):
             created_at=to_datetime(row.created_at),
             attempt=row.attempt,
             tool_calls=[
-                CallPart(id=call.id, name=call.name, arguments=call.arguments)
+                ExportedCall(id=call.id, name=call.name, arguments=call.arguments)
                 for call in content.tool_calls
             ],
             tool_call_id=content.tool_call_id,
             is_error=content.is_error,
             reasoning=content.reasoning,
             opaque=None if content.opaque is None else dict(content.opaque),
+            parts=[part.to_json() for part in content.parts],
             metadata=json.loads(row.metadata or "{}"),
         )
 
@@ -145,12 +148,35 @@ class MessagePart(Part):
             is_error=self.is_error,
             reasoning=self.reasoning,
             opaque=self.opaque,
+            parts=tuple(map(MessagePart.from_json, self.parts)),
         )
         metadata = encode_metadata(self.metadata, sys.maxsize)
         return MessageRecord(turn, seq, self.attempt, to_stamp(self.created_at), content, metadata)
 
 
-class TurnLine(Part):
+class ExportedNote(ExportModel):
+    # Its place among the turn's rows. The messages fill the other places, beginning with 0.
+    seq: Annotated[Count, Field(ge=1)]
+    kind: str
+    data: dict[str, Any] = {}
+    created_at: Time
+    attempt: Count = 0
+
+    @classmethod
+    def of(cls, note: NoteRecord) -> Self:
+        return cls(
+            seq=note.seq,
+            kind=note.kind,
+            data=dict(note.data),
+            created_at=to_datetime(note.created_at),
+            attempt=note.attempt,
+        )
+
+    def to_record(self, turn: int, seq: int) -> NoteRecord:
+        return NoteRecord(turn, seq, self.attempt, to_stamp(self.created_at), self.kind, self.data)
+
+
+class TurnLine(ExportModel):
     type: Literal["turn"]
     number: Count
     status: Annotated[TurnStatus, Strict(False)]
@@ -159,10 +185,11 @@ class TurnLine(Part):
     fingerprint: Annotated[str, Field(pattern="^([0-9a-f]{2})+$")] | None = None
     refused: bool = False
     finish_reason: Text | None = None
-    failure: FailurePart | None = None
-    usage: UsagePart = _NO_USAGE
+    failure: ExportedFailure | None = None
+    usage: ExportedUsage = _NO_USAGE
     metadata: dict[str, Any] = {}
-    messages: Annotated[list[MessagePart], Field(min_length=1)]
+    messages: Annotated[list[ExportedMessage], Field(min_length=1)]
+    notes: list[ExportedNote] = []
 
     @field_validator("status")
     @classmethod
@@ -170,6 +197,18 @@ class TurnLine(Part):
         if status.is_open:
             raise ValueError("No process runs an imported turn. Make it 'interrupted'")
         return status
+
+    @model_validator(mode="after")
+    def _notes_have_their_own_places(self) -> Self:
+        places = {note.seq for note in self.notes}
+        if len(places) < len(self.notes) or max(places, default=0) >= self._size():
+            raise ValueError(
+                f"Each note needs a seq of its own, below the turn's {self._size()} rows"
+            )
+        return self
+
+    def _size(self) -> int:
+        return len(self.messages) + len(self.notes)
 
     @classmethod
     def of(cls, turn: StoredTurn) -> Self:
@@ -183,10 +222,13 @@ class TurnLine(Part):
             fingerprint=record.fingerprint.hex() if record.fingerprint else None,
             refused=record.refused,
             finish_reason=record.finish_reason,
-            failure=FailurePart(**record.failure._asdict()) if record.failure else None,
-            usage=UsagePart.of(record.usage),
+            failure=ExportedFailure(**record.failure._asdict()) if record.failure else None,
+            usage=ExportedUsage.of(record.usage),
             metadata=json.loads(record.metadata or "{}"),
-            messages=[MessagePart.of(row) for row in turn.rows],
+            messages=[
+                ExportedMessage.of(row) for row in turn.rows if isinstance(row, MessageRecord)
+            ],
+            notes=[ExportedNote.of(note) for note in turn.notes],
         )
 
     def to_turn(self) -> StoredTurn:
@@ -194,7 +236,7 @@ class TurnLine(Part):
             number=self.number,
             status=self.status,
             attempt=self.attempt,
-            size=len(self.messages),
+            size=self._size(),
             request_id=self.request_id,
             fingerprint=bytes.fromhex(self.fingerprint) if self.fingerprint else None,
             refused=self.refused,
@@ -203,18 +245,22 @@ class TurnLine(Part):
             usage=self.usage.to_usage(),
             metadata=encode_metadata(self.metadata, sys.maxsize),
         )
-        rows = (message.to_record(self.number, seq) for seq, message in enumerate(self.messages))
+        notes, messages = {note.seq: note for note in self.notes}, iter(self.messages)
+        rows = [
+            (notes.get(seq) or next(messages)).to_record(self.number, seq)
+            for seq in range(record.size)
+        ]
         return StoredTurn(record, tuple(rows))
 
 
-class EndLine(Part):
+class EndLine(ExportModel):
     """The closing line, without which a file that was cut between sessions would seem whole."""
 
     type: Literal["end"]
     sessions: Count
 
 
-class SessionLine(Part):
+class SessionLine(ExportModel):
     type: Literal["session"]
     tenant: str
     user: str
@@ -225,10 +271,10 @@ class SessionLine(Part):
     updated_at: Time
     # That many turn lines follow, so a file that was cut short shows it.
     turns: Annotated[Count, Field(ge=1)]
-    usage: UsagePart = _NO_USAGE
+    usage: ExportedUsage = _NO_USAGE
     cut: Count = 0
-    summary_in_use: SummaryPart | None = None
-    latest_summary: SummaryPart | None = None
+    summary_in_use: ExportedSummary | None = None
+    latest_summary: ExportedSummary | None = None
 
     @model_validator(mode="after")
     def _marks_are_in_range(self) -> Self:
@@ -253,10 +299,10 @@ class SessionLine(Part):
             created_at=to_datetime(session.created_at),
             updated_at=to_datetime(session.updated_at),
             turns=session.last_turn,
-            usage=UsagePart.of(session.usage),
+            usage=ExportedUsage.of(session.usage),
             cut=marks.cut,
-            summary_in_use=SummaryPart(**marks.in_use._asdict()) if marks.in_use else None,
-            latest_summary=SummaryPart(**marks.latest._asdict()) if marks.latest else None,
+            summary_in_use=ExportedSummary(**marks.in_use._asdict()) if marks.in_use else None,
+            latest_summary=ExportedSummary(**marks.latest._asdict()) if marks.latest else None,
         )
 
     def to_key(self) -> SessionKey:

@@ -13,7 +13,7 @@ _TRIES = 5
 
 
 class Snapshot(NamedTuple):
-    """A session in which each turn that was open reads as interrupted."""
+    """A session as it is exported: no turn in it is open, or could be adopted."""
 
     session: SessionRecord
     marks: Marks
@@ -48,12 +48,13 @@ async def take_snapshot(storage: Storage, key: SessionKey) -> Snapshot | None:
     turns: list[StoredTurn] = []
     for first in range(1, session.head, _PAGE):
         turns += await storage.turns(session.id, first, min(first + _PAGE, session.head) - 1)
-    turns += map(_ended, tail)
+    turns = [_as_exported(turn) for turn in (*turns, *tail)]
     return Snapshot(session, marks, turns) if len(turns) == session.last_turn else None
 
 
-def _ended(turn: StoredTurn) -> StoredTurn:
-    if not turn.record.status.is_open:
-        return turn
-    record = turn.record._replace(status=TurnStatus.INTERRUPTED, claim=None, cancel_requested=False)
+def _as_exported(turn: StoredTurn) -> StoredTurn:
+    """Leave out whatever lets a turn run, so that its tools cannot run in two copies."""
+    record = turn.record._replace(resume=None, options=None, deaths=0, wake_at=None)
+    if record.status.is_open:
+        record = record._replace(status=TurnStatus.INTERRUPTED, claim=None, cancel_requested=False)
     return StoredTurn(record, turn.rows)

@@ -1,11 +1,14 @@
 """What is said in a conversation, as callers and models see it."""
 
+import hashlib
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
 
+from runtime.errors import InvalidInputError
 from runtime.values.keys import SessionKey
 
 
@@ -23,10 +26,14 @@ class TurnStatus(StrEnum):
     FAILED = "failed"
     CANCELLED = "cancelled"
     INTERRUPTED = "interrupted"
+    WAITING = "waiting"
 
     @property
     def is_open(self) -> bool:
-        return self is TurnStatus.QUEUED or self is TurnStatus.RUNNING
+        return self in _OPEN_STATUSES
+
+
+_OPEN_STATUSES = frozenset({TurnStatus.QUEUED, TurnStatus.RUNNING, TurnStatus.WAITING})
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,12 +64,41 @@ class ToolCall:
     arguments: str
 
 
+# These are stored as parts too, but `PromptMessage` has a field for each.
+_BUILT_IN_PARTS = ("tool_call", "tool_result", "reasoning", "opaque")
+
+
+@dataclass(frozen=True, slots=True)
+class MessagePart:
+    """Content beside a message's text. `fields` is JSON, which is kept whatever the `type` is."""
+
+    type: str
+    fields: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.type, str) or self.type in _BUILT_IN_PARTS:
+            raise InvalidInputError(
+                f"A part's type must be a string other than {', '.join(_BUILT_IN_PARTS)}."
+            )
+        if "type" in self.fields:
+            raise InvalidInputError("A part cannot have a field named 'type'. Rename the field.")
+
+    def to_json(self) -> dict[str, Any]:
+        return {"type": self.type, **self.fields}
+
+    @classmethod
+    def from_json(cls, value: Mapping[str, Any]) -> Self:
+        fields = dict(value)
+        return cls(fields.pop("type", None), fields)
+
+
 @dataclass(frozen=True, slots=True)
 class PromptMessage:
     """One message to or from a model.
 
     A tool's result has `tool_call_id`, and `is_error` if the tool failed. `opaque` is JSON that
-    the model which wrote the message wants back; nothing else reads it.
+    the model which wrote the message wants back; nothing else reads it. `parts` is any further
+    content.
     """
 
     role: Role
@@ -72,11 +108,36 @@ class PromptMessage:
     is_error: bool = False
     reasoning: str = ""
     opaque: Mapping[str, Any] | None = None
+    parts: tuple[MessagePart, ...] = ()
+
+
+def is_blank(text: str) -> bool:
+    return not text or text.isspace()
+
+
+def is_empty(message: PromptMessage) -> bool:
+    """Whether the message says nothing. Reasoning does not count as saying something."""
+    return not message.tool_calls and not message.parts and is_blank(message.text)
 
 
 def is_placeholder(message: PromptMessage) -> bool:
     """Whether it is the blank reply that a front end saves before the real one."""
-    return message.role is Role.ASSISTANT and not message.tool_calls and not message.text.strip()
+    return message.role is Role.ASSISTANT and is_empty(message)
+
+
+def merge(earlier: PromptMessage, later: PromptMessage) -> PromptMessage:
+    """Join the content of two neighbours of one role. The other fields are those of `later`."""
+    text = "\n\n".join(filter(None, (earlier.text, later.text)))
+    return replace(later, text=text, parts=earlier.parts + later.parts)
+
+
+def fingerprint(question: PromptMessage) -> bytes:
+    """Hash a question, to recognize a repeat of it. Hashes are stored, so this must not change."""
+    if not question.parts:
+        return hashlib.blake2b(question.text.encode(), digest_size=16).digest()
+    content = json.dumps([question.text, *(p.to_json() for p in question.parts)], sort_keys=True)
+    # `person` keeps it apart from the hash of a plain question whose text is this same JSON.
+    return hashlib.blake2b(content.encode(), digest_size=16, person=b"parts").digest()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,8 +1,9 @@
 """Conversations as they are stored. Times are microseconds since the Unix epoch."""
 
 import time
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from runtime.errors import ErrorKind
 from runtime.values.keys import SessionKey
@@ -35,7 +36,7 @@ class SessionRecord(NamedTuple):
     updated_at: int
     title: str | None = None
     last_turn: int = 0
-    # The first open turn, else the last turn. A write reads nothing before it.
+    # The first open turn, claimed or not, else the last turn. A write reads nothing before it.
     head: int = 0
     # Counts changes to a turn that had ended. Only the last turn can have one.
     revision: int = 0
@@ -68,10 +69,19 @@ class Failure(NamedTuple):
 
 
 class TurnRecord(NamedTuple):
+    """A turn without its rows. An open turn is in one of four states:
+
+    - queued, with a claim: a process will run it once the turns before it have ended;
+    - running, which always has a claim;
+    - queued, with no claim ("suspended"): it awaits a process that adopts it;
+    - waiting, which never has a claim: it awaits a person's decision.
+    """
+
     number: int
     status: TurnStatus
     # 0 for a turn that was appended and never run.
     attempt: int = 0
+    # The number of its rows: messages and notes.
     size: int = 0
     claim: Claim | None = None
     cancel_requested: bool = False
@@ -85,6 +95,30 @@ class TurnRecord(NamedTuple):
     usage: Usage = NO_USAGE
     # JSON that a turn brought to a question which was already stored.
     metadata: str | None = None
+    # The name of the runtime that may adopt it. It has the limits of a part of a key.
+    resume: str | None = None
+    # JSON from which another process can rebuild the request. Storage does not read it.
+    options: str | None = None
+    # The number of its attempts that died with their process.
+    deaths: int = 0
+    # When a process should look at it again, while it has no claim.
+    wake_at: int | None = None
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.claim is None and self.status is TurnStatus.QUEUED
+
+
+class Unclaimed(NamedTuple):
+    """The first open turn of a session, when that turn has no claim."""
+
+    key: SessionKey
+    session_id: int
+    number: int
+    # A suspended turn's `resume` name. It is "" if the turn has none, or is waiting.
+    queue: str
+    wake_at: int | None
+    deaths: int
 
 
 class MessageRecord(NamedTuple):
@@ -94,6 +128,17 @@ class MessageRecord(NamedTuple):
     created_at: int
     content: PromptMessage
     metadata: str | None = None
+
+
+class NoteRecord(NamedTuple):
+    """A fact that the runtime records about a turn. No prompt, history or search shows it."""
+
+    turn: int
+    seq: int
+    attempt: int
+    created_at: int
+    kind: str
+    data: Mapping[str, Any]
 
 
 class NewMessage(NamedTuple):
@@ -106,19 +151,27 @@ class NewMessage(NamedTuple):
 
 class StoredTurn(NamedTuple):
     record: TurnRecord
-    rows: tuple[MessageRecord, ...]
+    rows: tuple[MessageRecord | NoteRecord, ...]
 
     @property
     def messages(self) -> list[MessageRecord]:
-        """The rows, less the broken-off replies that a later attempt replaced."""
+        """The messages, except for the unfinished replies that a later attempt replaced."""
         attempt = self.record.attempt
         return [
             row
             for row in self.rows
-            if row.attempt == attempt
-            or row.content.role is not Role.ASSISTANT
-            or row.content.tool_calls
+            if isinstance(row, MessageRecord)
+            and (
+                row.attempt == attempt
+                or row.content.role is not Role.ASSISTANT
+                or row.content.tool_calls
+            )
         ]
+
+    @property
+    def notes(self) -> list[NoteRecord]:
+        """The notes of every attempt, in order."""
+        return [row for row in self.rows if isinstance(row, NoteRecord)]
 
     def to_past(self) -> "PastTurn":
         return PastTurn.of(self.record, tuple(row.content for row in self.messages))

@@ -124,8 +124,8 @@ class Worker:
 def tell_of_judgements(storage):
     look = storage.claims_of_silent
 
-    async def claims_of_silent(since):
-        found = await look(since)
+    async def claims_of_silent(now):
+        found = await look(now)
         tell("judged")
         return found
 

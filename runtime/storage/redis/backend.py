@@ -13,6 +13,9 @@ from coredis.exceptions import RedisError
 
 from runtime.errors import StorageError
 from runtime.storage.base import (
+    DEFAULT_SILENCE,
+    FORMAT_VERSION,
+    Beat,
     Migration,
     Scan,
     Storage,
@@ -22,17 +25,16 @@ from runtime.storage.base import (
     newer_schema,
     no_schema,
 )
-from runtime.storage.encoding import decode_message, path_range, to_key, to_path
+from runtime.storage.encoding import path_range, to_key, to_path
 from runtime.storage.ledger import Ledger
 from runtime.storage.redis import rows
 from runtime.storage.redis.link import Link, Value, open_link
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
-from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Summary
+from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Summary, Unclaimed
 
 logger = logging.getLogger("runtime")
 
-VERSION = 1
 # A slow process would lose every race to a quick one. So after this many it reserves the session,
 # briefly, in case it is then paused. Only the version makes a save safe.
 _FAIR_RACES = 3
@@ -51,15 +53,21 @@ _SCRIPTS = {name: _COMMON + body for name, body in zip(_parts[::2], _parts[1::2]
 @asynccontextmanager
 async def open_redis(url: str, create: bool) -> AsyncIterator[Storage]:
     async with open_link(url) as link:
-        version = int(await link.run(_SCRIPTS["stored_version"], *([VERSION] if create else [])))
-        if not version and not create:
-            raise no_schema(link.name)
-        if version > VERSION:
-            raise newer_schema(link.name, version, VERSION)
-        await _warn_of_loss(link)
         storage = RedisStorage(link)
-        storage.migration = Migration(version, VERSION)
+        storage.migration = await _migrate(link, create)
+        await _warn_of_loss(link)
         yield storage
+
+
+async def _migrate(link: Link, create: bool) -> Migration:
+    version = int(await link.run(_SCRIPTS["stored_version"]))
+    if not version and not create:
+        raise no_schema(link.name)
+    if version > FORMAT_VERSION:
+        raise newer_schema(link.name, version, FORMAT_VERSION)
+    for step in range(version + 1, FORMAT_VERSION + 1):
+        await link.run(_SCRIPTS[f"upgrade_to_{step}"])
+    return Migration(version, FORMAT_VERSION)
 
 
 async def _warn_of_loss(link: Link) -> None:
@@ -139,8 +147,9 @@ class RedisStorage(Storage):
         for start in range(max(first, 1), last + 1, _PAGE):
             page = await self._run("turns", session_id, start, min(start + _PAGE - 1, last))
             for turn, *messages in page:
-                said = tuple(decode_message(json.loads(message)) for message in messages)
-                turns.append(StoredTurn(rows.read_turn(turn), said))
+                turns.append(
+                    StoredTurn(rows.read_turn(turn), tuple(map(rows.read_message, messages)))
+                )
             if len(page) < _PAGE:
                 break
         return turns
@@ -160,12 +169,7 @@ class RedisStorage(Storage):
         return {session_id: VectorMark(*json.loads(mark)) for session_id, mark in found if mark}
 
     async def scan(self, scan: Scan) -> list[SessionRecord]:
-        low, high = "-", "+"
-        if scan.owner:
-            start, stop = path_range(scan.owner)
-            low, high = f"[{start}", f"({stop}"
-        if scan.after is not None and to_path(scan.after) >= low[1:]:
-            low = f"({to_path(scan.after)}"
+        low, high = _lex_range(*path_range(scan.owner, scan.after))
         found: list[SessionRecord] = []
         size = _PAGE if scan.idle_before is not None else min(scan.limit, _PAGE)
         while len(found) < scan.limit:
@@ -177,15 +181,30 @@ class RedisStorage(Storage):
             low = f"({to_path(page[-1].key)}"
         return found[: scan.limit]
 
-    async def beat(self, process: int) -> float:
-        return float(await self._run("beat", process))
+    async def beat(self, process: int, silence: float = DEFAULT_SILENCE) -> Beat:
+        at, oldest_version = await self._run("beat", process, FORMAT_VERSION, silence)
+        return Beat(float(at), oldest_version)
 
     async def claims_of(self, process: int) -> list[tuple[SessionKey, Claim]]:
         return _claims(process, await self._run("claims_of", process))
 
-    async def claims_of_silent(self, since: float) -> list[tuple[SessionKey, Claim]]:
-        found = await self._run("claims_of_silent", repr(since))
+    async def claims_of_silent(self, now: float) -> list[tuple[SessionKey, Claim]]:
+        found = await self._run("claims_of_silent", repr(now), DEFAULT_SILENCE)
         return [each for process, flat in found for each in _claims(int(process), flat)]
+
+    async def unclaimed(
+        self,
+        queue: str,
+        owner: tuple[str, ...] = (),
+        after: SessionKey | None = None,
+        after_tenant: str | None = None,
+        limit: int = 100,
+    ) -> list[Unclaimed]:
+        low, high = _lex_range(*path_range(owner, after, after_tenant))
+        return list(map(rows.read_unclaimed, await self._run("unclaimed", queue, low, high, limit)))
+
+    async def overdue(self, now: int, limit: int) -> list[Unclaimed]:
+        return list(map(rows.read_unclaimed, await self._run("overdue", now, limit)))
 
     async def take_notices(self, process: int) -> set[SessionKey]:
         # Not repeated: the caller must hear that notices may have been lost.
@@ -204,6 +223,11 @@ class RedisStorage(Storage):
     async def last_tick(self, name: str) -> float | None:
         tick = await self._run("last_tick", name)
         return None if tick is None else float(tick)
+
+
+def _lex_range(low: str, high: str | None) -> tuple[str, str]:
+    """Spell the bounds from `path_range` as ZRANGEBYLEX takes them."""
+    return f"[{low}", "+" if high is None else f"({high}"
 
 
 def _claims(process: int, flat: Sequence[bytes]) -> list[tuple[SessionKey, Claim]]:

@@ -1,31 +1,69 @@
-"""Records as Redis values, and a ledger's changes as commands."""
+"""Records as Redis values, and a ledger's changes as commands.
+
+Format 1 stored each row as a JSON array, and its processes need exactly those arrays. So a turn's
+later fields go into a JSON object in a sibling hash field, which format 1 never touches.
+"""
 
 import json
 import secrets
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
+from typing import Any
 
 from runtime.storage.encoding import (
     Row,
+    decode_message,
     decode_session,
     decode_turn,
+    decode_unclaimed,
     encode_message,
     encode_session,
     encode_turn,
+    encode_unclaimed,
     to_path,
 )
 from runtime.storage.ledger import Ledger
 from runtime.storage.redis.link import PREFIX, Value
-from runtime.values.records import SessionRecord, TurnRecord
+from runtime.values.records import MessageRecord, NoteRecord, SessionRecord, TurnRecord, Unclaimed
 
-_FINGERPRINT = 8
+Command = Sequence[Value]
+
+_encode_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=bytes.hex).encode
 
 
-def _dump(row: Row) -> str:
-    return json.dumps(row, ensure_ascii=False, separators=(",", ":"), default=bytes.hex)
+class _Array:
+    """The layout of one of format 1's arrays. It can never change."""
+
+    def __init__(self, names: str) -> None:
+        self._names = names.split()
+        self._known = frozenset(self._names)
+        self._values = itemgetter(*self._names)
+
+    def dump(self, row: Row) -> str:
+        return _encode_json(self._values(row))
+
+    def load(self, value: bytes) -> dict[str, Any]:
+        return dict(zip(self._names, json.loads(value), strict=True))
+
+    def later_fields(self, row: Row) -> Row:
+        """The fields that have a value, and no place in the array."""
+        return {name: row[name] for name in row.keys() - self._known if row[name] is not None}
+
+
+_USAGE = "input_tokens output_tokens cached_tokens"
+_SESSION = _Array(
+    "id path created_at updated_at title last_turn head revision cut summary_in_use "
+    f"latest_summary {_USAGE}"
+)
+_TURN = _Array(
+    "number status attempt size process run cancel_requested request_id fingerprint refused "
+    f"finish_reason failure {_USAGE} metadata"
+)
+_MESSAGE = _Array("turn seq attempt created_at role text parts metadata")
 
 
 def read_session(value: bytes) -> SessionRecord:
-    return decode_session(json.loads(value.split(b" ", 4)[4]))
+    return decode_session(_SESSION.load(value.split(b" ", 4)[4]))
 
 
 def read_version(value: bytes) -> bytes:
@@ -33,20 +71,32 @@ def read_version(value: bytes) -> bytes:
 
 
 def read_turn(value: bytes) -> TurnRecord:
-    row = json.loads(value)
-    row[_FINGERPRINT] = row[_FINGERPRINT] and bytes.fromhex(row[_FINGERPRINT])
+    """`value` is the turn's array, followed on a second line by its later fields, if it has any."""
+    array, _, later_fields = value.partition(b"\n")
+    row = _TURN.load(array)
+    if later_fields:
+        row |= json.loads(later_fields)
+    row["fingerprint"] = row["fingerprint"] and bytes.fromhex(row["fingerprint"])
     return decode_turn(row)
 
 
-def commands(ledger: Ledger, process: int) -> Iterator[Sequence[Value]]:
-    """What saves the ledger. Nothing, if it did not change."""
+def read_message(value: bytes) -> MessageRecord | NoteRecord:
+    return decode_message(_MESSAGE.load(value))
+
+
+def read_unclaimed(value: bytes) -> Unclaimed:
+    return decode_unclaimed(json.loads(value))
+
+
+def commands(ledger: Ledger, process: int) -> Iterator[Command]:
+    """Yield the commands that save the ledger. There are none if it did not change."""
     path, session = to_path(ledger.key), ledger.session
     if session is not None:
         for mark, vectors, afresh in ledger.vectors:
             name = f"{PREFIX}vectors:{session.id}"
             if afresh:
                 yield "UNLINK", name
-            yield "HSET", name, "mark", _dump(mark)
+            yield "HSET", name, "mark", _encode_json(mark)
             for digest, vector in vectors.items():
                 yield "HSET", name, f"{mark.model}.{digest}", vector
     if session is ledger.loaded and not ledger.changed:
@@ -59,6 +109,7 @@ def commands(ledger: Ledger, process: int) -> Iterator[Sequence[Value]]:
         yield "SADD", f"{PREFIX}owners", claim.process
     for other in ledger.to_notify(process):
         yield "SADD", f"{PREFIX}notices:{other}", path
+    yield from _unclaimed_commands(ledger, path)
     if ledger.dropped:
         yield (
             "UNLINK",
@@ -72,11 +123,22 @@ def commands(ledger: Ledger, process: int) -> Iterator[Sequence[Value]]:
         yield from _session_commands(ledger, session, path)
 
 
-def _session_commands(
-    ledger: Ledger, session: SessionRecord, path: str
-) -> Iterator[Sequence[Value]]:
+def _unclaimed_commands(ledger: Ledger, path: str) -> Iterator[Command]:
+    removed, added = ledger.unclaimed_change()
+    if removed:
+        yield "HDEL", f"{PREFIX}unclaimed", path
+        yield "ZREM", f"{PREFIX}queue:{removed.queue}", path
+        yield "ZREM", f"{PREFIX}wakes", path
+    if added:
+        yield "HSET", f"{PREFIX}unclaimed", path, _encode_json(encode_unclaimed(added))
+        yield "ZADD", f"{PREFIX}queue:{added.queue}", 0, path
+        if added.wake_at is not None:
+            yield "ZADD", f"{PREFIX}wakes", added.wake_at, path
+
+
+def _session_commands(ledger: Ledger, session: SessionRecord, path: str) -> Iterator[Command]:
     heading = f"{secrets.token_hex(8)} {session.id} {session.head} {session.last_turn}"
-    yield "HSET", f"{PREFIX}sessions", path, f"{heading} {_dump(encode_session(session))}"
+    yield "HSET", f"{PREFIX}sessions", path, f"{heading} {_SESSION.dump(encode_session(session))}"
     if ledger.is_new:
         yield "ZADD", f"{PREFIX}paths", 0, path
 
@@ -91,11 +153,19 @@ def _session_commands(
         else:
             yield "ZREM", f"{PREFIX}behind", path
     for slot, summary in ledger.summaries.items():
-        yield "HSET", body, slot.value, _dump(summary)
+        yield "HSET", body, slot.value, _encode_json(summary)
     for number in ledger.changed:
-        turn = ledger.turns[number]
-        yield "HSET", body, f"t{number}", _dump(encode_turn(turn))
-        if turn.request_id is not None:
-            yield "HSET", body, f"r{turn.request_id}", number
-    for row in ledger.messages:
-        yield "HSET", body, f"m{row.turn}.{row.seq}", _dump(encode_message(row))
+        yield from _turn_commands(ledger, ledger.turns[number], body)
+    for row in ledger.new_rows:
+        yield "HSET", body, f"m{row.turn}.{row.seq}", _MESSAGE.dump(encode_message(row))
+
+
+def _turn_commands(ledger: Ledger, turn: TurnRecord, body: str) -> Iterator[Command]:
+    row, before = encode_turn(turn), ledger.loaded_turns.get(turn.number)
+    yield "HSET", body, f"t{turn.number}", _TURN.dump(row)
+    if later_fields := _TURN.later_fields(row):
+        yield "HSET", body, f"x{turn.number}", _encode_json(later_fields)
+    elif before and _TURN.later_fields(encode_turn(before)):
+        yield "HDEL", body, f"x{turn.number}"
+    if turn.request_id is not None:
+        yield "HSET", body, f"r{turn.request_id}", turn.number

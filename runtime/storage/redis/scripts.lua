@@ -7,6 +7,24 @@ local P = 'runtime:'
 local function now() local t = redis.call('TIME') return t[1] .. '.' .. string.format('%06d', t[2]) end
 local function alive(process) return redis.call('ZSCORE', P .. 'beats', process) end
 
+-- A turn's array, followed on a second line by its later fields if it has any.
+local function read_turn(body, n)
+  local found = redis.call('HMGET', body, 't' .. n, 'x' .. n)
+  return found[2] and found[1] .. '\n' .. found[2] or found[1]
+end
+
+-- The format version and the silence that a process declared. One of format 1 declares nothing.
+local function declared(process)
+  local version, silence = string.match(redis.call('HGET', P .. 'processes', process) or '', '(%S+) (%S+)')
+  return tonumber(version or 1), silence and tonumber(silence)
+end
+
+local function unclaimed_entries(paths)
+  local entries = {}
+  for i, path in ipairs(paths) do entries[i] = redis.call('HGET', P .. 'unclaimed', path) end
+  return entries
+end
+
 --- load
 -- Arguments: for each session its path, a count, and that many request ids.
 local found, i = {}, 1
@@ -17,10 +35,10 @@ while i <= #ARGV do
     rows[1] = value
     local id, head, last = string.match(value, '^%S+ (%S+) (%S+) (%S+)')
     local body = P .. 'session:' .. id
-    for n = tonumber(head), tonumber(last) do rows[#rows + 1] = redis.call('HGET', body, 't' .. n) end
+    for n = tonumber(head), tonumber(last) do rows[#rows + 1] = read_turn(body, n) end
     for j = i + 2, i + 1 + count do
       local n = redis.call('HGET', body, 'r' .. ARGV[j])
-      if n then rows[#rows + 1] = redis.call('HGET', body, 't' .. n) end
+      if n then rows[#rows + 1] = read_turn(body, n) end
     end
   end
   found[#found + 1] = rows
@@ -60,9 +78,9 @@ return redis.call('HGET', P .. 'sessions', ARGV[1])
 --- turns
 local body, turns = P .. 'session:' .. ARGV[1], {}
 for n = tonumber(ARGV[2]), tonumber(ARGV[3]) do
-  local rows = {redis.call('HGET', body, 't' .. n)}
+  local rows = {read_turn(body, n)}
   if not rows[1] then break end
-  for seq = 0, cjson.decode(rows[1])[4] - 1 do
+  for seq = 0, cjson.decode(string.match(rows[1], '^[^\n]*'))[4] - 1 do
     rows[seq + 2] = redis.call('HGET', body, 'm' .. n .. '.' .. seq)
   end
   turns[#turns + 1] = rows
@@ -86,14 +104,40 @@ local paths = redis.call('ZRANGEBYLEX', P .. ARGV[1], ARGV[2], ARGV[3], 'LIMIT',
 if #paths == 0 then return {} end
 return redis.call('HMGET', P .. 'sessions', unpack(paths))
 
+--- unclaimed
+-- Arguments: the queue, the two ends of a range of paths, and a limit.
+return unclaimed_entries(redis.call('ZRANGEBYLEX', P .. 'queue:' .. ARGV[1], ARGV[2], ARGV[3], 'LIMIT', 0, ARGV[4]))
+
+--- overdue
+-- Arguments: the time, and a limit.
+return unclaimed_entries(redis.call('ZRANGEBYSCORE', P .. 'wakes', '-inf', ARGV[1], 'LIMIT', 0, ARGV[2]))
+
 --- beat
-local t = now() redis.call('ZADD', P .. 'beats', t, ARGV[1]) return t
+-- Arguments: the process, its format version and its silence. Returns the time and the oldest version.
+local t, oldest = now(), tonumber(ARGV[2])
+redis.call('ZADD', P .. 'beats', t, ARGV[1])
+redis.call('HSET', P .. 'processes', ARGV[1], ARGV[2] .. ' ' .. ARGV[3])
+for _, process in ipairs(redis.call('ZRANGE', P .. 'beats', 0, -1)) do
+  oldest = math.min(oldest, (declared(process)))
+end
+return {t, oldest}
 
 --- claims_of
 return redis.call('HGETALL', P .. 'claims:' .. ARGV[1])
 
 --- claims_of_silent
-redis.call('ZREMRANGEBYSCORE', P .. 'beats', '-inf', '(' .. ARGV[1])
+-- Arguments: the time, and the silence of a process that declares none.
+local beats = redis.call('ZRANGE', P .. 'beats', 0, -1, 'WITHSCORES')
+for i = 1, #beats, 2 do
+  local _, silence = declared(beats[i])
+  if tonumber(beats[i + 1]) + (silence or tonumber(ARGV[2])) < tonumber(ARGV[1]) then
+    redis.call('ZREM', P .. 'beats', beats[i])
+  end
+end
+-- This is a pass of its own, since format 1 forgets a process without removing its declaration.
+for _, process in ipairs(redis.call('HKEYS', P .. 'processes')) do
+  if not alive(process) then redis.call('HDEL', P .. 'processes', process) end
+end
 local found = {}
 for _, process in ipairs(redis.call('SMEMBERS', P .. 'owners')) do
   if not alive(process) then
@@ -112,6 +156,7 @@ return paths
 
 --- retire
 redis.call('ZREM', P .. 'beats', ARGV[1])
+redis.call('HDEL', P .. 'processes', ARGV[1])
 redis.call('DEL', P .. 'notices:' .. ARGV[1])
 if redis.call('EXISTS', P .. 'claims:' .. ARGV[1]) == 0 then redis.call('SREM', P .. 'owners', ARGV[1]) end
 
@@ -131,7 +176,12 @@ if redis.call('HGET', P .. 'leases', ARGV[1]) == ARGV[2] then redis.call('HDEL',
 return redis.call('HGET', P .. 'ticks', ARGV[1])
 
 --- stored_version
--- Gives the version found, or 0. With none, it stores the argument, if there is one.
-local found = redis.call('GET', P .. 'schema')
-if not found and ARGV[1] then redis.call('SET', P .. 'schema', ARGV[1]) end
-return found or 0
+return redis.call('GET', P .. 'schema') or 0
+
+--- upgrade_to_1
+-- Processes can open at the same moment, so each step acts only on the version before it.
+redis.call('SET', P .. 'schema', 1, 'NX')
+
+--- upgrade_to_2
+-- All that format 2 adds is absent by default, so no value is rewritten.
+if redis.call('GET', P .. 'schema') == '1' then redis.call('SET', P .. 'schema', 2) end

@@ -11,15 +11,23 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DBAPIError, StatementError
 
 from runtime.errors import ClosedError, StorageError
-from runtime.storage.base import Scan, Storage, Write, WriteOutcome, apply_all
-from runtime.storage.encoding import to_key
+from runtime.storage.base import (
+    DEFAULT_SILENCE,
+    Beat,
+    Scan,
+    Storage,
+    Write,
+    WriteOutcome,
+    apply_all,
+)
+from runtime.storage.encoding import path_range, to_key
 from runtime.storage.sql import batch, leases, liveness, reads, vectors
 from runtime.storage.sql.database import Database
 from runtime.storage.sql.migrations import migrate
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Usage
-from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn
+from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Unclaimed
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -144,8 +152,8 @@ class SqlStorage(Storage):
     async def scrub(self) -> None:
         await self._read(self._database.scrub)
 
-    async def beat(self, process: int) -> float:
-        work = partial(liveness.beat, process=process, clock=self._database.clock)
+    async def beat(self, process: int, silence: float = DEFAULT_SILENCE) -> Beat:
+        work = partial(liveness.beat, process=process, silence=silence, clock=self._database.clock)
         return await anyio.to_thread.run_sync(
             self._run, self._database.writer, True, work, limiter=self._beater
         )
@@ -153,11 +161,25 @@ class SqlStorage(Storage):
     async def claims_of(self, process: int) -> list[tuple[SessionKey, Claim]]:
         return await self._read(liveness.claims_of, process)
 
-    async def claims_of_silent(self, since: float) -> list[tuple[SessionKey, Claim]]:
+    async def claims_of_silent(self, now: float) -> list[tuple[SessionKey, Claim]]:
         # Nearly always nobody is silent, and a read waits for no paused process's locks.
-        if await self._read(liveness.has_leftovers, since):
-            await self._write(liveness.forget_silent, since)
+        if await self._read(liveness.has_leftovers, now):
+            await self._write(liveness.forget_silent, now)
         return await self._read(liveness.claims_of_forgotten)
+
+    async def unclaimed(
+        self,
+        queue: str,
+        owner: tuple[str, ...] = (),
+        after: SessionKey | None = None,
+        after_tenant: str | None = None,
+        limit: int = 100,
+    ) -> list[Unclaimed]:
+        low, high = path_range(owner, after, after_tenant)
+        return await self._read(reads.unclaimed_in_range, queue, low, high, limit)
+
+    async def overdue(self, now: int, limit: int) -> list[Unclaimed]:
+        return await self._read(reads.overdue, now, limit)
 
     @property
     def wakes_waiters(self) -> bool:

@@ -13,6 +13,7 @@ from runtime.storage.encoding import (
     encode_message,
     encode_session,
     encode_turn,
+    encode_unclaimed,
     to_path,
 )
 from runtime.storage.ledger import Ledger
@@ -22,10 +23,11 @@ from runtime.storage.sql.schema import (
     sessions,
     summaries,
     turns,
+    unclaimed,
     vector_marks,
     vectors,
 )
-from runtime.storage.sql.statement import Statement
+from runtime.storage.sql.statement import Statement, named_rows
 from runtime.storage.sql.vectors import save as save_vectors
 from runtime.values.keys import SessionKey
 from runtime.values.records import TurnRecord
@@ -54,34 +56,37 @@ _DROP = (
     turns.delete().where(turns.c.session_id.in_(_IDS)),
     sessions.delete().where(sessions.c.id.in_(_IDS)),
 )
+_REMOVE_UNCLAIMED = unclaimed.delete().where(unclaimed.c.session_id.in_(_IDS))
 
 _INSERT_SESSION = Statement.insert(sessions)
 # SQLite rewrites the index of any column that is set, even to the value it had.
-_UPDATE_SESSION = Statement.update(sessions, but="path")
+_UPDATE_SESSION = Statement.update(sessions, unchanged="path")
 _INSERT_TURN, _UPDATE_TURN = Statement.insert(turns), Statement.update(turns)
 _INSERT_MESSAGE, _INSERT_NOTICE = Statement.insert(messages), Statement.insert(notices)
-_INSERT_SUMMARY = Statement.insert(summaries)
+_INSERT_SUMMARY, _INSERT_UNCLAIMED = Statement.insert(summaries), Statement.insert(unclaimed)
 _DELETE_SUMMARY = Statement(
     summaries.delete().where(
         summaries.c.session_id == bindparam("id"), summaries.c.slot == bindparam("name")
     ),
-    ["id", "name"],
+    {"id": "session_id", "name": "slot"},
+    width=2,
 )
 
 
 def load(connection: Connection, writes: Sequence[Write[Any]]) -> dict[SessionKey, Ledger]:
     keys = {to_path(write.key): write.key for write in writes}
     found = {
-        row[1]: decode_session(row, keys[row[1]])
-        for row in connection.execute(_LOCK, {"paths": list(keys)}).all()
+        row["path"]: decode_session(row, keys[row["path"]])
+        for row in named_rows(connection.execute(_LOCK, {"paths": list(keys)}))
     }
     tails: dict[int, list[TurnRecord]] = {session.id: [] for session in found.values()}
     if tails:
-        rows = list(connection.execute(_TAILS, {"ids": list(tails)}).all())
+        rows = named_rows(connection.execute(_TAILS, {"ids": list(tails)}))
         if requests := list({write.wanted for write in writes if write.wanted is not None}):
-            rows += connection.execute(_REQUESTED, {"ids": list(tails), "requests": requests})
+            wanted = {"ids": list(tails), "requests": requests}
+            rows += named_rows(connection.execute(_REQUESTED, wanted))
         for row in rows:
-            tails[row[0]].append(decode_turn(row[1:]))
+            tails[row["session_id"]].append(decode_turn(row))
     return {
         key: Ledger(key, session := found.get(path), tails[session.id] if session else ())
         for path, key in keys.items()
@@ -104,12 +109,21 @@ def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> s
             _INSERT_MESSAGE,
             _DELETE_SUMMARY,
             _INSERT_SUMMARY,
+            _INSERT_UNCLAIMED,
             _INSERT_NOTICE,
         )
     }
+    no_longer_unclaimed = []
     # In order of key, so that two batches which make the same sessions cannot deadlock.
     for ledger in sorted(ledgers, key=lambda ledger: ledger.key):
-        rows[_INSERT_NOTICE] += [(each, to_path(ledger.key)) for each in ledger.to_notify(process)]
+        rows[_INSERT_NOTICE] += [
+            {"process": other, "path": to_path(ledger.key)} for other in ledger.to_notify(process)
+        ]
+        removed, added = ledger.unclaimed_change()
+        if removed:
+            no_longer_unclaimed.append(removed.session_id)
+        if added:
+            rows[_INSERT_UNCLAIMED].append(encode_unclaimed(added))
         session = ledger.session
         if session is None:
             continue
@@ -119,14 +133,19 @@ def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> s
             )
         for number in sorted(ledger.changed):
             rows[_INSERT_TURN if ledger.is_new_turn(number) else _UPDATE_TURN].append(
-                (session.id, *encode_turn(ledger.turns[number]))
+                {"session_id": session.id, **encode_turn(ledger.turns[number])}
             )
-        rows[_INSERT_MESSAGE] += [(session.id, *encode_message(row)) for row in ledger.messages]
+        rows[_INSERT_MESSAGE] += [
+            {"session_id": session.id, **encode_message(row)} for row in ledger.new_rows
+        ]
         for slot, summary in ledger.summaries.items():
-            rows[_DELETE_SUMMARY].append((session.id, slot.value))
-            rows[_INSERT_SUMMARY].append((session.id, slot.value, *summary))
+            place = {"session_id": session.id, "slot": slot.value}
+            rows[_DELETE_SUMMARY].append(place)
+            rows[_INSERT_SUMMARY].append(place | summary._asdict())
         for change in ledger.vectors:
             save_vectors(connection, session.id, change)
+    if no_longer_unclaimed:
+        connection.execute(_REMOVE_UNCLAIMED, {"ids": no_longer_unclaimed})
     for each, values in rows.items():
         each.run(connection, values)
-    return {row[0] for row in rows[_INSERT_NOTICE]}
+    return {row["process"] for row in rows[_INSERT_NOTICE]}

@@ -35,7 +35,15 @@ class Database(ABC):
 
     @abstractmethod
     def migrating(self, connection: Connection) -> AbstractContextManager[None]:
-        """Keep other processes from migrating. The caller commits inside it."""
+        """Keep other processes from migrating. The caller commits inside it.
+
+        Everyone's queries queue behind a statement that waits to alter a table, so inside this
+        block a statement waits only briefly for its lock.
+        """
+
+    def table_was_busy(self, error: BaseException | None) -> bool:
+        """Whether a statement inside `migrating` gave up waiting for its table."""
+        return False
 
     @abstractmethod
     def explain(self, error: BaseException) -> StorageError:

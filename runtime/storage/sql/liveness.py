@@ -1,7 +1,8 @@
 """Heartbeats, and the notices that processes leave for each other."""
 
-from sqlalchemy import ColumnElement, Connection, bindparam, exists, or_, select
+from sqlalchemy import ColumnElement, Connection, bindparam, exists, func, or_, select
 
+from runtime.storage.base import DEFAULT_SILENCE, FORMAT_VERSION, Beat
 from runtime.storage.encoding import to_key
 from runtime.storage.sql.schema import leases, notices, processes, sessions, turns
 from runtime.values.keys import SessionKey
@@ -12,20 +13,31 @@ _CLAIMS = select(sessions.c.path, turns.c.process, turns.c.run).join_from(
 )
 _NOTICES = select(notices.c.id, notices.c.path).where(notices.c.process == bindparam("process"))
 _LIVING = select(processes.c.id)
+_PEERS = processes.alias("peers")
+_OLDEST_VERSION = select(func.min(func.coalesce(_PEERS.c.version, 1))).scalar_subquery()
+_SILENCE = func.coalesce(processes.c.silence, DEFAULT_SILENCE)
 _LEFTOVERS = {
-    processes: processes.c.beat_at < bindparam("since"),
+    processes: processes.c.beat_at + _SILENCE < bindparam("now"),
     notices: notices.c.process.not_in(_LIVING),
     leases: leases.c.tick.is_(None) & leases.c.process.not_in(_LIVING),
 }
 _HAS_LEFTOVERS = select(or_(*(exists().where(each) for each in _LEFTOVERS.values())))
 
 
-def beat(connection: Connection, process: int, clock: ColumnElement[float]) -> float:
-    now = float(connection.execute(select(clock)).scalar_one())
-    mine = processes.update().where(processes.c.id == process).values(beat_at=now)
-    if not connection.execute(mine).rowcount:
-        connection.execute(processes.insert().values(id=process, beat_at=now))
-    return now
+def beat(connection: Connection, process: int, silence: float, clock: ColumnElement[float]) -> Beat:
+    values = {"beat_at": clock, "version": FORMAT_VERSION, "silence": silence}
+    answer = processes.c.beat_at, _OLDEST_VERSION
+    mine = processes.c.id == process
+    update = processes.update().where(mine).values(values)
+    if connection.dialect.update_returning:
+        if row := connection.execute(update.returning(*answer)).first():
+            return Beat(*row)
+        is_known = False
+    else:
+        is_known = connection.execute(update).rowcount > 0
+    if not is_known:
+        connection.execute(processes.insert().values(id=process, **values))
+    return Beat(*connection.execute(select(*answer).where(mine)).one())
 
 
 def _claims(connection: Connection, *where: ColumnElement[bool]) -> list[tuple[SessionKey, Claim]]:
@@ -37,13 +49,13 @@ def claims_of(connection: Connection, process: int) -> list[tuple[SessionKey, Cl
     return _claims(connection, turns.c.process == process)
 
 
-def has_leftovers(connection: Connection, since: float) -> bool:
-    return bool(connection.scalar(_HAS_LEFTOVERS, {"since": since}))
+def has_leftovers(connection: Connection, now: float) -> bool:
+    return bool(connection.scalar(_HAS_LEFTOVERS, {"now": now}))
 
 
-def forget_silent(connection: Connection, since: float) -> None:
+def forget_silent(connection: Connection, now: float) -> None:
     for table, condition in _LEFTOVERS.items():
-        connection.execute(table.delete().where(condition), {"since": since})
+        connection.execute(table.delete().where(condition), {"now": now})
 
 
 def claims_of_forgotten(connection: Connection) -> list[tuple[SessionKey, Claim]]:

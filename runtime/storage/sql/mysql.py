@@ -27,7 +27,7 @@ _SILENCES = ("wait_timeout", "net_read_timeout", "net_write_timeout")
 _MIGRATION_LOCK = func.concat("runtime_", func.md5(func.database()))
 
 
-def _code(error: BaseException) -> object:
+def _code(error: BaseException | None) -> object:
     return error.args[0] if isinstance(error, pymysql.Error) and error.args else None
 
 
@@ -73,9 +73,13 @@ class Mysql(Database):
         if not connection.scalar(select(func.get_lock(_MIGRATION_LOCK, 3 * LOCK_TIMEOUT))):
             raise StorageError(f"{self.name} is being migrated by another process. Try again.")
         try:
+            connection.exec_driver_sql("SET lock_wait_timeout = 1")  # The least that MySQL allows.
             yield
         finally:
             connection.invalidate()  # Closing it frees the lock, whatever state it is in.
+
+    def table_was_busy(self, error: BaseException | None) -> bool:
+        return _code(error) == ER.LOCK_WAIT_TIMEOUT
 
     def lost_a_race(self, error: BaseException) -> bool:
         return _code(error) in _RACES

@@ -90,7 +90,12 @@ class Postgresql(Database):
     @contextmanager
     def migrating(self, connection: Connection) -> Iterator[None]:
         connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+        # Well under the server's deadlock_timeout, so in a deadlock we are the one to yield.
+        connection.exec_driver_sql("SET LOCAL lock_timeout = '200ms'")
         yield
+
+    def table_was_busy(self, error: BaseException | None) -> bool:
+        return isinstance(error, psycopg.errors.LockNotAvailable)
 
     def lost_a_race(self, error: BaseException) -> bool:
         return getattr(error, "sqlstate", None) in _RACES

@@ -1,6 +1,5 @@
 """Queries of conversations. Each is one statement, and so sees one moment."""
 
-from collections.abc import Sequence
 from itertools import groupby
 
 from sqlalchemy import ColumnElement, Connection, bindparam, func, select
@@ -10,19 +9,23 @@ from runtime.storage.encoding import (
     decode_message,
     decode_session,
     decode_turn,
+    decode_unclaimed,
     path_range,
     to_path,
 )
 from runtime.storage.ledger import SummaryKind
-from runtime.storage.sql.schema import messages, sessions, summaries, turns
+from runtime.storage.sql.schema import messages, sessions, summaries, turns, unclaimed
+from runtime.storage.sql.statement import named_rows
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Usage
-from runtime.values.records import Marks, SessionRecord, StoredTurn, Summary
+from runtime.values.records import Marks, SessionRecord, StoredTurn, Summary, Unclaimed
 
 _SESSION = select(sessions).where(sessions.c.path == bindparam("path"))
-_TURN_COLUMNS = list(turns.c)[1:]
+# The two tables share some names, so a joined row is split before its values are named.
+_TURN_NAMES = [each.name for each in turns.c if each.name != "session_id"]
+_MESSAGE_NAMES = [each.name for each in messages.c if each.name != "session_id"]
 _TURNS = (
-    select(*_TURN_COLUMNS, *list(messages.c)[1:])
+    select(*turns.c[*_TURN_NAMES], *messages.c[*_MESSAGE_NAMES])
     .join_from(
         turns,
         messages,
@@ -42,15 +45,20 @@ _MARKS = (
 
 
 def session(connection: Connection, key: SessionKey) -> SessionRecord | None:
-    row = connection.execute(_SESSION, {"path": to_path(key)}).first()
-    return decode_session(row, key) if row else None
+    rows = named_rows(connection.execute(_SESSION, {"path": to_path(key)}))
+    return decode_session(rows[0], key) if rows else None
 
 
 def turn_range(connection: Connection, session_id: int, first: int, last: int) -> list[StoredTurn]:
     rows = connection.execute(_TURNS, {"id": session_id, "first": first, "last": last}).all()
-    width = len(_TURN_COLUMNS)
+    width = len(_TURN_NAMES)
     return [
-        StoredTurn(decode_turn(turn), tuple(decode_message(row[width:]) for row in group))
+        StoredTurn(
+            decode_turn(dict(zip(_TURN_NAMES, turn, strict=True))),
+            tuple(
+                decode_message(dict(zip(_MESSAGE_NAMES, row[width:], strict=True))) for row in group
+            ),
+        )
         for turn, group in groupby(rows, lambda row: row[:width])
     ]
 
@@ -61,27 +69,24 @@ def marks(connection: Connection, session_id: int) -> Marks:
     return Marks(rows[0].cut, *map(found.get, SummaryKind)) if rows else Marks()
 
 
-def _owned_by(parts: Sequence[str]) -> ColumnElement[bool]:
-    low, high = path_range(parts)
-    return (sessions.c.path >= low) & (sessions.c.path < high)
+def _between(path: ColumnElement[str], low: str, high: str | None) -> ColumnElement[bool]:
+    return path >= low if high is None else (path >= low) & (path < high)
 
 
 def scan(connection: Connection, scan: Scan) -> list[SessionRecord]:
-    query = select(sessions).order_by(sessions.c.path).limit(scan.limit)
-    if scan.owner:
-        query = query.where(_owned_by(scan.owner))
-    if scan.after is not None:
-        query = query.where(sessions.c.path > to_path(scan.after))
+    in_range = _between(sessions.c.path, *path_range(scan.owner, scan.after))
+    query = select(sessions).where(in_range).order_by(sessions.c.path).limit(scan.limit)
     if scan.idle_before is not None:
         query = query.where(sessions.c.updated_at < scan.idle_before)
     if scan.behind:
         query = query.where(sessions.c.cut > sessions.c.latest_summary)
-    return [decode_session(row) for row in connection.execute(query)]
+    return [decode_session(row) for row in named_rows(connection.execute(query))]
 
 
 def usage(connection: Connection, owner: tuple[str, ...]) -> Usage:
     counts = (sessions.c.input_tokens, sessions.c.output_tokens, sessions.c.cached_tokens)
-    totals = connection.execute(select(*map(func.sum, counts)).where(_owned_by(owner))).one()
+    owned = _between(sessions.c.path, *path_range(owner))
+    totals = connection.execute(select(*map(func.sum, counts)).where(owned)).one()
     return Usage(*(int(total or 0) for total in totals))
 
 
@@ -90,9 +95,27 @@ def recent_sessions(
 ) -> list[SessionRecord]:
     query = (
         select(sessions)
-        .where(_owned_by(scope))
+        .where(_between(sessions.c.path, *path_range(scope)))
         .order_by(sessions.c.updated_at.desc(), sessions.c.path)
         .limit(limit)
         .offset(offset)
     )
-    return [decode_session(row) for row in connection.execute(query)]
+    return [decode_session(row) for row in named_rows(connection.execute(query))]
+
+
+def unclaimed_in_range(
+    connection: Connection, queue: str, low: str, high: str | None, limit: int
+) -> list[Unclaimed]:
+    query = (
+        select(unclaimed)
+        .where(unclaimed.c.queue == queue, _between(unclaimed.c.path, low, high))
+        .order_by(unclaimed.c.path)
+        .limit(limit)
+    )
+    return [decode_unclaimed(row) for row in named_rows(connection.execute(query))]
+
+
+def overdue(connection: Connection, now: int, limit: int) -> list[Unclaimed]:
+    wake_at = unclaimed.c.wake_at
+    query = select(unclaimed).where(wake_at <= now).order_by(wake_at).limit(limit)
+    return [decode_unclaimed(row) for row in named_rows(connection.execute(query))]

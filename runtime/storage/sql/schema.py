@@ -1,4 +1,4 @@
-"""The tables as they are now. A change here needs a step in `migrations`."""
+"""The tables as they are now. A change here needs a step in `versions/`."""
 
 from typing import Any
 
@@ -75,6 +75,10 @@ turns = Table(
     Column("failure", TEXT),
     *_usage(),
     Column("metadata", TEXT),
+    Column("resume", PART),
+    Column("options", TEXT),
+    Column("deaths", Integer),
+    Column("wake_at", BigInteger),
     CheckConstraint(
         "(status IN ('queued', 'running')) = (process IS NOT NULL)", name="runtime_turns_owned"
     ),
@@ -101,6 +105,19 @@ messages = Table(
     Column("text", TEXT, nullable=False),
     Column("parts", TEXT),
     Column("metadata", TEXT),
+)
+
+unclaimed = Table(
+    "runtime_unclaimed",
+    metadata,
+    Column("session_id", ID, primary_key=True, autoincrement=False),
+    Column("path", PATH, nullable=False),
+    Column("number", Integer, nullable=False),
+    Column("queue", PART, nullable=False),
+    Column("wake_at", BigInteger),
+    Column("deaths", Integer, nullable=False),
+    Index("runtime_unclaimed_queue", "queue", "path"),
+    Index("runtime_unclaimed_wake", "wake_at", **_where("wake_at IS NOT NULL")),
 )
 
 summaries = Table(
@@ -135,6 +152,9 @@ processes = Table(
     metadata,
     Column("id", ID, primary_key=True, autoincrement=False),
     Column("beat_at", Double, nullable=False),
+    # A process of format 1 leaves these two null.
+    Column("version", Integer),
+    Column("silence", Double),
 )
 
 notices = Table(

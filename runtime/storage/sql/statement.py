@@ -1,39 +1,53 @@
-"""A statement that is run for many rows at once."""
+"""Pass rows to and from the database by the names of their columns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
-from typing import Self
+from typing import Any, Self
 
-from sqlalchemy import Connection, Delete, Insert, Table, Update, bindparam
+from sqlalchemy import Connection, Delete, Insert, Result, Table, Update, bindparam
 from sqlalchemy.dialects import sqlite
 
 from runtime.storage.encoding import Row
 
 
+def named_rows(result: Result[Any]) -> list[Row]:
+    """Plain dicts, which are much quicker to read than SQLAlchemy's own mappings."""
+    names = tuple(result.keys())
+    return [dict(zip(names, row, strict=True)) for row in result.all()]
+
+
 class Statement:
-    """`names` are the parameters in a row's order. The one named `but` is not sent."""
+    """A statement that is run for many rows at once.
+
+    `columns` maps each of its parameters to the column of a row that supplies the value. A row
+    must have `width` columns, so that a field which has no column yet is not dropped in silence.
+    """
 
     def __init__(
-        self, statement: Insert | Update | Delete, names: Sequence[str], but: str = ""
+        self, statement: Insert | Update | Delete, columns: Mapping[str, str], width: int
     ) -> None:
-        places = {name: place for place, name in enumerate(names) if name != but}
-        self._width = len(names)
+        self._width = width
         self._statement = statement
-        self._places = places.items()
-        compiled = statement.compile(dialect=sqlite.dialect(), column_keys=list(places))
+        self._columns = columns.items()
+        compiled = statement.compile(dialect=sqlite.dialect(), column_keys=list(columns))
         self._sqlite_text = compiled.string
-        self._sqlite_order = itemgetter(*(places[name] for name in compiled.positiontup or ()))
+        self._sqlite_order = itemgetter(*(columns[name] for name in compiled.positiontup or ()))
 
     @classmethod
     def insert(cls, table: Table) -> Self:
-        given = [each.name for each in table.c if each is not table.autoincrement_column]
-        return cls(table.insert(), given)
+        given = {each.name: each.name for each in table.c if each is not table.autoincrement_column}
+        return cls(table.insert(), given, len(given))
 
     @classmethod
-    def update(cls, table: Table, but: str = "") -> Self:
+    def update(cls, table: Table, unchanged: str = "") -> Self:
+        """Find each row by its primary key, and set its other columns except `unchanged`."""
         match = (each == bindparam(f"_{each.name}") for each in table.primary_key)
-        names = [f"_{each.name}" if each.primary_key else each.name for each in table.c]
-        return cls(table.update().where(*match), names, but)
+        columns = {
+            f"_{each.name}" if each.primary_key else each.name: each.name
+            for each in table.c
+            if each.name != unchanged
+        }
+        return cls(table.update().where(*match), columns, len(table.c))
 
     def run(self, connection: Connection, rows: Sequence[Row]) -> None:
         if not rows:
@@ -44,5 +58,5 @@ class Statement:
             # Its driver takes our values as they are, and binding by name costs as much as writing.
             connection.exec_driver_sql(self._sqlite_text, list(map(self._sqlite_order, rows)))
         else:
-            values = [{name: row[place] for name, place in self._places} for row in rows]
+            values = [{name: row[column] for name, column in self._columns} for row in rows]
             connection.execute(self._statement, values)

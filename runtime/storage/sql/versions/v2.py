@@ -1,0 +1,53 @@
+"""Open turns that no process owns, and heartbeats that carry a version.
+
+Processes of version 1 keep running through this step. They name their columns in every statement,
+so they do not notice new tables and nullable columns, and adding those rebuilds no table.
+
+MySQL commits each statement alone, so the step skips whatever a crashed run has already made.
+"""
+
+from typing import Any
+
+import sqlalchemy as sa
+from alembic.operations import Operations
+
+from runtime.storage.sql.types import ID, PART, PATH, TEXT
+
+
+def upgrade(op: Operations) -> None:
+    def index(name: str, table: str, columns: list[str], where: str = "") -> None:
+        if not sa.inspect(op.get_bind()).has_index(table, name):
+            partial = sa.text(where) if where else None
+            op.create_index(name, table, columns, sqlite_where=partial, postgresql_where=partial)
+
+    op.create_table(
+        "runtime_unclaimed",
+        sa.Column("session_id", ID, primary_key=True, autoincrement=False),
+        sa.Column("path", PATH, nullable=False),
+        sa.Column("number", sa.Integer, nullable=False),
+        sa.Column("queue", PART, nullable=False),
+        sa.Column("wake_at", sa.BigInteger),
+        sa.Column("deaths", sa.Integer, nullable=False),
+        if_not_exists=True,
+    )
+    index("runtime_unclaimed_queue", "runtime_unclaimed", ["queue", "path"])
+    index("runtime_unclaimed_wake", "runtime_unclaimed", ["wake_at"], "wake_at IS NOT NULL")
+
+    new_columns: dict[str, dict[str, Any]] = {
+        "runtime_turns": {
+            "resume": PART,
+            "options": TEXT,
+            "deaths": sa.Integer,
+            "wake_at": sa.BigInteger,
+        },
+        "runtime_processes": {"version": sa.Integer, "silence": sa.Double},
+    }
+    # Look first and alter last, since PostgreSQL locks an altered table until the commit.
+    inspector = sa.inspect(op.get_bind())
+    present = {
+        (table, column["name"]) for table in new_columns for column in inspector.get_columns(table)
+    }
+    for table, columns in new_columns.items():
+        for name, kind in columns.items():
+            if (table, name) not in present:
+                op.add_column(table, sa.Column(name, kind))
