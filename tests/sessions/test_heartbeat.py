@@ -30,10 +30,10 @@ def silence(storage, rt):
     resumed = anyio.Event()
 
     def held(method):
-        async def call(process):
+        async def call(process, *args):
             if process == rt._services.process:
                 await resumed.wait()
-            return await method(process)
+            return await method(process, *args)
 
         return call
 
