@@ -1,23 +1,26 @@
-"""Ask a model through the pool, and try again while nothing has been shown."""
+"""The path of a model call: choose a model, wait for a slot, run it, and retry.
+
+`ModelCaller.ask` goes through the models of a `Fallback`, `_ask_with_retries` repeats the attempts
+at one model, and `_attempt` makes one attempt under the limits. A slot is held only during an
+attempt. Once a reader may have seen part of a reply, nothing is retried and no other model is
+tried, since the reader would see the reply begin twice.
+"""
 
 import logging
-import random
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Protocol, cast
+from typing import Protocol
 from weakref import WeakValueDictionary
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from runtime.agent.health import OUTAGES, Health
-from runtime.agent.retry import MAX_EXCUSED, retry_delay
-from runtime.agent.shared_limits import SharedLimits
+from runtime.agent.call_limits import CallLimits
+from runtime.agent.health import OUTAGES, EndpointHealth
 from runtime.errors import ErrorKind, ModelError
 from runtime.memory.cleaning import is_blank
 from runtime.pool.dispatcher import Dispatcher
-from runtime.validation import utf8_size
+from runtime.scheduler.rates import estimate_tokens
+from runtime.scheduler.retry import Retries
 from runtime.values.fallback import Fallback
 from runtime.values.limits import Priority
 from runtime.values.model import Completion, Connections, Endpoint, LlmCall, Model, Prompt, Sink
@@ -25,58 +28,49 @@ from runtime.values.model import Completion, Connections, Endpoint, LlmCall, Mod
 logger = logging.getLogger("runtime")
 
 
-class Draft(Sink, Protocol):
+class ReplySink(Sink, Protocol):
+    """Receives the pieces of a reply as the model streams them."""
+
     @property
     def shown(self) -> bool:
         """Whether a reader may have seen some of this reply."""
 
 
-class _Traffic:
-    """Lives as long as some call to its endpoint does."""
+class _EndpointCalls:
+    """What the calls to one endpoint know of each other. It lives as long as any of them does."""
 
     def __init__(self) -> None:
         self.successes = 0
-        # Calls that wait for a slot, and have another model to turn to.
-        self.impatient: dict[anyio.CancelScope, None] = {}
-
-
-class _Watched:
-    """A model that says when a call to it has left the queue."""
-
-    def __init__(self, model: Model, on_start: Callable[[], object]) -> None:
-        self._model = model
-        self._on_start = on_start
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._model, name)
-
-    async def run(self, call: LlmCall, connections: Connections, sink: Sink) -> Completion:
-        await checkpoint_if_cancelled()
-        self._on_start()
-        return await self._model.run(call, connections, sink)
+        # The scopes of the calls that have not started and have another available model to try.
+        # Cancelling one sends its call on to that model.
+        self.divertible: dict[anyio.CancelScope, None] = {}
 
 
 class ModelCallResources:
-    """What all the model calls and tool calls of a runtime share."""
+    """What all the model calls and tool calls of a runtime share.
 
-    def __init__(self, pool: Dispatcher, connections: Connections, threads: int) -> None:
+    `threads` is how many sync tools may run at once.
+    """
+
+    def __init__(
+        self, pool: Dispatcher, connections: Connections, threads: int, limits: CallLimits
+    ) -> None:
         self.pool = pool
         self.connections = connections
-        # For sync tools. They neither wait for the host's threads nor use them up.
+        self.limits = limits
+        # Sync tools have their own limiter, so they do not compete with the host for threads.
         self.threads = anyio.CapacityLimiter(threads)
-        self.health = Health()
-        self.shared_limits: SharedLimits | None = None
-        self._traffic: WeakValueDictionary[Endpoint, _Traffic] = WeakValueDictionary()
+        self.health = EndpointHealth()
+        self._calls: WeakValueDictionary[Endpoint, _EndpointCalls] = WeakValueDictionary()
 
-    def traffic_of(self, model: Model) -> _Traffic:
-        return self._traffic.get(model.endpoint) or self._traffic.setdefault(
-            model.endpoint, _Traffic()
-        )
+    def calls_to(self, endpoint: Endpoint) -> _EndpointCalls:
+        """Return the record that the endpoint's calls share. Hold it while a call lasts."""
+        return self._calls.get(endpoint) or self._calls.setdefault(endpoint, _EndpointCalls())
 
 
 @dataclass(frozen=True, slots=True)
 class ModelCaller:
-    """The switchboard, as lent to one user's work."""
+    """Makes model calls for one session, which count toward its tenant's and its user's share."""
 
     resources: ModelCallResources
     tenant: str
@@ -84,25 +78,32 @@ class ModelCaller:
     session_id: str
     priority: Priority
 
-    async def ask(self, model: Model | Fallback, prompt: Prompt, draft: Draft) -> Completion:
+    async def ask(self, model: Model | Fallback, prompt: Prompt, sink: ReplySink) -> Completion:
+        """Return the model's answer to the prompt, and stream its pieces to `sink` meanwhile.
+
+        Raises the last `ModelError` once retries and fallback models are used up.
+        """
         if not isinstance(model, Fallback):
-            return await self._ask_one(model, prompt, draft, patient=True)
+            return await self._ask_with_retries(model, prompt, sink, retry_outages=True)
         health = self.resources.health
-        fit, skipped = health.rank(model, anyio.current_time())
-        for index, each in enumerate((*fit, *skipped), 1):
+        available, skipped = health.rank(model, anyio.current_time())
+        for number, each in enumerate((*available, *skipped), 1):
             try:
-                # An outage is waited out only where no fit model is left to turn to.
-                if index < len(fit):
-                    completion = await self._ask_unless_skipped(each, prompt, draft)
+                # Only the last available model is retried after an outage. After an outage of
+                # any other, the call moves on to the next model.
+                if number < len(available):
+                    completion = await self._ask_unless_diverted(each, prompt, sink)
                 else:
-                    completion = await self._ask_one(each, prompt, draft, index == len(fit))
+                    completion = await self._ask_with_retries(
+                        each, prompt, sink, retry_outages=number == len(available)
+                    )
             except ModelError as error:
-                if error.kind in OUTAGES and health.failed(
-                    model, each, error, anyio.current_time()
-                ):
-                    for waiting in self.resources.traffic_of(each).impatient:
-                        waiting.cancel()
-                if error.kind not in OUTAGES or draft.shown or index == len(model.models):
+                if error.kind not in OUTAGES:
+                    raise
+                if health.failed(model, each, error, anyio.current_time()):
+                    for scope in self.resources.calls_to(each.endpoint).divertible:
+                        scope.cancel()
+                if sink.shown or number == len(model.models):
                     raise
                 logger.warning("Falling back from %s: %s", each.endpoint.model, error.kind)
             else:
@@ -111,76 +112,75 @@ class ModelCaller:
                     return completion
         raise AssertionError("The last model answers or raises.")
 
-    async def _ask_unless_skipped(
-        self, model: Model, prompt: Prompt, draft: Draft
+    async def _ask_unless_diverted(
+        self, model: Model, prompt: Prompt, sink: ReplySink
     ) -> Completion | None:
-        """Return None if the model comes to be skipped while this call still waits for a slot."""
-        traffic = self.resources.traffic_of(model)
+        """Return None if other calls find the model to be down while this one waits to start."""
+        calls = self.resources.calls_to(model.endpoint)
         with anyio.CancelScope() as scope:
-            traffic.impatient[scope] = None
-            started = partial(traffic.impatient.pop, scope, None)
+            calls.divertible[scope] = None
             try:
-                return await self._ask_one(
-                    cast(Model, _Watched(model, started)), prompt, draft, False
+                return await self._ask_with_retries(
+                    model, prompt, sink, retry_outages=False, divert_scope=scope
                 )
             finally:
-                started()
+                calls.divertible.pop(scope, None)
         return None
 
-    async def _ask_one(
-        self, model: Model, prompt: Prompt, draft: Draft, patient: bool
+    async def _ask_with_retries(
+        self,
+        model: Model,
+        prompt: Prompt,
+        sink: ReplySink,
+        *,
+        retry_outages: bool,
+        divert_scope: anyio.CancelScope | None = None,
     ) -> Completion:
         call = LlmCall(self.session_id, model.render(prompt))
-        traffic = self.resources.traffic_of(model)
-        successes = traffic.successes
-        retries = excused = 0
+        calls = self.resources.calls_to(model.endpoint)
+        successes_before = calls.successes
+        retries = Retries(model.max_retries)
         while True:
             try:
-                completion = await self._attempt(model, call, draft, patient)
+                completion = await self._attempt(model, call, sink, retry_outages, divert_scope)
             except ModelError as error:
-                delay = retry_delay(error, retries, model.max_retries, random.random())
-                if delay is None or draft.shown or (error.kind in OUTAGES and not patient):
+                if sink.shown or (error.kind in OUTAGES and not retry_outages):
                     raise
-                # While others get through, a 429 means a queue and not a fault.
-                throttled = error.kind is ErrorKind.RATE_LIMIT
-                if throttled and traffic.successes > successes and excused < MAX_EXCUSED:
-                    excused += 1
-                else:
-                    retries += 1
+                others_succeeded = calls.successes > successes_before
+                if (delay := retries.next_delay(error, others_succeeded=others_succeeded)) is None:
+                    raise
             else:
-                traffic.successes += 1
+                calls.successes += 1
                 return completion
-            # After a 429 the pool has paused the endpoint, and the call waits in line there.
-            await anyio.sleep(0 if throttled else delay)
+            await anyio.sleep(delay)
 
     async def _attempt(
-        self, model: Model, call: LlmCall, draft: Draft, patient: bool
+        self,
+        model: Model,
+        call: LlmCall,
+        sink: ReplySink,
+        retry_outages: bool,
+        divert_scope: anyio.CancelScope | None,
     ) -> Completion:
-        tokens = utf8_size(call.text) // 3 + (model.max_tokens or 0)
-        if (shared := self.resources.shared_limits) is None:
-            completion = await self._call(model, call, draft, tokens)
-        else:
-            async with (
-                self.resources.pool.stand_aside(),
-                shared.permit(
-                    model, self.tenant, self.user, self.priority, tokens, patient
-                ) as permit,
-            ):
-                watched = cast(Model, _Watched(model, permit.started))
-                completion = await self._call(watched, call, draft, tokens)
-                permit.answered(completion)
+        resources, tokens = self.resources, estimate_tokens(model, call)
+        async with (
+            resources.pool.slot_released(),
+            resources.limits.acquire(
+                model,
+                tokens,
+                self.tenant,
+                self.user,
+                self.priority,
+                can_fall_back=not retry_outages,
+            ) as permit,
+        ):
+            if divert_scope is not None:
+                # The call may have been diverted just as it got its slot. Once it has started it
+                # must not be diverted, since it may stream text.
+                await checkpoint_if_cancelled()
+                resources.calls_to(model.endpoint).divertible.pop(divert_scope, None)
+            completion = await model.run(call, resources.connections, sink)
+            permit.record_completion(completion)
         if is_blank(completion.message.text) and not completion.message.tool_calls:
             raise ModelError("The model's reply was empty.", kind=ErrorKind.INCOMPLETE)
         return completion
-
-    async def _call(self, model: Model, call: LlmCall, draft: Draft, tokens: int) -> Completion:
-        return await self.resources.pool.call_model(
-            model,
-            call,
-            self.resources.connections,
-            draft,
-            tenant=self.tenant,
-            user=self.user,
-            priority=self.priority,
-            tokens=tokens,
-        )

@@ -10,8 +10,11 @@ from runtime.values.model import Completion, Connections, LlmCall, Prompt, Sink
 _DONE = Completion(PromptMessage(Role.ASSISTANT, "embedded"), "stop", NO_USAGE)
 
 
-class _Call:
-    """Both the model and its draft. Nothing is streamed, and the answer is left in `vectors`."""
+class _EmbeddingCall:
+    """Acts as both the model and the sink of one call.
+
+    Nothing is streamed, and the answer is left in `vectors`.
+    """
 
     max_retries = 1
     max_tokens = None
@@ -38,6 +41,7 @@ class _Call:
 
 
 async def embed(caller: ModelCaller, embeddings: Embeddings, texts: Sequence[str]) -> list[bytes]:
-    call = _Call(embeddings, texts)
+    """Return one vector for each text, in order, or raise `ModelError`."""
+    call = _EmbeddingCall(embeddings, texts)
     await caller.ask(call, Prompt(()), call)
     return call.vectors

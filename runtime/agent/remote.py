@@ -1,12 +1,10 @@
 """A model call as a task. It needs only its arguments, so it can run anywhere."""
 
-import random
 from dataclasses import dataclass, replace
-from functools import partial
 
-from runtime.agent.retry import retry_delay
-from runtime.errors import ErrorKind, InvalidInputError, ModelError, too_long
-from runtime.pool.task import Charge, Place, TaskCall, check_place, task
+from runtime.errors import InvalidInputError, too_long
+from runtime.pool.task import ModelCallTerms, RunsIn, TaskCall, check_runs_in, task
+from runtime.scheduler.rates import estimate_tokens
 from runtime.transport.connections import HttpConnections
 from runtime.validation import utf8_size
 from runtime.values.limits import Limits
@@ -15,37 +13,36 @@ from runtime.values.model import Completion, LlmCall, Model
 _MAX_REPLY_BYTES = Limits().max_reply_bytes
 
 
-def llm_task(model: Model, call: LlmCall, *, runs_in: Place = "process") -> TaskCall[Completion]:
-    """Make a task of a model call, on connections of its own.
+def llm_task(model: Model, call: LlmCall, *, runs_in: RunsIn = "process") -> TaskCall[Completion]:
+    """Make a task of a model call, for a `TaskPool` to run. Its result is a `Completion`.
 
-    The pool that it is submitted to applies the endpoint's rate limits and does the retrying.
+    The task opens a connection of its own, so `runs_in` can be "process", "thread" or "loop", and
+    it can run on an executor. The pool applies this process's rate limits to it, and retries it up
+    to the model's `max_retries`.
+
+    Inside a runtime, `Scope.complete` is cheaper, since it reuses connections.
     """
-    check_place(runs_in)
+    check_runs_in(runs_in)
     if not all(hasattr(model, name) for name in ("endpoint", "run")):
         raise InvalidInputError(
             f"model must be a model, such as OpenAIChat, not {type(model).__name__}."
         )
     made = call_model(model, call)
-    tokens = utf8_size(call.text) // 3 + (model.max_tokens or 0)
-    charge = Charge(model.endpoint, model.rate_limit, tokens, partial(_delay, model.max_retries))
-    return replace(made, _place=runs_in, _charge=charge)
+    tokens = estimate_tokens(model, call)
+    terms = ModelCallTerms(model.endpoint, model.rate_limit, tokens, model.max_retries)
+    return replace(made, _runs_in=runs_in, _model_call=terms)
 
 
 @task
 async def call_model(model: Model, call: LlmCall) -> Completion:
+    """Make one attempt at the call, on a connection that is closed afterwards."""
     async with HttpConnections(max_idle=1) as connections:
-        return await model.run(call, connections, _Tally(_MAX_REPLY_BYTES))
-
-
-def _delay(max_retries: int, error: ModelError, retries: int) -> float | None:
-    delay = retry_delay(error, retries, max_retries, random.random())
-    # After a 429 the pool has paused the endpoint, and the call waits in line there.
-    return 0 if delay is not None and error.kind is ErrorKind.RATE_LIMIT else delay
+        return await model.run(call, connections, _SizeLimitSink(_MAX_REPLY_BYTES))
 
 
 @dataclass(slots=True)
-class _Tally:
-    """A sink that only stops a reply with no end."""
+class _SizeLimitSink:
+    """Discards the streamed pieces, and stops a reply that grows past `max_bytes`."""
 
     max_bytes: int
     size: int = 0

@@ -14,7 +14,7 @@ from runtime.actors.supervisor import open_shared_supervisor
 from runtime.agent.agent import Agent, AgentFactory
 from runtime.agent.caller import ModelCallResources
 from runtime.assembly.handle import Runtime
-from runtime.assembly.sharing import make_sidecar, open_relay
+from runtime.assembly.sharing import make_sidecar, open_call_limits, open_relay
 from runtime.concurrency.hosting import Host, hosted
 from runtime.errors import InvalidInputError
 from runtime.jobs.indexing import Indexing
@@ -89,9 +89,10 @@ async def _serve(
         opening as storage,
         make_connections(limits.max_concurrency, fast) as connections,
         open_dispatcher(limits) as dispatcher,
+        open_call_limits(sidecar, limits, dispatcher.slots) as call_limits,
         _open_commits(storage) as (commits, first_beat),
     ):
-        resources = ModelCallResources(dispatcher, connections, limits.max_concurrency)
+        resources = ModelCallResources(dispatcher, connections, limits.max_concurrency, call_limits)
         services = Services(agent, storage, commits, resources, limits)
         runs: dict[Claim, TurnRun] = {}
         async with (

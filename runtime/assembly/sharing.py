@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING
 
 import anyio
 
+from runtime.agent.call_limits import CallLimits, LocalLimits
 from runtime.agent.shared_limits import SharedLimits
 from runtime.errors import InvalidInputError
+from runtime.scheduler.slots import Slots
 from runtime.sessions.relay import Relay
 from runtime.sessions.run import TurnRun
 from runtime.sessions.services import Services
 from runtime.storage.addresses import Address
 from runtime.storage.urls import needing
+from runtime.values.limits import Limits
 from runtime.values.records import Claim
 
 if TYPE_CHECKING:
@@ -57,17 +60,29 @@ def _identify(storage: str) -> object:
 
 
 @asynccontextmanager
+async def open_call_limits(
+    sidecar: "RedisSidecar | None", limits: Limits, slots: Slots
+) -> AsyncIterator[CallLimits]:
+    """Give the limits on model calls: those shared through Redis if there is one."""
+    if sidecar is None:
+        yield LocalLimits(slots)
+        return
+    shared = SharedLimits(sidecar, limits, slots)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(shared.run)
+        yield shared
+        tasks.cancel_scope.cancel()
+
+
+@asynccontextmanager
 async def open_relay(
     sidecar: "RedisSidecar | None", services: Services, runs: Mapping[Claim, TurnRun]
 ) -> AsyncIterator[Relay | None]:
     if sidecar is None:
         yield None
         return
-    resources = services.resources
-    limits = resources.shared_limits = SharedLimits(sidecar, services.limits, resources.pool.slots)
     async with anyio.create_task_group() as tasks:
         relay = Relay(sidecar, services.commits, runs, tasks)
         async with relay.serving():
-            tasks.start_soon(limits.run)
             yield relay
         tasks.cancel_scope.cancel()

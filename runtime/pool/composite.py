@@ -1,27 +1,29 @@
-"""Tasks that complete together or not at all."""
+"""Work that is made of several jobs: a group that runs together, and a call that repeats."""
 
 import math
 import pickle
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import anyio
 
 from runtime.errors import OverloadedError
+from runtime.pool.dispatcher import Dispatcher
 from runtime.pool.job import Job
 from runtime.pool.options import CheckedOptions
 from runtime.pool.task import TaskCall, TaskCancelledError
 from runtime.pool.work import Status, Work, logger
 
-if TYPE_CHECKING:
-    from runtime.pool.dispatcher import Dispatcher
-
 
 class JobGroup(Work):
-    """Its progress is the number of members that have completed."""
+    """Jobs that complete together or not at all. Its progress is the number that have completed.
 
-    def __init__(self, dispatcher: "Dispatcher", members: list[Job]) -> None:
-        super().__init__(dispatcher, "A group of tasks")
+    The first member that fails or is cancelled cancels the rest. The group settles with that
+    member's error, once all have settled.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, members: list[Job]) -> None:
+        super().__init__("A group of tasks", dispatcher.call_on_loop)
         self._members = members
         self._open = len(members)
         self._ending: tuple[Status, Exception] | None = None
@@ -31,16 +33,20 @@ class JobGroup(Work):
             self.settle("completed")
 
     def state(self) -> Status:
+        """Return "running" from when any member has left the queue until the group settles."""
         begun = not self.done and any(member.status != "waiting" for member in self._members)
         return "running" if begun else self.status
 
     def cancel(self, reason: Exception) -> None:
+        """Cancel all the members."""
         self._stop("cancelled", reason, reason)
 
     def value(self) -> list[Any]:
+        """Return copies of the members' results, in order."""
         return [member.value() for member in self._members]
 
     def needs(self) -> Iterable[Work]:
+        """Return the members."""
         return self._members
 
     def _member_done(self, member: Work) -> None:
@@ -57,17 +63,22 @@ class JobGroup(Work):
     def _stop(self, status: Status, error: Exception, reason: Exception) -> None:
         if self._ending is None:
             self._ending = status, error
-            for member in reversed(self._members):  # So that what one frees starts no other.
+            # Last first. Otherwise each freed slot would start a member that is still queued.
+            for member in reversed(self._members):
                 member.cancel(reason)
 
 
 class PeriodicJob(Work):
-    """Its progress is the result of each run. Runs never overlap, and missed ones are skipped."""
+    """Runs a call as a new job after each period. Its progress is the result of each run.
+
+    Runs never overlap, and missed ones are skipped.
+    """
 
     def __init__(
-        self, dispatcher: "Dispatcher", call: TaskCall[Any], options: CheckedOptions, period: float
+        self, dispatcher: Dispatcher, call: TaskCall[Any], options: CheckedOptions, period: float
     ) -> None:
-        super().__init__(dispatcher, f"The periodic task {call._task!r}")
+        super().__init__(f"The periodic task {call._task!r}", dispatcher.call_on_loop)
+        self._dispatcher = dispatcher
         self._call = call
         self._options = options
         self._period = period
@@ -76,26 +87,31 @@ class PeriodicJob(Work):
         self._reason: Exception | None = None
 
     def begin(self) -> None:
-        self.dispatcher.enter(self, self._options.tenant)
-        self.dispatcher.spawn(self._repeat, anyio.current_time())
+        """Count the work as open, and start waiting for the first period."""
+        self._dispatcher.enter(self, self._options.tenant)
+        self._dispatcher.spawn(self._repeat, anyio.current_time())
 
     def state(self) -> Status:
+        """Return "running" during a run, and "waiting" between runs."""
         return "running" if self._job and self._job.status == "running" else self.status
 
-    def finish(self, reason: Exception) -> None:
-        """Start no more runs."""
+    def stop_repeating(self, reason: Exception) -> None:
+        """Start no further runs, but let one that is under way finish."""
         self._reason = self._reason or reason
         self._pause.cancel()
 
     def cancel(self, reason: Exception) -> None:
-        self.finish(reason)
+        """Start no further runs, and cancel one that is under way."""
+        self.stop_repeating(reason)
         if self._job is not None:
             self._job.cancel(reason)
 
     def value(self) -> NoReturn:
-        raise AssertionError("A series never completes.")
+        """Never called, since periodic work ends only by being cancelled."""
+        raise AssertionError("A periodic task never completes.")
 
     def needs(self) -> Iterable[Work]:
+        """Return nothing, since periodic work can be cancelled at any time."""
         return ()
 
     async def _repeat(self, start: float) -> None:
@@ -106,16 +122,16 @@ class PeriodicJob(Work):
                 await anyio.sleep_until(start + tick * self._period)
             if self._reason is None:
                 await self._run_once()
-        self.dispatcher.leave(self)
+        self._dispatcher.leave(self)
         self.settle("cancelled", self._reason)
 
     async def _run_once(self) -> None:
         try:
-            self.dispatcher.admit(self._options.tenant)
+            self._dispatcher.admit(self._options.tenant)
         except OverloadedError as error:
             logger.warning("%s skipped a run: %s", self.name, error)
             return
-        job = self._job = Job(self.dispatcher, self._call, self._options)
+        job = self._job = Job(self._dispatcher, self._call, self._options)
         job.error_seen = True
         job.begin()
         await job.wait()

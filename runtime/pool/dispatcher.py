@@ -1,4 +1,4 @@
-"""The inside of a pool: its slots, threads and processes, and the work that is open."""
+"""What all the jobs of one pool share: its slots, threads and processes, and its open work."""
 
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -10,27 +10,30 @@ from typing import Any, TypeVarTuple
 import anyio
 from anyio.abc import TaskGroup
 
-from runtime.errors import ClosedError, ModelError, WrongThreadError
-from runtime.pool.composite import PeriodicJob
-from runtime.pool.nesting import job_of, slot_given_up
+from runtime.concurrency.wakeup import Wakeup
+from runtime.errors import ClosedError, WrongThreadError
+from runtime.pool.nesting import TaskSlot, current_task_slot
 from runtime.pool.processes import Processes, count_cores
-from runtime.pool.threads import waker
+from runtime.pool.threads import make_call_on_loop
 from runtime.pool.work import Work
 from runtime.pool.worker import refuse_while_loading_script
 from runtime.scheduler.admission import Admission
-from runtime.scheduler.slots import Slots, meter_answer, meter_error
+from runtime.scheduler.slots import Slots
 from runtime.scheduler.statistics import PoolStatistics, with_queue
-from runtime.values.limits import Limits, Priority
-from runtime.values.model import Completion, Connections, LlmCall, Model, Sink
+from runtime.values.limits import Limits
 
 Args = TypeVarTuple("Args")
 
 
 @asynccontextmanager
 async def open_dispatcher(limits: Limits) -> AsyncIterator["Dispatcher"]:
-    """Leaving cancels the open tasks and waits for them. `drain` first to let them finish."""
+    """Start a pool's shared parts for the length of an `async with`.
+
+    Leaving cancels the open tasks and waits for them. Call `drain` first to let them finish.
+    """
     refuse_while_loading_script()
-    # Slots bound the threads at work. A thread that waits for another task has given up its own.
+    # The slots limit how many threads are at work. More threads than slots may exist, because a
+    # thread that waits for another task has released its slot.
     with ThreadPoolExecutor(limits.max_pending, "runtime-task") as threads:
         async with aclosing(Processes()) as processes, anyio.create_task_group() as tasks:
             dispatcher = Dispatcher(limits, tasks, threads, processes)
@@ -45,6 +48,12 @@ async def open_dispatcher(limits: Limits) -> AsyncIterator["Dispatcher"]:
 
 
 class Dispatcher:
+    """The inside of a pool. `TaskPool` is its public face.
+
+    It starts open. After `drain` it admits only tasks that running tasks submit, and after
+    `cancel_all` it admits none.
+    """
+
     def __init__(
         self, limits: Limits, tasks: TaskGroup, threads: ThreadPoolExecutor, processes: Processes
     ) -> None:
@@ -53,7 +62,7 @@ class Dispatcher:
         self.cores = Slots(limits.model_copy(update={"max_concurrency": count_cores()}))
         self.threads = threads
         self.processes = processes
-        self.wake = waker()
+        self.call_on_loop = make_call_on_loop()
         self._tasks = tasks
         self._context = copy_context()
         self._thread = threading.get_ident()
@@ -61,9 +70,10 @@ class Dispatcher:
         self._open: dict[Work, str] = {}
         self._closing = False
         self._cancelled = False
-        self._emptied: anyio.Event | None = None
+        self._emptied = Wakeup()
 
     def check_thread(self) -> None:
+        """Raise `WrongThreadError` unless this is the thread that opened the pool."""
         if threading.get_ident() != self._thread:
             raise WrongThreadError(
                 "The pool was used outside the thread that opened it. "
@@ -74,22 +84,25 @@ class Dispatcher:
         """Raise unless there is room for `count` more tasks."""
         self.check_thread()
         # During the grace period, a running task may need others in order to finish.
-        if self._cancelled or (self._closing and job_of(self) is None):
+        if self._cancelled or (self._closing and not self.called_from_task()):
             raise ClosedError("The pool is closed. Use it inside its `async with`.")
         self._admission.check(tenant, count)
 
     def enter(self, work: Work, tenant: str) -> None:
+        """Count admitted work as open. Closing waits for it until `leave` is called."""
         self._open[work] = tenant
         self._admission.enter(tenant)
-        if self._closing and isinstance(work, PeriodicJob):
-            work.finish(_closed(work))
+        if self._closing:
+            work.stop_repeating(_closed(work))
 
     def leave(self, work: Work) -> None:
+        """Count the work as ended."""
         self._admission.leave(self._open.pop(work))
-        if not self._open and self._emptied is not None:
-            self._emptied.set()
+        if not self._open:
+            self._emptied.notify()
 
     def spawn(self, function: Callable[[*Args], Coroutine[Any, Any, None]], *args: *Args) -> None:
+        """Start an async task that belongs to the pool."""
         # A task outlives its submitter, so it must not hold on to that request's context.
         self._context.run(lambda: self._tasks.start_soon(function, *args))
 
@@ -97,59 +110,37 @@ class Dispatcher:
         """Refuse new tasks, stop periodic ones from running again, and wait for the rest."""
         self._closing = True
         for work in self._open:
-            if isinstance(work, PeriodicJob):
-                work.finish(_closed(work))
+            work.stop_repeating(_closed(work))
         while self._open:
-            self._emptied = anyio.Event()
             await self._emptied.wait()
 
     def cancel_all(self) -> None:
+        """Refuse all new tasks, and cancel the open ones with `ClosedError`."""
         self._cancelled = True
-        for work in reversed(list(self._open)):  # So that what one frees starts few others.
+        # Newest first. Otherwise each freed slot would start a task that is about to be cancelled.
+        for work in reversed(list(self._open)):
             work.cancel(_closed(work))
 
     def statistics(self) -> PoolStatistics:
+        """Return the counts. Tasks that wait for a worker process count as waiting."""
         return with_queue(self.slots.statistics(), self.cores.statistics())
 
-    def runs_caller(self) -> bool:
-        return job_of(self) is not None
+    def caller_slot(self) -> TaskSlot | None:
+        """Return the slot of the task that is calling, if it is a running task of this pool."""
+        slot = current_task_slot.get()
+        return slot if slot and slot.slots is self.slots and not slot.closed else None
 
-    def stand_aside(self) -> AbstractAsyncContextManager[None]:
-        """If the caller is a task of this pool, free its slot during a wait for a model call."""
-        job = job_of(self)
-        return nullcontext() if job is None else slot_given_up(job)
+    def called_from_task(self) -> bool:
+        """Whether the code that is calling is a running task of this pool."""
+        return self.caller_slot() is not None
 
-    async def call_model(
-        self,
-        model: Model,
-        call: LlmCall,
-        connections: Connections,
-        sink: Sink,
-        *,
-        tenant: str,
-        user: str,
-        priority: Priority,
-        tokens: int,
-    ) -> Completion:
-        """Make one attempt in a slot. After a 429, the next call waits out the pause."""
-        async with (
-            self.stand_aside(),
-            self.slots.hold(
-                tenant=tenant,
-                user=user,
-                priority=priority,
-                endpoint=model.endpoint,
-                rate_limit=model.rate_limit,
-                tokens=tokens,
-            ) as slot,
-        ):
-            try:
-                completion = await model.run(call, connections, sink)
-            except ModelError as error:
-                meter_error(slot, error)
-                raise
-            meter_answer(slot, completion)
-            return completion
+    def slot_released(self) -> AbstractAsyncContextManager[None]:
+        """If the caller is a task of this pool, release its slot for the length of an `async with`.
+
+        Use it around any wait that itself needs a slot, such as for a model call or a turn.
+        """
+        slot = self.caller_slot()
+        return nullcontext() if slot is None else slot.released()
 
 
 def _closed(work: Work) -> ClosedError:

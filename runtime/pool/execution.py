@@ -23,42 +23,55 @@ from runtime.pool.task import TaskCall, TaskCancelledError, TaskError
 _current: ContextVar["RunningTask"] = ContextVar("runtime.task")
 
 
-# A worker may hear late that its call was withdrawn, so the latest such flags stay up.
-_lingering: deque["CancelFlag"] = deque(maxlen=1024)
+# A worker may start a call after its executor has reported it withdrawn. So the flags of the latest
+# withdrawn calls stay set.
+_kept_flags: deque["CancelFlag"] = deque(maxlen=1024)
 
 
 class CancelFlag:
+    """Tells a call in an executor's process that it was cancelled, by a temporary file.
+
+    An executor offers no other way to reach a running call. The worker first marks the call as
+    running and then checks the flag. The pool first sets the flag and then checks the mark. So on
+    one machine, a cancelled call is either known to be running or never starts.
+    """
+
     def __init__(self) -> None:
         self._path = os.path.join(tempfile.gettempdir(), f"cancel-{secrets.token_hex(16)}")
-        self._mark = f"{self._path}-running"
+        self._running_path = f"{self._path}-running"
 
     @property
-    def is_up(self) -> bool:
+    def is_set(self) -> bool:
+        """Whether the call was cancelled."""
         return os.path.exists(self._path)
 
     @property
-    def is_watched(self) -> bool:
+    def call_is_running(self) -> bool:
         """Whether the call runs on this machine now."""
-        return os.path.exists(self._mark)
+        return os.path.exists(self._running_path)
 
     @contextmanager
-    def watched(self) -> Iterator[None]:
-        _create(self._mark)
+    def marked_running(self) -> Iterator[None]:
+        """Mark the call as running for the length of a `with`."""
+        _create(self._running_path)
         try:
             yield
         finally:
-            _remove(self._mark)
+            _remove(self._running_path)
 
-    def put_up(self) -> None:
+    def set(self) -> None:
+        """Tell the call that it was cancelled."""
         _create(self._path)
 
-    def take_down(self) -> None:
+    def clear(self) -> None:
+        """Remove the files, once the call has returned."""
         _remove(self._path)
-        _remove(self._mark)  # A worker that died has left it.
+        _remove(self._running_path)  # A worker that died has left it.
 
-    def linger(self) -> None:
+    def keep_set(self) -> None:
+        """Leave the flag set until many later flags have been kept, or the process exits."""
         weakref.finalize(self, _remove, self._path)
-        _lingering.append(self)
+        _kept_flags.append(self)
 
 
 def _create(path: str) -> None:
@@ -72,7 +85,7 @@ def _remove(path: str) -> None:
 
 
 class RunningTask:
-    """A running task's link to its handle."""
+    """A running task's link to its handle, which `current_task()` returns."""
 
     def __init__(
         self, send: Callable[[bytes], None] | None, flag: CancelFlag | None = None
@@ -83,11 +96,17 @@ class RunningTask:
 
     @property
     def cancelled(self) -> bool:
-        """Whether the result is no longer wanted. Long work in a thread should look, and return."""
-        return self._cancelled or (self._flag is not None and self._flag.is_up)
+        """Whether the task was cancelled or ran out of time.
+
+        A thread cannot be stopped from outside, so long work in one should check this and return.
+        """
+        return self._cancelled or (self._flag is not None and self._flag.is_set)
 
     def report(self, progress: object) -> None:
-        """Send a copy of `progress` to the handle. It does not wait for a reader."""
+        """Send a copy of `progress` to the readers of `TaskHandle.progress`.
+
+        It does not wait for a reader. Raises `InvalidInputError` if the value cannot be pickled.
+        """
         data = pack(progress, "The progress")
         if self._send is not None:
             self._send(data)
@@ -102,11 +121,14 @@ class RunningTask:
     def _cancel(self) -> None:
         self._cancelled = True
         if self._flag is not None:
-            self._flag.put_up()
+            self._flag.set()
 
 
 def current_task() -> RunningTask:
-    """Return the running task's link to its handle, for progress and cancellation."""
+    """Return the running task's link to its handle, for progress and cancellation.
+
+    Raises `InvalidInputError` outside a task.
+    """
     try:
         return _current.get()
     except LookupError:
@@ -115,15 +137,16 @@ def current_task() -> RunningTask:
 
 @dataclass(frozen=True, slots=True)
 class TaskFailure:
-    """A task's exception, in a form that always crosses to another process."""
+    """A task's exception, in a form that can always be sent to another process."""
 
     error: Exception
 
     @classmethod
     def of(cls, error: BaseException) -> "TaskFailure":
+        """Wrap whatever a task raised. Anything but an `Exception` becomes a `TaskError`."""
         if isinstance(error, Exception):
             return cls(error)
-        # Raised as it is, it would stop or cancel whoever awaits the result.
+        # Wrap SystemExit and the like, which would stop or cancel whoever awaits the result.
         wrapper = TaskError(f"The task raised {error!r}. Return, or raise an Exception.")
         wrapper.__cause__ = error
         return cls(wrapper)
@@ -147,6 +170,7 @@ def _restore(data: bytes, summary: str, trace: str) -> TaskFailure:
 
 
 async def run_on_loop(call: TaskCall[Any], link: RunningTask) -> bytes:
+    """Run a call in the current async task, and return its pickled result."""
     _current.set(link)
     try:
         value = call._invoke()
@@ -154,15 +178,20 @@ async def run_on_loop(call: TaskCall[Any], link: RunningTask) -> bytes:
             await value if inspect.iscoroutine(value) else value
         )
     finally:
-        # If the task cancelled its own asyncio task, that lands here and not in the pool.
+        # If the task cancelled its own asyncio task, the cancellation is raised here, where it
+        # fails only this task, and not later in the pool's code.
         await anyio.lowlevel.checkpoint()
 
 
 def run_blocking(call: TaskCall[Any] | bytes, link: RunningTask) -> bytes | TaskFailure:
-    """Run a call on this thread. One that comes as bytes fails alone if it cannot be loaded."""
+    """Run a call on this thread, and return its pickled result or its failure.
+
+    A call that comes as bytes is unpickled here, so that one which cannot be loaded fails like any
+    other task and does not break the worker.
+    """
     token = _current.set(link)
     try:
-        with nullcontext() if link._flag is None else link._flag.watched():
+        with nullcontext() if link._flag is None else link._flag.marked_running():
             if link.cancelled:
                 raise TaskCancelledError("The task was cancelled before it began.")
             loaded: TaskCall[Any] = pickle.loads(call) if isinstance(call, bytes) else call

@@ -12,6 +12,15 @@ from runtime.values.limits import Priority
 
 
 class TaskOptions(TypedDict, total=False):
+    """The keyword arguments that every way to run a task takes.
+
+    - `tenant` and `user` say whose share of the slots it uses. Both default to "default".
+    - `priority` orders it among its tenant's work. The default is "medium".
+    - `timeout` is the seconds for which it may run once it has its slot. By default there is no
+      limit.
+    - `executor` is a `concurrent.futures.Executor` to run it on, whatever its `runs_in`.
+    """
+
     tenant: str
     user: str
     priority: Priority | Literal["high", "medium", "low", "idle"]
@@ -21,6 +30,8 @@ class TaskOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class CheckedOptions:
+    """`TaskOptions` that have been checked, with the defaults filled in."""
+
     tenant: str
     user: str
     priority: Priority
@@ -29,6 +40,7 @@ class CheckedOptions:
 
 
 def read_options(given: TaskOptions) -> CheckedOptions:
+    """Check a caller's options, and raise `InvalidInputError` for one that is wrong."""
     if unknown := given.keys() - TaskOptions.__optional_keys__:
         known = ", ".join(TaskOptions.__annotations__)
         raise InvalidInputError(f"{min(unknown)!r} is no option of a task. Use: {known}.")
@@ -49,6 +61,7 @@ def read_options(given: TaskOptions) -> CheckedOptions:
 
 
 def check_seconds(name: str, value: float, *, zero: bool = False) -> None:
+    """Raise unless the value is a finite number above 0. With `zero`, 0 is allowed too."""
     number = isinstance(value, int | float) and not isinstance(value, bool)
     if not (number and math.isfinite(value) and (value > 0 or (zero and value == 0))):
         least = "0 or more" if zero else "more than 0"

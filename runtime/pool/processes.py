@@ -25,13 +25,14 @@ _PIPE_FAULTS = (anyio.IncompleteRead, anyio.BrokenResourceError, anyio.ClosedRes
 
 
 def count_cores() -> int:
+    """Return the number of cores that this process may use."""
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
 
 
 class Processes:
-    """There are as many workers as there have been calls of `run` at once."""
+    """A pool's worker processes. There are as many as there have been calls of `run` at once."""
 
     def __init__(self) -> None:
         self._idle: list[Process] = []
@@ -39,7 +40,7 @@ class Processes:
     async def run(
         self, call: TaskCall[Any], report: Callable[[bytes], None]
     ) -> bytes | TaskFailure:
-        """Run a call in a worker. Cancelling kills the worker."""
+        """Run a call in a worker, passing its progress to `report`. Cancelling kills the worker."""
         request = pickle.dumps(call)
         worker = await self._take()
         try:
@@ -57,6 +58,7 @@ class Processes:
         return outcome
 
     async def aclose(self) -> None:
+        """Kill the idle workers. Call it once no call is running."""
         while self._idle:
             await _kill(self._idle.pop())
 
@@ -66,7 +68,8 @@ class Processes:
                 return worker
             await _kill(worker)
         with anyio.CancelScope(shield=True):  # A start cut short could lose the process.
-            # In a session of its own: Ctrl-C is the pool's to handle, and a kill reaches children.
+            # Give the worker its own process group. Ctrl-C then reaches only the pool, and killing
+            # the group also kills the worker's children.
             worker = await anyio.open_process(_command(), stderr=None, start_new_session=True)
         return worker  # noqa: RET504  To mypy, a cancel scope may swallow a return.
 

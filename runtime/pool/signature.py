@@ -13,7 +13,9 @@ from runtime.errors import InvalidInputError
 _CONFIG = ConfigDict(arbitrary_types_allowed=True)
 
 
-class Signature:
+class TaskSignature:
+    """The checks for one task function. Values are checked strictly, and never converted."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._name = function.__name__
         self._signature = inspect.signature(function)
@@ -25,6 +27,7 @@ class Signature:
         self._checks["return"] = _check_for(self._signature.return_annotation, names)
 
     def pack_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bytes:
+        """Check the arguments of a call, and return them pickled."""
         try:
             given = self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:
@@ -45,6 +48,7 @@ class Signature:
             raise
 
     def pack_result(self, value: object) -> bytes:
+        """Check a result, and return it pickled."""
         what = f"The result of {self._name}()"
         self._check("return", value, what)
         return pack(value, what)
@@ -57,7 +61,8 @@ class Signature:
             return
         except ValidationError as error:
             fault = error.errors()[0]
-        # Raised out here, since pydantic's error holds the value and would be the context.
+        # Raise outside the `except`. Otherwise pydantic's error, which holds the value, would be
+        # attached as the context.
         where = "".join(f"[{part!r}]" for part in fault["loc"][1:])
         raise InvalidInputError(
             f"{what} does not match its annotation{where and ' at ' + where}: {fault['msg']}, "
@@ -66,6 +71,7 @@ class Signature:
 
 
 def pack(value: object, what: str) -> bytes:
+    """Pickle a value, or raise an `InvalidInputError` that calls it `what`."""
     try:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except Exception as error:
@@ -84,4 +90,5 @@ def _check_for(annotation: Any, names: dict[str, Any]) -> TypeAdapter[Any] | Non
         # In a tuple, since pydantic takes no config for a bare dataclass or model.
         return TypeAdapter(tuple[hint], config=_CONFIG)  # type: ignore[valid-type]
     except Exception:
-        return None  # Only a type checker can judge it: a protocol, or a name it alone imports.
+        # Leave it to the type checker. It may be a protocol, or imported under TYPE_CHECKING.
+        return None

@@ -1,4 +1,4 @@
-"""`@task`, and the immutable calls that a task makes."""
+"""`@task`, the immutable calls that a task makes, and the errors with which a task can end."""
 
 import inspect
 import pickle
@@ -9,8 +9,8 @@ from functools import cached_property, partial, update_wrapper
 from importlib import import_module
 from typing import Any, Generic, Literal, ParamSpec, Protocol, TypeVar, get_args, overload
 
-from runtime.errors import InvalidInputError, ModelError, SessionRuntimeError
-from runtime.pool.signature import Signature
+from runtime.errors import InvalidInputError, SessionRuntimeError
+from runtime.pool.signature import TaskSignature
 from runtime.values.limits import RateLimit
 from runtime.values.model import Endpoint
 
@@ -18,27 +18,30 @@ P = ParamSpec("P")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 
-Place = Literal["loop", "thread", "process"]
+RunsIn = Literal["loop", "thread", "process"]
 
 
 @dataclass(frozen=True, slots=True)
-class Charge:
-    """What makes a task a model call, whose result is a `Completion`."""
+class ModelCallTerms:
+    """What the pool needs to rate-limit and retry a task whose result is a `Completion`."""
 
     endpoint: Endpoint
     rate_limit: RateLimit | None
     tokens: int
-    retry_delay: Callable[[ModelError, int], float | None]
+    max_retries: int
 
 
 @dataclass(frozen=True, slots=True)
 class TaskCall(Generic[R_co]):
-    """A task with a copy of its arguments. A pool can run it any number of times."""
+    """A task with a copy of its arguments, made by calling a `@task` function.
+
+    It is immutable, and a pool can run it any number of times.
+    """
 
     _task: "Task[..., R_co]"
     _arguments: bytes = field(repr=False)
-    _place: Place
-    _charge: Charge | None = field(default=None, repr=False)
+    _runs_in: RunsIn
+    _model_call: ModelCallTerms | None = field(default=None, repr=False)
 
     def _invoke(self) -> Any:
         args, kwargs = pickle.loads(self._arguments)
@@ -46,18 +49,19 @@ class TaskCall(Generic[R_co]):
 
 
 class Task(Generic[P, R_co]):
-    """A marked function. Calling it runs nothing; `function` is the original."""
+    """A function marked with `@task`. Calling it runs nothing, and `function` is the original."""
 
-    def __init__(self, function: Callable[..., Any], place: Place | None) -> None:
+    def __init__(self, function: Callable[..., Any], runs_in: RunsIn | None) -> None:
         _check_function(function)
         update_wrapper(self, function)
         self.function = function
-        self._place: Place = place or (
+        self._runs_in: RunsIn = runs_in or (
             "loop" if inspect.iscoroutinefunction(function) else "thread"
         )
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> TaskCall[R_co]:
-        return TaskCall(self, self._signature.pack_arguments(args, kwargs), self._place)
+        """Check and copy the arguments, and return a call for a pool to run."""
+        return TaskCall(self, self._signature.pack_arguments(args, kwargs), self._runs_in)
 
     def __repr__(self) -> str:
         return f"{self.function.__module__}.{self.function.__name__}"
@@ -70,12 +74,12 @@ class Task(Generic[P, R_co]):
                 f"{self!r} is no longer this task, so another process cannot find it. "
                 "Give the task a name of its own, and make @task its outermost decorator."
             )
-        return _find, (module, name, self._place)
+        return _find, (module, name, self._runs_in)
 
     @cached_property
-    def _signature(self) -> Signature:
+    def _signature(self) -> TaskSignature:
         # Made at the first call, when the names that annotations refer to exist.
-        return Signature(self.function)
+        return TaskSignature(self.function)
 
 
 class _Decorator(Protocol):
@@ -90,20 +94,27 @@ def task(function: Callable[P, Coroutine[Any, Any, R]], /) -> Task[P, R]: ...
 @overload
 def task(function: Callable[P, R], /) -> Task[P, R]: ...
 @overload
-def task(*, runs_in: Place | None = None) -> _Decorator: ...
-def task(function: Callable[..., Any] | None = None, /, *, runs_in: Place | None = None) -> Any:
-    """Mark a module-level function as a task.
+def task(*, runs_in: RunsIn | None = None) -> _Decorator: ...
+def task(function: Callable[..., Any] | None = None, /, *, runs_in: RunsIn | None = None) -> Any:
+    """Mark a module-level function, sync or async, as a task that a pool can run.
 
-    By default an async function runs on the loop, and any other in a thread.
+    Calling the marked function runs nothing, and returns a `TaskCall`. Its arguments and result are
+    checked against the function's annotations, and are copied with pickle.
+
+    `runs_in` is "loop", "thread" or "process". By default an async function runs on the event loop,
+    and any other in a thread.
+
+    Raises `InvalidInputError` for a closure, a lambda, a method or a generator.
     """
     if runs_in is not None:
-        check_place(runs_in)
-    return partial(Task, place=runs_in) if function is None else Task(function, runs_in)
+        check_runs_in(runs_in)
+    return partial(Task, runs_in=runs_in) if function is None else Task(function, runs_in)
 
 
-def check_place(place: Place) -> None:
-    if place not in get_args(Place):
-        raise InvalidInputError(f'runs_in must be "loop", "thread" or "process", not {place!r}.')
+def check_runs_in(runs_in: RunsIn) -> None:
+    """Raise `InvalidInputError` unless a task can run there."""
+    if runs_in not in get_args(RunsIn):
+        raise InvalidInputError(f'runs_in must be "loop", "thread" or "process", not {runs_in!r}.')
 
 
 def _check_function(function: Callable[..., Any]) -> None:
@@ -130,7 +141,7 @@ def _check_function(function: Callable[..., Any]) -> None:
     )
 
 
-def _find(module: str, name: str, place: Place) -> Task[..., Any]:
+def _find(module: str, name: str, runs_in: RunsIn) -> Task[..., Any]:
     try:
         found = getattr(import_module(module), name)
     except (ImportError, AttributeError) as error:
@@ -138,11 +149,15 @@ def _find(module: str, name: str, place: Place) -> Task[..., Any]:
             f"The worker cannot import {module}.{name}: {error}. Define the task in a file that "
             "it can import, and not under `if __name__ == '__main__':`."
         ) from error
-    return found if isinstance(found, Task) else Task(found, place)
+    return found if isinstance(found, Task) else Task(found, runs_in)
 
 
 class TaskError(SessionRuntimeError):
-    """A task's process died, it tried to exit, or it would have waited for itself."""
+    """A task failed for a reason other than an exception of its own.
+
+    Its process died, it tried to exit, its exception could not be pickled, or it would have waited
+    for itself.
+    """
 
 
 class TaskCancelledError(SessionRuntimeError):

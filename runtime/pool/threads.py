@@ -12,29 +12,29 @@ import anyio
 from runtime.pool.execution import RunningTask, TaskFailure, run_blocking
 from runtime.pool.task import TaskCall, TaskCancelledError
 
-Wake = Callable[[Callable[[], object]], None]
+CallOnLoop = Callable[[Callable[[], object]], None]
 
 
-def waker() -> Wake:
-    """Return a function by which any thread has this loop call another.
+def make_call_on_loop() -> CallOnLoop:
+    """Return a function with which any thread can schedule a callback on this loop.
 
     Unlike `anyio.from_thread` it does not wait, so a loop that joins the thread cannot deadlock.
     """
     loop: Any = anyio.lowlevel.current_token().native_token
     call_soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
 
-    def wake(function: Callable[[], object]) -> None:
+    def call_on_loop(function: Callable[[], object]) -> None:
         with suppress(RuntimeError):  # The loop has ended.
             call_soon(function)
 
-    return wake
+    return call_on_loop
 
 
 class ExecutorCall:
-    """A call that an executor holds. It can be asked to stop, but not made to."""
+    """A call that was submitted to an executor. It can be asked to stop, but not made to."""
 
     def __init__(
-        self, executor: Executor, call: TaskCall[Any], link: RunningTask, wake: Wake
+        self, executor: Executor, call: TaskCall[Any], link: RunningTask, call_on_loop: CallOnLoop
     ) -> None:
         self._link = link
         self._returned = returned = anyio.Event()
@@ -43,9 +43,10 @@ class ExecutorCall:
             self._future = executor.submit(_thread_context().run, run_blocking, call, link)
         else:
             self._future = executor.submit(run_blocking, pickle.dumps(call), link)
-        self._future.add_done_callback(lambda _: wake(returned.set))
+        self._future.add_done_callback(lambda _: call_on_loop(returned.set))
 
     async def outcome(self) -> bytes | TaskFailure:
+        """Wait for the pickled result or the failure. Cancelling leaves the call running."""
         await self._returned.wait()
         if self._future.cancelled():
             raise TaskCancelledError("The executor cancelled the task. Keep it open for longer.")
@@ -56,22 +57,23 @@ class ExecutorCall:
         link = self._link
         if not self._returned.is_set():
             link._cancel()
-            # Dask would report a running call as withdrawn, and never say when it returns.
-            if link._flag is None or not link._flag.is_watched:
+            # Don't cancel the future of a running call. Dask would report it as withdrawn, and
+            # never say when it returns.
+            if link._flag is None or not link._flag.call_is_running:
                 self._future.cancel()
             with anyio.CancelScope(shield=True):
                 await self._returned.wait()
         if link._flag is not None:
             if link._cancelled and self._future.cancelled():
-                link._flag.linger()
+                link._flag.keep_set()
             else:
-                link._flag.take_down()
+                link._flag.clear()
 
 
 def _thread_context() -> Context:
     context = Context()
     for variable, value in copy_context().items():
-        # With sniffio's mark of a running loop, the thread could not start one of its own.
+        # Leave out sniffio's record of the running loop, or the thread could not start its own.
         if variable.name != "current_async_library_cvar":
             context.run(variable.set, value)
     return context

@@ -1,16 +1,14 @@
-"""What a handle watches: a task, a group or a series, with one outcome and its progress."""
+"""What a handle watches: a task, a group or a periodic task, with its outcome and its progress."""
 
 import logging
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-import anyio
-
-if TYPE_CHECKING:
-    from runtime.pool.dispatcher import Dispatcher
+from runtime.concurrency.wakeup import Wakeup
+from runtime.pool.threads import CallOnLoop
 
 logger = logging.getLogger("runtime")
 
@@ -19,8 +17,14 @@ _REPORTS_KEPT = 256
 
 
 class Work(ABC):
-    def __init__(self, dispatcher: "Dispatcher", name: str) -> None:
-        self.dispatcher = dispatcher
+    """Submitted work, which settles exactly once.
+
+    Only `report` may be called from another thread. `watchers` are called when the work settles. A
+    failure is logged when the work is collected, unless `error_seen` was set.
+    """
+
+    def __init__(self, name: str, call_on_loop: CallOnLoop) -> None:
+        self._call_on_loop = call_on_loop
         self.name = name
         self.status: Status = "waiting"
         self.error: Exception | None = None
@@ -30,8 +34,8 @@ class Work(ABC):
         self._reports: deque[bytes] | None = None
         self._reported = 0
         self._lock = threading.Lock()
-        self._waking = False
-        self._changed: anyio.Event | None = None
+        self._notify_pending = False
+        self._changed = Wakeup()
 
     def __del__(self) -> None:
         if self.status == "failed" and not self.error_seen:
@@ -47,32 +51,36 @@ class Work(ABC):
 
     @abstractmethod
     def needs(self) -> Iterable["Work"]:
-        """Return work that must end before this can."""
+        """Return the work that must end before this can. It is used to find deadlocks."""
+
+    def stop_repeating(self, reason: Exception) -> None:  # noqa: B027
+        """Start no further runs. Only periodic work has any, so by default this does nothing."""
 
     def state(self) -> Status:
+        """Return the status that the handle shows."""
         return self.status
 
     def settle(self, status: Status, error: Exception | None = None) -> None:
+        """Record the outcome, and tell waiters and watchers. Only the first call counts."""
         if self.done:
             return
         self.done, self.status, self.error = True, status, error
-        self._announce()
+        self._notify()
         watchers, self.watchers = self.watchers, {}
         for watcher in watchers:
             watcher(self)
 
-    async def change(self) -> None:
+    async def wait_for_change(self) -> None:
         """Wait for progress or for the end."""
-        if self._changed is None:
-            self._changed = anyio.Event()
         await self._changed.wait()
 
     async def wait(self) -> None:
+        """Wait until the work has settled."""
         while not self.done:
-            await self.change()
+            await self.wait_for_change()
 
     def report(self, data: bytes) -> None:
-        """Keep a report, from any thread. A flood of them wakes the loop once."""
+        """Keep a progress report, from any thread. A burst of reports wakes the loop only once."""
         with self._lock:
             if self.done:
                 return
@@ -80,9 +88,9 @@ class Work(ABC):
                 self._reports = deque(maxlen=_REPORTS_KEPT)
             self._reports.append(data)
             self._reported += 1
-            waking, self._waking = self._waking, True
-        if not waking:
-            self.dispatcher.wake(self._announce)
+            pending, self._notify_pending = self._notify_pending, True
+        if not pending:
+            self._call_on_loop(self._notify)
 
     def report_after(self, position: int) -> tuple[int, bytes] | None:
         """Return the oldest report kept that follows `position`, with its own position."""
@@ -92,8 +100,6 @@ class Work(ABC):
             behind = min(self._reported - position, len(self._reports))
             return self._reported - behind + 1, self._reports[-behind]
 
-    def _announce(self) -> None:
-        self._waking = False
-        changed, self._changed = self._changed, None
-        if changed is not None:
-            changed.set()
+    def _notify(self) -> None:
+        self._notify_pending = False
+        self._changed.notify()

@@ -16,14 +16,18 @@ from runtime.errors import InvalidInputError
 from runtime.pool.execution import RunningTask, run_blocking
 
 HEADER = struct.Struct("!?Q")  # Whether this is progress, and its size.
-# multiprocessing's name for a script in a child. Importing it makes that an alias in the parent.
+# multiprocessing gives a script this name in a child process. Importing multiprocessing makes it an
+# alias of `__main__` in the parent, so pickle finds the script's classes on both sides.
 _MAIN = "__mp_main__"
 
 _loading_script = False
 
 
 def refuse_while_loading_script() -> None:
-    """Stop a script with no guard from starting workers without end."""
+    """Refuse to open a pool while a worker imports the main script.
+
+    Otherwise a script with no `__main__` guard would start workers without end.
+    """
     if _loading_script:
         raise InvalidInputError(
             "A worker process imported the script to find a task, and the script opened a pool. "

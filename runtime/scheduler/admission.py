@@ -1,4 +1,4 @@
-"""Whether there is room for more open work, and for more of one tenant's."""
+"""Refuses new work when too much is open already, in all or for one tenant."""
 
 from collections import Counter
 
@@ -7,7 +7,10 @@ from runtime.values.limits import Limits
 
 
 class Admission:
-    """Counts open work of one kind. `noun` names it in errors."""
+    """Counts the open work of one kind, such as turns or tasks. `noun` names it in errors.
+
+    Call `check` and then `enter` with no `await` between them, and `leave` when the work has ended.
+    """
 
     def __init__(self, limits: Limits, noun: str = "turns") -> None:
         self._limits = limits
@@ -16,6 +19,11 @@ class Admission:
         self.total = 0
 
     def check(self, tenant: str, count: int = 1) -> None:
+        """Raise unless the tenant may open `count` more.
+
+        The error is `OverloadedError` if there is no room now, and `InvalidInputError` if there
+        never can be.
+        """
         limits = self._limits
         if count > max(1, limits.tenant_share * limits.max_pending + 1e-9):
             raise InvalidInputError(
@@ -38,10 +46,12 @@ class Admission:
             )
 
     def enter(self, tenant: str) -> None:
+        """Count one more piece of the tenant's work as open."""
         self.total += 1
         self._by_tenant[tenant] += 1
 
     def leave(self, tenant: str) -> None:
+        """Count one piece of the tenant's work as ended."""
         self.total -= 1
         self._by_tenant[tenant] -= 1
         if not self._by_tenant[tenant]:

@@ -1,4 +1,7 @@
-"""The order of one tenant's waiting work: by priority, then its users in turn."""
+"""A request for a slot, and the order of one tenant's waiting requests.
+
+Higher priorities go first, and the users of one priority are served in rotation.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -10,14 +13,16 @@ from runtime.scheduler.shares import Account
 from runtime.values.limits import Priority
 
 # Work that has waited this many seconds is overdue, and gets one in every few of its tenant's
-# slots. Were it promoted outright, an old batch would hold up all urgent work.
-_PATIENCE = 5.0
+# slots. If it went first outright, an old batch would hold up all urgent work.
+_OVERDUE_AFTER = 5.0
 _OVERDUE_EVERY = 4
 
 _RANKS = {priority: rank for rank, priority in enumerate(Priority)}
 
 
 class RequestState(Enum):
+    """A request moves only forward through these, and can skip either of the first two."""
+
     WAITING = auto()
     RUNNING = auto()
     ENDED = auto()
@@ -25,6 +30,12 @@ class RequestState(Enum):
 
 @dataclass(slots=True, eq=False)
 class SlotRequest:
+    """One request for a slot, from when it is made until it is released.
+
+    It is a model call if it has an `endpoint`. `accounts` are where its running time is charged. A
+    request that did not have to wait has none, since it took nothing from anyone.
+    """
+
     tenant: Limiter
     user: str
     priority: Priority
@@ -36,7 +47,12 @@ class SlotRequest:
     started_at: float = 0.0
     throttled: bool = False
     accounts: tuple[Account, ...] = ()
-    """Where its time is charged. Work that did not have to wait took nothing from anyone."""
+
+    def stop_charging(self, now: float) -> None:
+        """Stop counting this request's time toward its tenant's share."""
+        for account in self.accounts:
+            account.shares.stop(account, now)
+        self.accounts = ()
 
 
 class _UserQueues:
@@ -49,96 +65,118 @@ class _UserQueues:
         self.served = 0
 
     def first(self) -> SlotRequest:
+        """Return the oldest request of the user who is next."""
         return next(iter(next(iter(self.users.values()))))
 
 
 class Backlog:
-    """A tenant's waiting requests. Those for an endpoint can be parked, all in one step."""
+    """One tenant's waiting requests.
 
-    __slots__ = ("_lanes", "_on_merit", "_ready", "_served_at", "_turn", "missed_since")
+    All the requests for one endpoint can be parked in one step, which hides them from `first`. The
+    endpoint None stands for work that is not a model call.
+    """
+
+    __slots__ = (
+        "_by_endpoint",
+        "_ready",
+        "_serial",
+        "_served_at",
+        "_served_since_overdue",
+        "missed_since",
+    )
 
     def __init__(self) -> None:
-        self._lanes: dict[Limiter | None, dict[int, _UserQueues]] = {}
-        # Lanes that are not parked, by rank and by whether the tenant's limits apply to them.
+        self._by_endpoint: dict[Limiter | None, dict[int, _UserQueues]] = {}
+        # The queues that are not parked, by kind. A kind is a priority's rank, and whether the
+        # requests are model calls, to which the tenant's rate limits apply.
         self._ready: dict[tuple[int, bool], OrderedDict[_UserQueues, None]] = {}
         self._served_at: dict[tuple[int, bool], int] = {}
-        self._turn = 0
-        self._on_merit = 0
-        # Since when the tenant's limits have made it miss every turn at an endpoint.
+        self._serial = 0
+        self._served_since_overdue = 0
+        # For each endpoint, since when the tenant's own limits have made it miss every opening
+        # there.
         self.missed_since: dict[Limiter, float] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._lanes)
+        return bool(self._by_endpoint)
 
     def wants(self, endpoint: Limiter | None) -> bool:
-        return endpoint in self._lanes
+        """Whether any request waits for the endpoint, parked or not."""
+        return endpoint in self._by_endpoint
 
     def add(self, request: SlotRequest) -> None:
-        """Queue a request. A new lane stays parked until `unpark`."""
-        lanes = self._lanes.setdefault(request.endpoint, {})
+        """Queue a request. If it is the first of its endpoint and priority, it starts parked."""
+        by_rank = self._by_endpoint.setdefault(request.endpoint, {})
         rank = _RANKS[request.priority]
-        lane = lanes.get(rank) or lanes.setdefault(rank, _UserQueues())
-        if request.user not in lane.users:
-            lane.users[request.user] = OrderedDict()
-        lane.users[request.user][request] = None
+        queues = by_rank.get(rank) or by_rank.setdefault(rank, _UserQueues())
+        if request.user not in queues.users:
+            queues.users[request.user] = OrderedDict()
+        queues.users[request.user][request] = None
 
     def remove(self, request: SlotRequest) -> None:
-        lanes = self._lanes[request.endpoint]
+        """Remove a request that has started or was withdrawn."""
+        by_rank = self._by_endpoint[request.endpoint]
         rank = _RANKS[request.priority]
-        lane = lanes[rank]
-        del lane.users[request.user][request]
-        if not lane.users[request.user]:
-            del lane.users[request.user]
-        if not lane.users:
-            self._park(lanes.pop(rank), (rank, request.endpoint is not None))
-        if not lanes:
-            del self._lanes[request.endpoint]
+        queues = by_rank[rank]
+        del queues.users[request.user][request]
+        if not queues.users[request.user]:
+            del queues.users[request.user]
+        if not queues.users:
+            self._park(by_rank.pop(rank), (rank, request.endpoint is not None))
+        if not by_rank:
+            del self._by_endpoint[request.endpoint]
 
     def park(self, endpoint: Limiter) -> None:
-        for rank, lane in self._lanes[endpoint].items():
-            self._park(lane, (rank, True))
+        """Hide the requests for the endpoint from `first`."""
+        for rank, queues in self._by_endpoint[endpoint].items():
+            self._park(queues, (rank, True))
 
     def unpark(self, endpoint: Limiter | None) -> None:
-        for rank, lane in self._lanes[endpoint].items():
-            self._ready.setdefault((rank, endpoint is not None), OrderedDict())[lane] = None
+        """Show the requests for the endpoint to `first`."""
+        for rank, queues in self._by_endpoint[endpoint].items():
+            self._ready.setdefault((rank, endpoint is not None), OrderedDict())[queues] = None
 
     def first(self, now: float, *, model_calls: bool) -> SlotRequest | None:
-        """Return the next request that is not parked; a model call only if those are allowed."""
+        """Return the next request that is not parked. Skip model calls unless `model_calls`."""
         kinds = [kind for kind in self._ready if model_calls or not kind[1]]
         if len(kinds) <= 1:
             return self._head(kinds[0]) if kinds else None
         kinds.sort(key=lambda kind: self._served_at.get(kind, 0))
         best = min(kinds, key=lambda kind: kind[0])
-        if self._on_merit >= _OVERDUE_EVERY - 1:
+        if self._served_since_overdue >= _OVERDUE_EVERY - 1:
             for kind in kinds:
-                if kind[0] > best[0] and now - self._head(kind).asked_at >= _PATIENCE:
+                if kind[0] > best[0] and now - self._head(kind).asked_at >= _OVERDUE_AFTER:
                     return self._head(kind)
         return self._head(best)
 
     def oldest(self, endpoint: Limiter) -> SlotRequest:
-        heads = (lane.first() for lane in self._lanes[endpoint].values())
+        """Of each priority's next request for the endpoint, return the one made first."""
+        heads = (queues.first() for queues in self._by_endpoint[endpoint].values())
         return min(heads, key=lambda request: request.asked_at)
 
     def served(self, request: SlotRequest) -> None:
-        """Move on from what `first` returned, before it is removed."""
+        """Advance the rotations past a request that is starting. Call this before `remove`."""
         rank = _RANKS[request.priority]
         kind = rank, request.endpoint is not None
-        self._turn += 1
-        self._served_at[kind] = self._turn
-        self._on_merit = 0 if rank > min(self._ready)[0] else self._on_merit + 1
-        lane = self._lanes[request.endpoint][rank]
-        lane.users.move_to_end(request.user)
-        # A lane's turn lasts a call for each user, so that a busy endpoint's users lose nothing.
-        lane.served += 1
-        if lane.served >= len(lane.users):
-            lane.served = 0
-            self._ready[kind].move_to_end(lane)
+        self._serial += 1
+        self._served_at[kind] = self._serial
+        self._served_since_overdue = (
+            0 if rank > min(self._ready)[0] else self._served_since_overdue + 1
+        )
+        queues = self._by_endpoint[request.endpoint][rank]
+        queues.users.move_to_end(request.user)
+        # Stay with one endpoint for as many calls as it has users. Otherwise each user of a crowded
+        # endpoint would get less than a user of a quiet one.
+        queues.served += 1
+        if queues.served >= len(queues.users):
+            queues.served = 0
+            self._ready[kind].move_to_end(queues)
 
     def _head(self, kind: tuple[int, bool]) -> SlotRequest:
         return next(iter(self._ready[kind])).first()
 
-    def _park(self, lane: _UserQueues, kind: tuple[int, bool]) -> None:
+    def _park(self, queues: _UserQueues, kind: tuple[int, bool]) -> None:
         if ready := self._ready.get(kind):
-            ready.pop(lane, None)
+            ready.pop(queues, None)
             if not ready:
                 del self._ready[kind]

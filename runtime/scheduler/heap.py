@@ -10,12 +10,13 @@ T = TypeVar("T", bound=Hashable)
 
 
 class Heap(Generic[T]):
-    """Items by lowest key, then by when that key was set."""
+    """Orders items by lowest key. Among equal keys, the one that was set first comes first."""
 
     __slots__ = ("_entries", "_items", "_serial", "_serials")
 
     def __init__(self) -> None:
-        # An entry names its item by serial, so a stale one keeps nothing alive.
+        # An entry refers to its item by a serial number. A removed item leaves its entry behind for
+        # a while, and that entry must not keep the item alive.
         self._entries: list[tuple[float, int]] = []
         self._items: dict[int, T] = {}
         self._serials: dict[T, int] = {}
@@ -28,12 +29,14 @@ class Heap(Generic[T]):
         return item in self._serials
 
     def set(self, item: T, key: float) -> None:
+        """Add the item, or move it to a new key."""
         self.discard(item)
         serial = self._serials[item] = next(self._serial)
         self._items[serial] = item
         heappush(self._entries, (key, serial))
 
     def discard(self, item: T) -> None:
+        """Remove the item if it is present."""
         serial = self._serials.pop(item, None)
         if serial is None:
             return
@@ -43,12 +46,15 @@ class Heap(Generic[T]):
             heapify(self._entries)
 
     def lowest_key(self) -> float:
+        """Return the first item's key, or infinity if the heap is empty."""
         return self._top()[0] if self._items else inf
 
     def first(self) -> T:
+        """Return the first item. The heap must not be empty."""
         return self._items[self._top()[1]]
 
     def pop(self) -> T:
+        """Remove and return the first item."""
         item = self.first()
         self.discard(item)
         return item

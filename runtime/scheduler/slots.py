@@ -1,4 +1,8 @@
-"""The scheduler on an event loop: its clock, its timer, and waiting for a grant."""
+"""Runs the scheduler on an event loop: gives it the time, keeps its timer, and wakes its waiters.
+
+Slots are granted inside whichever call changed something, such as a `release`. The task in
+`Slots.run` is needed only for grants that time alone makes possible.
+"""
 
 from collections.abc import Callable
 from math import inf
@@ -7,14 +11,15 @@ from typing import Self
 
 import anyio
 
-from runtime.errors import ErrorKind, InvalidInputError, ModelError
+from runtime.errors import InvalidInputError, ModelError
 from runtime.scheduler.backlog import RequestState, SlotRequest
+from runtime.scheduler.rates import pauses_endpoint, used_tokens
 from runtime.scheduler.scheduler import Scheduler
 from runtime.scheduler.statistics import PoolStatistics
 from runtime.values.limits import Limits, Priority, RateLimit
 from runtime.values.model import Completion, Endpoint
 
-_Claim = tuple[str, str, Priority, Endpoint | None, RateLimit | None, int]
+_Arguments = tuple[str, str, Priority, Endpoint | None, RateLimit | None, int]
 
 
 class Slots:
@@ -22,20 +27,20 @@ class Slots:
 
     def __init__(self, limits: Limits) -> None:
         self._scheduler = Scheduler(limits)
-        self._alarm: anyio.CancelScope | None = None
+        self._timer: anyio.CancelScope | None = None
         self._wake_at = inf
         self._granting = False
 
     async def run(self) -> None:
-        """Start work as its rate limits allow, until cancelled."""
+        """Start waiting work when its rate limits open. Runs until it is cancelled."""
         try:
             while True:
-                with anyio.CancelScope(deadline=self._wake_at) as self._alarm:
+                with anyio.CancelScope(deadline=self._wake_at) as self._timer:
                     await anyio.sleep_forever()
-                self._alarm = None
+                self._timer = None
                 self._grant(anyio.current_time())
         finally:
-            self._alarm = None
+            self._timer = None
 
     def hold(
         self,
@@ -47,7 +52,7 @@ class Slots:
         rate_limit: RateLimit | None = None,
         tokens: int = 0,
     ) -> "Slot":
-        """Return a slot for `async with`, which waits its turn and releases it afterwards.
+        """Return a slot for `async with`, which waits for it and releases it afterwards.
 
         Work with an `endpoint` is a model call, to which rate limits apply. `tokens` is its
         estimated size. Entering does not yield to the event loop when there is no need to wait.
@@ -57,14 +62,17 @@ class Slots:
         _check_tokens(tokens)
         return Slot(self, (tenant, user, priority, endpoint, rate_limit, tokens))
 
-    def holds_back(self, tenant: str) -> bool:
-        return self._scheduler.holds_back(tenant, anyio.current_time())
+    def is_tenant_limited(self, tenant: str) -> bool:
+        """Whether the tenant's own limits would make a model call wait now."""
+        return self._scheduler.is_tenant_limited(tenant, anyio.current_time())
 
     def statistics(self) -> PoolStatistics:
+        """Return a snapshot of the counts."""
         return self._scheduler.statistics()
 
     def _grant(self, now: float) -> None:
-        # A callback may ask or release. This loop sees to that too, so the stack stays flat.
+        # A callback may itself ask for a slot or release one, which calls this again. The loop
+        # below then handles that change too, so a long queue causes no deep recursion.
         if self._granting:
             return
         self._granting = True
@@ -78,18 +86,21 @@ class Slots:
             self._granting = False
             if (wake_at := self._scheduler.wake_at()) != self._wake_at:
                 self._wake_at = wake_at
-                if self._alarm is not None:
-                    self._alarm.deadline = wake_at
+                if self._timer is not None:
+                    self._timer.deadline = wake_at
 
 
 class Slot:
-    """One claim on a slot. Use `async with`, or `request` and `release` to wait with no task."""
+    """One use of a slot. Use `async with`, or `request` and `release` to wait without a task.
 
-    __slots__ = ("_claim", "_request", "_slots")
+    A `ModelError` that leaves the `async with` is passed to `record_error`.
+    """
 
-    def __init__(self, slots: Slots, claim: _Claim) -> None:
+    __slots__ = ("_arguments", "_request", "_slots")
+
+    def __init__(self, slots: Slots, arguments: _Arguments) -> None:
         self._slots = slots
-        self._claim = claim
+        self._arguments = arguments
         self._request: SlotRequest | None = None
 
     async def __aenter__(self) -> Self:
@@ -112,7 +123,11 @@ class Slot:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.release(succeeded=kind is None)
+        try:
+            if isinstance(error, ModelError):
+                self.record_error(error)
+        finally:
+            self.release(succeeded=kind is None)
 
     def request(self, on_grant: Callable[[Self], object]) -> None:
         """Call `on_grant` with this slot once it is held, which may be before this returns.
@@ -128,12 +143,27 @@ class Slot:
             on_grant(self)
 
     def release(self, *, succeeded: bool = False) -> None:
-        """Give the slot back, or stop waiting for it. Releasing it again does nothing."""
+        """Give the slot back, or stop waiting for it. Releasing it again does nothing.
+
+        `succeeded` lets an endpoint that was slowed by a 429 speed up again.
+        """
         if self._request is not None:
             now = anyio.current_time()
             self._request.on_grant = None
             self._slots._scheduler.end(self._request, now, succeeded=succeeded)
             self._slots._grant(now)
+
+    def record_completion(self, completion: Completion) -> None:
+        """Charge a model call for its reported usage. With none reported, the estimate stands."""
+        if (tokens := used_tokens(completion)) > 0:
+            self.used(tokens)
+
+    def record_error(self, error: ModelError) -> None:
+        """If a model call got a 429, pause its endpoint and refund its tokens."""
+        if pauses_endpoint(error):
+            # Pause first. Otherwise the refund could start another call to the same endpoint.
+            self.throttled(error.retry_after)
+            self.used(0)
 
     def used(self, tokens: int) -> None:
         """Correct the estimate by the usage that the server reported."""
@@ -145,7 +175,7 @@ class Slot:
     def throttled(self, retry_after: float | None) -> None:
         """Report a 429. The endpoint pauses for `retry_after` seconds, and at most for 120."""
         if retry_after is not None and not retry_after >= 0:
-            retry_after = None  # A server's nonsense is no hint.
+            retry_after = None  # Ignore a value that is negative or NaN.
         now = anyio.current_time()
         self._slots._scheduler.throttled(self._held(), retry_after, now)
         self._slots._grant(now)
@@ -153,7 +183,7 @@ class Slot:
     def _ask(self, now: float) -> SlotRequest:
         if self._request is not None:
             raise RuntimeError("A slot is used once. Call hold() again for another.")
-        self._request = self._slots._scheduler.ask(now, *self._claim)
+        self._request = self._slots._scheduler.ask(now, *self._arguments)
         return self._request
 
     def _held(self) -> SlotRequest:
@@ -163,6 +193,7 @@ class Slot:
 
 
 def to_priority(name: str) -> Priority:
+    """Return the priority with this name, or raise `InvalidInputError`."""
     try:
         return Priority(name)
     except ValueError:
@@ -174,15 +205,3 @@ def to_priority(name: str) -> Priority:
 def _check_tokens(tokens: int) -> None:
     if not isinstance(tokens, int) or tokens < 0:
         raise InvalidInputError(f"tokens must be a whole number, 0 or more, not {tokens!r}.")
-
-
-def meter_answer(slot: Slot, completion: Completion) -> None:
-    # A server that reports no usage leaves the estimate standing.
-    if (used := completion.usage.input_tokens + completion.usage.output_tokens) > 0:
-        slot.used(used)
-
-
-def meter_error(slot: Slot, error: ModelError) -> None:
-    if error.kind is ErrorKind.RATE_LIMIT and error.retryable:
-        slot.throttled(error.retry_after)  # First, so the refund starts no call.
-        slot.used(0)

@@ -1,4 +1,4 @@
-"""Snapshots of the pool."""
+"""Snapshots of how much work is running and waiting."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,9 +9,11 @@ from runtime.values.model import Endpoint
 
 @dataclass(frozen=True, slots=True)
 class WorkStatistics:
-    """Work running and waiting now, and totals.
+    """Counts of the work of a pool, a tenant or an endpoint.
 
-    `waited` is the seconds that the `started` tasks spent waiting. `throttled` counts 429s.
+    `running` is the work that holds a slot now, and `waiting` is the work that is queued for one.
+    The others are totals: `started` counts the slots given out, `waited` is the seconds that this
+    work spent queued, and `throttled` counts 429s.
     """
 
     running: int
@@ -23,14 +25,18 @@ class WorkStatistics:
 
 @dataclass(frozen=True, slots=True)
 class PoolStatistics(WorkStatistics):
-    """The whole pool, and the tenants and endpoints present now, each counted since it arrived."""
+    """The counts for a whole pool, and for each tenant and endpoint that has work now.
+
+    An entry of `tenants` or `endpoints` is dropped once it has no work and no limit left to wait
+    out. Its totals start again from zero when it returns.
+    """
 
     tenants: Mapping[str, WorkStatistics]
     endpoints: Mapping[Endpoint, WorkStatistics]
 
 
 def with_queue(pool: PoolStatistics, queue: PoolStatistics) -> PoolStatistics:
-    """Add the waiting done in `queue`, which work passes on its way to the pool."""
+    """Add to `pool` the waiting done in `queue`, which work passes before it asks for a slot."""
     tenants = dict(pool.tenants)
     for name, ahead in queue.tenants.items():
         own = tenants.get(name, WorkStatistics(0, 0, 0, 0.0, 0))

@@ -30,7 +30,7 @@ Item = str | MessageStart | Reasoning | ToolCall | PromptMessage
 
 
 class TurnLog:
-    """Also the `Draft` that a model writes its reply to."""
+    """Also the `ReplySink` that a model writes its reply to."""
 
     __slots__ = (
         "_draft",

@@ -165,7 +165,7 @@ class Session:
     async def summarize(self) -> str | None:
         """Summarize all that has left the verbatim window, and return the summary."""
         if session := await self._services.storage.session(self._key):
-            async with self._services.pool.stand_aside():
+            async with self._services.pool.slot_released():
                 await self._parts.summarizer.demand(session)
         return await self.summary()
 

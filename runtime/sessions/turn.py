@@ -41,11 +41,11 @@ class _SlotFreeFeed:
         return self._feed.log
 
     async def wait_for_more(self) -> None:
-        async with self._pool.stand_aside():
+        async with self._pool.slot_released():
             await self._feed.wait_for_more()
 
     async def wait_for_end(self) -> None:
-        async with self._pool.stand_aside():
+        async with self._pool.slot_released():
             await self._feed.wait_for_end()
 
 
@@ -63,7 +63,7 @@ class ReplyStream:
 
     def _watch(self) -> Feed:
         pool = self._parts.services.pool
-        return _SlotFreeFeed(pool, self._feed) if pool.runs_caller() else self._feed
+        return _SlotFreeFeed(pool, self._feed) if pool.called_from_task() else self._feed
 
     def text(self) -> AsyncIterator[str]:
         """Give the reply's text in pieces. At the end, raise whatever `result` would."""

@@ -2,7 +2,7 @@ import anyio
 import pytest
 
 from runtime import Agent, Limits, ModelError, Tool, open_runtime
-from runtime.agent.retry import retry_delay
+from runtime.scheduler.retry import retry_delay
 from runtime.testing import ScriptedModel
 from tests.kit import call, session
 

@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from runtime import Agent, Fallback, Limits, ModelError, RateLimit, TenantLimit, open_runtime
-from runtime.agent.shared_limits import Permit
+from runtime.agent.shared_limits import SharedPermit
 from runtime.storage.redis import sidecar
 from runtime.testing import ScriptedModel
 from tests.databases import running
@@ -30,7 +30,7 @@ def refusals(monkeypatch):
     """Gives a function that waits until Redis has refused that many more times."""
     # A busy machine must not look like a slow Redis.
     monkeypatch.setattr("runtime.storage.redis.sidecar.PATIENCE", 10)
-    take, waits = Permit.take, []
+    take, waits = SharedPermit.take, []
 
     async def counted(self, process):
         answer = await take(self, process)
@@ -42,7 +42,7 @@ def refusals(monkeypatch):
         while len(waits) < count:  # noqa: ASYNC110
             await anyio.sleep(0.01)
 
-    monkeypatch.setattr(Permit, "take", counted)
+    monkeypatch.setattr(SharedPermit, "take", counted)
     return wait
 
 

@@ -6,6 +6,7 @@ from collections import Counter, deque
 import pytest
 import trio
 
+from runtime.agent.call_limits import LocalLimits
 from runtime.errors import ModelError
 from runtime.pool.dispatcher import open_dispatcher
 from runtime.values.limits import Limits, Priority, RateLimit
@@ -84,8 +85,8 @@ def running(slots):
 
 
 async def call(pool, model, tenant="t", tokens=0):
-    who = {"tenant": tenant, "user": "u", "priority": Priority.MEDIUM}
-    await pool.call_model(model, LlmCall("s", ""), None, None, tokens=tokens, **who)
+    async with LocalLimits(pool.slots).acquire(model, tokens, tenant, "u", Priority.MEDIUM) as slot:
+        slot.record_completion(await model.run(LlmCall("s", ""), None, None))
 
 
 async def complete(model, calls, tokens=0):

@@ -23,8 +23,10 @@ def caps(rng):
 
 def eligible(request, now):
     meters = (request.tenant, request.endpoint) if request.endpoint else ()
-    kept_for_it = request.endpoint is request.tenant.kept_for and request.priority != Priority.IDLE
-    if meters and request.tenant.kept_until > now and not kept_for_it:
+    reserved_for_it = (
+        request.endpoint is request.tenant.reserved_for and request.priority != Priority.IDLE
+    )
+    if meters and request.tenant.reserved_until > now and not reserved_for_it:
         return False
     return all(meter.opens_at() <= now for meter in meters)
 

@@ -247,7 +247,7 @@ def test_a_call_that_needs_a_full_tenant_and_a_full_endpoint_does_not_starve(set
 
 def test_a_tenant_keeps_its_room_for_a_paused_endpoint_only_briefly():
     sim, call = caught_between(TenantLimit(max_in_flight=1), ONE)
-    while call.tenant.kept_for is None:
+    while call.tenant.reserved_for is None:
         sim.run(sim.now + 0.25)
     sim.scheduler.throttled(sim.started[-1], 120, sim.now)
     sim.run(30)

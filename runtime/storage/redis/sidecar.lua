@@ -6,10 +6,12 @@ local P = 'runtime:front:'
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
 local INBOX_LIFE, INBOX_SIZE = 10, 10000
--- Callers come late. Making up this many seconds keeps a high rate from falling short.
+-- A call that starts up to this many seconds late does not delay the next one. Callers are always a
+-- little late, so a high rate would otherwise never be reached.
 local CATCH_UP = 0.05
--- A process that waits asks again within LONGEST_WAIT, or loses its place after PLACE_LIFE.
-local SHORTEST_WAIT, LONGEST_WAIT, PLACE_LIFE, LEASE_LIFE = 0.02, 0.25, 0.75, 15
+-- A refused process asks again within LONGEST_WAIT seconds. If it has not after QUEUE_LIFE, it is
+-- dropped from the endpoint's queue. A call in flight is forgotten unless renewed within LEASE_LIFE.
+local SHORTEST_WAIT, LONGEST_WAIT, QUEUE_LIFE, LEASE_LIFE = 0.02, 0.25, 0.75, 15
 
 local ops = {}
 
@@ -25,29 +27,36 @@ end
 
 function ops.ping() return 1 end
 
--- A meter says until when its requests and tokens are paid for. See Pace in scheduler/rates.py.
+-- Rate limits. A budget belongs to a tenant or an endpoint, and has these keys:
+--   meter:NAME   when its requests, its tokens and a 429's pause next allow a call, and its credit
+--   calls:NAME   the leases of its calls in flight, by when they expire
+--   line:NAME    the processes that wait for an endpoint, by when they began to
+--   places:NAME  the same processes, by when they are dropped unless they ask again
+-- Costs arrive in seconds. The arithmetic is that of Pace in scheduler/rates.py.
+
 local function load(name)
   local found = redis.call('HMGET', P .. 'meter:' .. name, 'requests', 'tokens', 'pause', 'credit')
   for i = 1, 4 do found[i] = tonumber(found[i]) or 0 end
   return {requests = found[1], tokens = found[2], pause = found[3], credit = found[4]}
 end
 
-local function opens_at(meter) return math.max(meter.requests, meter.tokens, meter.pause) end
+local function opens_at(budget) return math.max(budget.requests, budget.tokens, budget.pause) end
 
-local function save(name, meter)
+local function save(name, budget)
   local key = P .. 'meter:' .. name
-  for field, value in pairs(meter) do redis.call('HSET', key, field, string.format('%.6f', value)) end
-  redis.call('EXPIRE', key, math.ceil(math.max(opens_at(meter) - now, 0)) + 60)
+  for field, value in pairs(budget) do redis.call('HSET', key, field, string.format('%.6f', value)) end
+  redis.call('EXPIRE', key, math.ceil(math.max(opens_at(budget) - now, 0)) + 60)
 end
 
-local function owe(meter, seconds)
-  local covered = math.min(seconds, meter.credit)
-  meter.credit = meter.credit - covered
+local function charge_tokens(budget, seconds)
+  local covered = math.min(seconds, budget.credit)
+  budget.credit = budget.credit - covered
   if seconds > covered then
-    meter.tokens = math.max(meter.tokens, now - CATCH_UP) + seconds - covered
+    budget.tokens = math.max(budget.tokens, now - CATCH_UP) + seconds - covered
   end
 end
 
+-- Count a call as in flight, or renew its lease.
 function ops.hold(name, lease)
   redis.call('ZADD', P .. 'calls:' .. name, now + LEASE_LIFE, lease)
   redis.call('EXPIRE', P .. 'calls:' .. name, LEASE_LIFE)
@@ -57,10 +66,10 @@ function ops.release(name, lease)
   redis.call('ZREM', P .. 'calls:' .. name, lease)
 end
 
-local function wait_for(name, cap, ignore_pause)
-  local meter = load(name)
-  if ignore_pause then meter.pause = 0 end
-  local wait = opens_at(meter) - now
+local function seconds_to_wait(name, cap, ignore_pause)
+  local budget = load(name)
+  if ignore_pause then budget.pause = 0 end
+  local wait = opens_at(budget) - now
   if tonumber(cap) > 0 then
     redis.call('ZREMRANGEBYSCORE', P .. 'calls:' .. name, '-inf', now)
     if redis.call('ZCARD', P .. 'calls:' .. name) >= tonumber(cap) then
@@ -74,39 +83,40 @@ local function charge(lease, name, cap, request, tokens)
   request, tokens = tonumber(request), tonumber(tokens)
   if tonumber(cap) > 0 then ops.hold(name, lease) end
   if request + tokens > 0 then
-    local meter = load(name)
-    if request > 0 then meter.requests = math.max(meter.requests, now - CATCH_UP) + request end
-    owe(meter, tokens)
-    save(name, meter)
+    local budget = load(name)
+    if request > 0 then budget.requests = math.max(budget.requests, now - CATCH_UP) + request end
+    charge_tokens(budget, tokens)
+    save(name, budget)
   end
 end
 
--- Start a call now, or charge nothing: nobody books ahead. Gives the milliseconds to wait, and
--- whether the tenant is the cause. Processes take turns at an endpoint; '' takes no place in line.
-function ops.take(lease, process, patient, tenant, t_cap, t_request, t_tokens,
+-- Charge a call to its tenant and its endpoint if both let it start now, and otherwise charge nothing.
+-- Returns the milliseconds to wait, which are 0 on success, and 1 if the tenant is the cause.
+-- Refused processes queue for the endpoint and are served in order. The process '' does not queue.
+function ops.take(lease, process, obeys_pause, tenant, t_cap, t_request, t_tokens,
                   endpoint, cap, request, tokens)
-  local line, places = P .. 'line:' .. endpoint, P .. 'places:' .. endpoint
+  local queue, expiries = P .. 'line:' .. endpoint, P .. 'places:' .. endpoint
   local function leave(who)
-    redis.call('ZREM', line, who)
-    redis.call('ZREM', places, who)
+    redis.call('ZREM', queue, who)
+    redis.call('ZREM', expiries, who)
   end
   local function refuse(wait, cause) return {math.ceil(math.min(wait, LONGEST_WAIT) * 1000), cause} end
 
-  local wait = wait_for(tenant, t_cap)
+  local wait = seconds_to_wait(tenant, t_cap)
   if wait > 0 then
     leave(process)
     return refuse(wait, 1)
   end
-  for _, gone in ipairs(redis.call('ZRANGEBYSCORE', places, '-inf', now)) do leave(gone) end
-  local first = redis.call('ZRANGE', line, 0, 0)[1]
-  wait = wait_for(endpoint, cap, patient == '0')
+  for _, gone in ipairs(redis.call('ZRANGEBYSCORE', expiries, '-inf', now)) do leave(gone) end
+  local first = redis.call('ZRANGE', queue, 0, 0)[1]
+  wait = seconds_to_wait(endpoint, cap, obeys_pause == '0')
   if first and first ~= process then wait = math.max(wait, 0) + SHORTEST_WAIT / 4 end
   if wait > 0 then
     if process ~= '' then
-      redis.call('ZADD', line, 'NX', now, process)
-      redis.call('ZADD', places, now + PLACE_LIFE, process)
-      redis.call('EXPIRE', line, 2)
-      redis.call('EXPIRE', places, 2)
+      redis.call('ZADD', queue, 'NX', now, process)
+      redis.call('ZADD', expiries, now + QUEUE_LIFE, process)
+      redis.call('EXPIRE', queue, 2)
+      redis.call('EXPIRE', expiries, 2)
     end
     return refuse(wait, 0)
   end
@@ -116,22 +126,24 @@ function ops.take(lease, process, patient, tenant, t_cap, t_request, t_tokens,
   return {0, 0}
 end
 
+-- Replace the estimated cost of a call's tokens with the cost of those it used.
 function ops.correct(name, estimate, used)
-  local meter, refund = load(name), estimate - used
+  local budget, refund = load(name), estimate - used
   if refund <= 0 then
-    owe(meter, -refund)
+    charge_tokens(budget, -refund)
   else
-    local unpaid = math.min(refund, math.max(meter.tokens - now, 0))
-    meter.tokens = meter.tokens - unpaid
-    meter.credit = math.max(meter.credit, math.min(meter.credit + refund - unpaid, estimate + 0))
+    local unpaid = math.min(refund, math.max(budget.tokens - now, 0))
+    budget.tokens = budget.tokens - unpaid
+    budget.credit = math.max(budget.credit, math.min(budget.credit + refund - unpaid, estimate + 0))
   end
-  save(name, meter)
+  save(name, budget)
 end
 
+-- Stop an endpoint's calls for some seconds, after a 429.
 function ops.pause(name, seconds)
-  local meter = load(name)
-  meter.pause = math.max(meter.pause, now + seconds)
-  save(name, meter)
+  local budget = load(name)
+  budget.pause = math.max(budget.pause, now + seconds)
+  save(name, budget)
 end
 
 local answers, i = {}, 1
