@@ -16,14 +16,11 @@ import httpx
 import uvicorn
 from fastapi import FastAPI, Header, HTTPException
 
-from runtime import Agent, ModelError, ToolError
+from runtime import Agent, ModelError
 from runtime.server import ChatApi, Identity, Metrics, operator_router
 from runtime.testing import ScriptedModel, Thought, ToolCall
+from tests.released.shop import ERROR_KINDS, find_order
 
-ERROR_KINDS = [
-    *("rate_limit", "quota", "auth", "context_length", "content_filter"),
-    *("bad_request", "unavailable", "timeout", "incomplete"),
-]
 _HEADERS = ["content-type", "cache-control", "retry-after", "x-should-retry", "x-accel-buffering"]
 # These differ from run to run, or are prose that may be improved. Their form is listed.
 _VARYING = {"created", "score", "p50", "p95"}
@@ -35,13 +32,6 @@ _FORMS = {
 _CHAT = "/api/v1/sessions/chat"
 _OPENAI = "/v1/chat/completions"
 _GATEWAY = "/api/v1/chat/stream"
-
-
-async def find_order(number: int) -> str:
-    """Find an order."""
-    if number != 42:
-        raise ToolError("No such order.")
-    return "已发货 😀"
 
 
 def _identify(authorization: Annotated[str | None, Header()] = None):
