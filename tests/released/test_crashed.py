@@ -161,6 +161,7 @@ async def outlive_the_dead_process(url):
     assert ticks == ["free", "held"]
 
 
+@pytest.mark.slow
 def test_the_dead_process_loses_its_open_turns_and_its_lease(sqlite, server_of):
     # Each storage waits ten seconds for the missing heartbeat, so they wait side by side.
     urls = [sqlite, *(server_of(kind).new_database() for kind in dumps.FILES if kind != "sqlite")]

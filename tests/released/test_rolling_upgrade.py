@@ -87,6 +87,7 @@ def delete_from_the_other(owner, other):
     check_both_see([owner, other], answered(1, "Order again"))
 
 
+@pytest.mark.slow
 def test_a_released_process_and_a_new_one_share_a_session_through_the_migration(
     database, released_process, new_process
 ):
