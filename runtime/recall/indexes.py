@@ -1,4 +1,19 @@
-"""Keeps the indexes that are in use, and lends each to one search at a time."""
+"""Keep the indexes that are in use, and lend each to one search at a time.
+
+A search runs in a task of the runtime's, not in its caller's:
+
+    waiting for the index's lock -> catching up with storage -> finding -> done
+
+If the caller stops waiting before the search has the lock, the search is cancelled. After that it
+still catches up, so that a session too long to index within one turn's timeout is ready for the
+next turn.
+
+A deletion can commit while a search runs. `forget` then takes the index out of the cache and marks
+the search as stale, and `run` repeats it on a new index. So a deleted message is never returned.
+
+An index is closed only when it has no users. One that leaves the cache while it is in use is closed
+by its last user.
+"""
 
 import contextvars
 from collections import OrderedDict
@@ -11,17 +26,17 @@ from anyio.abc import TaskGroup
 
 from runtime.errors import ClosedError
 from runtime.recall.index import Index
-from runtime.recall.threads import Threads
+from runtime.recall.threads import IndexThreads
 from runtime.storage.base import Scan, Storage
 from runtime.values.keys import SessionKey
 from runtime.values.records import SessionRecord
 
 T = TypeVar("T")
-# A session's key, or the three parts of a scope.
+# What an index covers: a session's key, or a scope's tenant, user and source.
 Reach = SessionKey | tuple[str, str, str]
 Find = Callable[[Index, Sequence[SessionRecord]], Awaitable[T]]
 
-# Nobody tells this process when another deletes a session.
+# This process is not told when another deletes a session, so an idle copy must expire.
 MAX_IDLE = 600.0
 
 
@@ -47,7 +62,7 @@ class Indexes:
         self._storage = storage
         self._tasks = tasks
         self._context = contextvars.copy_context()
-        self._threads = Threads()
+        self._threads = IndexThreads()
         self._indexes: OrderedDict[Reach, Index] = OrderedDict()
         self._max_passages = max_passages
         self._searches: set[_Search] = set()
@@ -59,7 +74,7 @@ class Indexes:
         return sum(len(index.passages) for index in self._indexes.values())
 
     async def run(self, reach: Reach, find: Find[T]) -> T:
-        """In a task of the runtime's, so that indexing goes on when its caller stops waiting."""
+        """Bring the index of `reach` up to date, and return what `find` finds in it."""
         while not self._closed:
             search = self._start(reach, find)
             try:
@@ -118,15 +133,18 @@ class Indexes:
         return await self._storage.scan(Scan(reach, limit=2**31 - 1))
 
     def _make_room(self, used: Index) -> None:
-        """One index that is larger than all the room is held beside it, and pushes out no other."""
-        room, has_giant = self._max_passages, False
+        """Close the least recently used indexes that do not fit in `max_passages`.
+
+        One index that exceeds the limit by itself is kept as well, and does not count against it.
+        """
+        room, has_oversized = self._max_passages, False
         for reach, index in reversed(list(self._indexes.items())):
             if (weight := index.weight) > self._max_passages:
-                fits, has_giant = not has_giant, True
+                fits, has_oversized = not has_oversized, True
             else:
                 room -= weight
                 fits = room >= 0
-            # One that is being built stays, or each search would begin another copy.
+            # Keep an index that is being built, or each search would begin another copy.
             if not fits and not index.users and index is not used:
                 self._indexes.pop(reach).close()
 
@@ -140,7 +158,7 @@ class Indexes:
         self._expiry = None
 
     def forget(self, key: SessionKey) -> None:
-        """The session was deleted. Its words must not stay in memory, nor reach a prompt."""
+        """Drop a deleted session, whose words must neither stay in memory nor reach a prompt."""
         reaches = key, scope_of(key)
         for search in self._searches:
             search.is_stale |= search.reach in reaches
@@ -159,6 +177,6 @@ class Indexes:
 
 
 def _close_if_idle(index: Index) -> None:
-    """Otherwise its last user closes it."""
+    """An index that is in use is closed later, by its last user."""
     if not index.users:
         index.close()

@@ -1,4 +1,4 @@
-"""Which stored messages can be found, and in what parts."""
+"""Which stored messages can be found, and how long ones are split into passages."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,16 +8,16 @@ from runtime.values.messages import Role, TurnStatus
 from runtime.values.records import StoredTurn
 
 MAX_CHARS = 800
-_SEEN = (TurnStatus.COMPLETED, TurnStatus.CANCELLED)
+_SEARCHABLE = (TurnStatus.COMPLETED, TurnStatus.CANCELLED)
 
 
 def passages_of(session_id: int, turns: Sequence[StoredTurn]) -> list[Passage]:
-    """What users and the model said, after gate 3."""
+    """Return what users and the model said, leaving out the turns that a prompt would withhold."""
     cleaned = list(clean_backwards([turn.to_past() for turn in turns]))
     return [
         Passage(session_id, row.turn, row.seq, part, row.created_at, row.content.role, text)
         for turn, clean in zip(turns, reversed(cleaned), strict=True)
-        if turn.record.status in _SEEN and not clean.withheld
+        if turn.record.status in _SEARCHABLE and not clean.withheld
         for row in turn.messages
         if row.content.role in (Role.USER, Role.ASSISTANT)
         for part, text in enumerate(_split(row.content.text))
@@ -26,6 +26,7 @@ def passages_of(session_id: int, turns: Sequence[StoredTurn]) -> list[Passage]:
 
 
 def _split(text: str) -> Iterator[str]:
+    """Split after a sentence if possible, or else after a word."""
     start = 0
     while len(text) - start > MAX_CHARS:
         low, high = start + MAX_CHARS // 2, start + MAX_CHARS

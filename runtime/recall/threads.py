@@ -12,22 +12,26 @@ THREADS = 8
 THREADS_OF_TENANT = 2
 
 
-class Share:
-    """One tenant's way to the threads. However large its scopes, it leaves most of them free."""
+class TenantThreads:
+    """One tenant's access to the threads. However large its scopes, it leaves most of them free."""
 
     def __init__(self, threads: anyio.CapacityLimiter) -> None:
         self._threads = threads
-        self._own = anyio.Semaphore(THREADS_OF_TENANT)
+        self._tenant_limit = anyio.Semaphore(THREADS_OF_TENANT)
 
     async def run(self, work: Callable[[], T]) -> T:
-        async with self._own:
+        async with self._tenant_limit:
             return await anyio.to_thread.run_sync(work, limiter=self._threads)
 
 
-class Threads:
+class IndexThreads:
+    """A tenant's limit is kept only for as long as one of its indexes refers to it."""
+
     def __init__(self) -> None:
         self._threads = anyio.CapacityLimiter(THREADS)
-        self._shares: WeakValueDictionary[str, Share] = WeakValueDictionary()
+        self._tenants: WeakValueDictionary[str, TenantThreads] = WeakValueDictionary()
 
-    def of(self, tenant: str) -> Share:
-        return self._shares.get(tenant) or self._shares.setdefault(tenant, Share(self._threads))
+    def of(self, tenant: str) -> TenantThreads:
+        return self._tenants.get(tenant) or self._tenants.setdefault(
+            tenant, TenantThreads(self._threads)
+        )
