@@ -126,10 +126,8 @@ class Supervisor:
         being handled, but `on_stop` still runs.
         """
         self._state.check_thread()
-        await self._close(list(self._runners))
-
-    async def _close(self, runners: list[ActorRunner]) -> None:
         self._closed = True
+        runners = list(self._runners)
         for runner in runners:
             runner.state.stop(self._state.grace)
         try:
@@ -178,14 +176,6 @@ def start_service(
     """
     restart = RestartPolicy(max_restarts=None)
     return supervisor._start(partial(ServiceActor, serve), name, 1, restart, None, on_end).ref
-
-
-async def close_all_but_services(supervisor: Supervisor) -> None:
-    """Like `Supervisor.close`, but leave the services running until the supervisor is left.
-
-    A closing runtime waits for the model calls in flight, and a service can still store its result.
-    """
-    await supervisor._close([each for each, on_end in supervisor._runners.items() if not on_end])
 
 
 def open_supervisor(

@@ -17,10 +17,10 @@ from runtime.assembly.handle import Runtime
 from runtime.assembly.sharing import make_sidecar, open_call_limits, open_relay
 from runtime.concurrency.hosting import Host, hosted
 from runtime.errors import InvalidInputError
-from runtime.jobs.indexing import Indexing
+from runtime.jobs.indexer import Indexer
 from runtime.jobs.leases import open_leases
 from runtime.jobs.retention import Retention
-from runtime.jobs.summarizer import Summaries
+from runtime.jobs.summarizer import Summarizer
 from runtime.pool.dispatcher import open_dispatcher
 from runtime.pool.pool import TaskPool
 from runtime.recall.finder import Finder
@@ -102,8 +102,8 @@ async def _serve(
             open_shared_supervisor(leases, lambda: now() / 1e6) as actors,
             anyio.create_task_group() as tasks,
         ):
-            summarizer = await Summaries.start(actors, services, leases, tasks)
-            indexer = Indexing(actors, services, leases, tasks)
+            summarizer = Summarizer(actors, services, leases)
+            indexer = Indexer(actors, services, leases)
             if retention is not None:
                 await actors.spawn(partial(Retention, services, retention), name="retention")
             finder = Finder(storage, commits, indexer, tasks, limits.max_indexed_passages)
@@ -129,7 +129,6 @@ async def _serve(
             finally:
                 finder.close()
                 registry.cache.clear()
-            # A summary that is cut short loses nothing: the next sweep takes it up.
             tasks.cancel_scope.cancel()
 
 

@@ -1,4 +1,9 @@
-"""Embed the passages of a session that have no vector, a page of turns at a time."""
+"""Embed the passages of a session that have no vector, a page of turns at a time.
+
+Vectors are stored by the digest of their text, so a text that is repeated is embedded once. The
+session's `VectorMark` records the model, the turn at which to go on, and, once nothing is left, the
+session's digest. It moves only with a page's last batch, so work that is cut short is resumed.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -17,53 +22,60 @@ from runtime.values.records import SessionRecord, StoredTurn
 
 logger = logging.getLogger("runtime")
 
-PAGE = 100
-BATCH = 32
-_OF_THE_TEXT = (ErrorKind.CONTENT_FILTER, ErrorKind.CONTEXT_LENGTH)
+_TURNS_PER_PAGE = 100
+_TEXTS_PER_CALL = 32
+_CAUSED_BY_THE_TEXT = (ErrorKind.CONTENT_FILTER, ErrorKind.CONTEXT_LENGTH)
 
 
-def state_of(session: SessionRecord) -> int:
-    """It changes whenever a session with no open turn gains a passage."""
+def session_digest(session: SessionRecord) -> int:
+    """Return a number, never 0, that changes whenever an idle session gains a passage."""
     return digest(f"{session.last_turn} {session.revision}") or 1
 
 
-def is_done(session: SessionRecord, mark: VectorMark | None, embeddings: Embeddings) -> bool:
+def is_embedded(session: SessionRecord, mark: VectorMark | None, embeddings: Embeddings) -> bool:
     return mark is not None and (mark.model, mark.state) == (
         model_id(embeddings),
-        state_of(session),
+        session_digest(session),
     )
 
 
 async def embed_page(
     services: Services, session: SessionRecord, embeddings: Embeddings, first: int
 ) -> int | None:
-    """Embed on from the stored mark, or from turn `first`. Return where to go on, if anywhere."""
+    """Embed one page, from turn `first` or from the stored mark if that is later.
+
+    Return the first turn of the next page, or None if this job has nothing more to do.
+    """
     storage, model = services.storage, model_id(embeddings)
     caller = services.caller_for(session.key, session.id, Priority.LOW)
     mark = (await storage.vector_marks([session.id])).get(session.id)
-    afresh = mark is None or mark.model != model
-    if afresh and first > 1:
-        # Another process's model has the session now. Taking it back would never end.
+    is_new_model = mark is None or mark.model != model
+    if is_new_model and first > 1:
+        # Another process has begun again with its own model. If we did too, neither would finish.
         return None
-    if mark is None or afresh:
+    if mark is None or is_new_model:
         mark, first = VectorMark(model), 1
     first = max(first, mark.next_turn)
-    last = min(first + PAGE - 1, session.last_turn)
+    last = min(first + _TURNS_PER_PAGE - 1, session.last_turn)
     turns = await storage.turns(session.id, first, last)
     texts = await anyio.to_thread.run_sync(_texts, session.id, turns)
 
     is_idle = session.head == last == session.last_turn and not any(t.record.claim for t in turns)
     next_turn = max(min(last + 1, session.head), mark.next_turn)
-    reached = VectorMark(model, next_turn, state_of(session) if is_idle else 0)
+    reached = VectorMark(model, next_turn, session_digest(session) if is_idle else 0)
     digests = list(texts)
-    for start in range(0, len(digests) or 1, BATCH):
-        batch = digests[start : start + BATCH]
-        stored = await storage.vectors(session.id, model, batch) if batch and not afresh else {}
+    for start in range(0, len(digests) or 1, _TEXTS_PER_CALL):
+        batch = digests[start : start + _TEXTS_PER_CALL]
+        stored = (
+            await storage.vectors(session.id, model, batch) if batch and not is_new_model else {}
+        )
         vectors = await _embed(caller, embeddings, [texts[d] for d in batch if d not in stored])
-        change = VectorChange(reached if start + BATCH >= len(digests) else mark, vectors, afresh)
+        change = VectorChange(
+            reached if start + _TEXTS_PER_CALL >= len(digests) else mark, vectors, is_new_model
+        )
         if not await services.submit(KeepVectors(session.key, session.id, change)).wait():
             return None
-        afresh = False
+        is_new_model = False
     return last + 1 if last < session.last_turn else None
 
 
@@ -74,16 +86,16 @@ def _texts(session_id: int, turns: Sequence[StoredTurn]) -> dict[int, str]:
 async def _embed(
     caller: ModelCaller, embeddings: Embeddings, texts: Sequence[str]
 ) -> dict[int, bytes]:
-    """A refused batch is halved: it may be too large for the server, or hold one bad text."""
+    """Halve a batch that is refused: it may be too large for the server, or hold one bad text."""
     if not texts:
         return {}
     try:
         return dict(zip(map(digest, texts), await embed(caller, embeddings, texts), strict=True))
     except ModelError as error:
-        if len(texts) == 1 and error.kind in _OF_THE_TEXT:
+        if len(texts) == 1 and error.kind in _CAUSED_BY_THE_TEXT:
             logger.warning("A passage will be found by its words only: %s", error.kind)
             return {}
-        if len(texts) == 1 or error.kind not in (*_OF_THE_TEXT, ErrorKind.BAD_REQUEST):
+        if len(texts) == 1 or error.kind not in (*_CAUSED_BY_THE_TEXT, ErrorKind.BAD_REQUEST):
             raise
     half = len(texts) // 2
     vectors = await _embed(caller, embeddings, texts[:half])

@@ -1,210 +1,176 @@
-"""The actor that decides which sessions are embedded, and when to try again."""
+"""Decide which sessions need embedding. `embed_session.py` computes and stores the vectors.
+
+A turn, an append or an import asks for its session to be embedded, and `Session.wait_until_indexed`
+demands it. A sweep compares every session's row with its `VectorMark` to find the rest. A lease in
+storage keeps two processes from paying for the same vectors.
+"""
 
 import logging
-import random
-from collections import Counter
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import anyio
-from anyio.abc import TaskGroup
 
-from runtime.actors.actor import Actor
+from runtime.actors.supervisor import Supervisor
 from runtime.agent.agent import Agent
+from runtime.agent.embedding import embed
 from runtime.concurrency.cancellation import contain_cancellation
-from runtime.errors import ClosedError, StorageError
-from runtime.jobs.embed_session import embed_page, is_done, state_of
+from runtime.jobs.embed_session import embed_page, is_embedded, session_digest
 from runtime.jobs.leases import Leases
+from runtime.jobs.queue import JobQueue, QueuePolicy, RunResult
+from runtime.recall.passages import MAX_CHARS
+from runtime.sessions.run_writes import RunEnded
 from runtime.sessions.services import Services
-from runtime.storage.base import Scan
+from runtime.storage.base import Scan, Write, WriteOutcome
+from runtime.storage.restore import IfUnchanged
+from runtime.storage.session_writes import Append
 from runtime.values.embeddings import Embeddings, VectorMark
 from runtime.values.keys import SessionKey
+from runtime.values.limits import Priority
 from runtime.values.records import SessionRecord
 
 logger = logging.getLogger("runtime")
 
-SWEEP_INTERVAL = 600.0
-SWEEP_AT_ONCE = 8
-# Past these a session is left to the sweep.
 MAX_JOBS = 1000
 MAX_JOBS_OF_TENANT = 250
-# Pages at work, so that a hung endpoint cannot take the pool's slots.
-AT_ONCE = 16
-AT_ONCE_OF_TENANT = 4
-# Seconds before each new try. After the last, the sweep tries.
-BACKOFF = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
+SWEEP_INTERVAL = 600.0
+SWEEP_AT_ONCE = 8
+# These bound the pages that are being embedded, so that a hung server cannot fill the pool.
+MAX_PAGES = 16
+MAX_PAGES_OF_TENANT = 4
+# How often a job checks on a session that another process is embedding.
 LEASE_POLL = 0.5
 
 
-def embeddings_of(agent: Agent) -> Embeddings | None:
-    return agent.recall.embeddings if agent.recall else None
-
-
-class Due(NamedTuple):
+class _EmbeddingRequest(NamedTuple):
     key: SessionKey
-    # Used if the runtime's agent has none, as when a turn brings its own.
+    # This is used if the runtime's agent has none, as when a turn brings its own agent.
     embeddings: Embeddings | None = None
-    # A caller waits for it, so it ends a backoff.
-    demanded: bool = False
+
+    @property
+    def job_key(self) -> SessionKey:
+        return self.key
 
 
-@dataclass(slots=True)
-class Attempt:
-    embeddings: Embeddings | None = None
-    ended: anyio.Event = field(default_factory=anyio.Event)
-    error: Exception | None = field(default_factory=ClosedError)
+class Indexer:
+    """It has no actor and ignores commits until some agent has embeddings, so it costs nothing."""
 
-
-@dataclass(slots=True)
-class _Job:
-    """One session's attempts. The next one takes in everything that falls due meanwhile."""
-
-    next: Attempt | None = None
-    demanded: anyio.Event = field(default_factory=anyio.Event)
-
-
-class Indexer(Actor[Due | None, Attempt | None]):
-    """The work runs in `tasks`, so a slow model holds up no other session. None is a sweep."""
-
-    def __init__(self, services: Services, leases: Leases, tasks: TaskGroup) -> None:
+    def __init__(self, actors: Supervisor, services: Services, leases: Leases) -> None:
         self._services = services
         self._leases = leases
-        self._tasks = tasks
-        self._jobs: dict[SessionKey, _Job] = {}
-        self._by_tenant: Counter[str] = Counter()
-        self._room = anyio.Semaphore(_share(services.limits.max_concurrency, AT_ONCE))
-        self._rooms: WeakValueDictionary[str, _Room] = WeakValueDictionary()
-        self._sweeping = False
-        self._knows_models = False
+        self._pages = anyio.Semaphore(_page_limit(services.limits.max_concurrency, MAX_PAGES))
+        # A tenant's entry lives for as long as one of its jobs refers to it.
+        self._tenants: WeakValueDictionary[str, _TenantPages] = WeakValueDictionary()
+        self._has_swept = False
+        policy = QueuePolicy(
+            max_jobs=MAX_JOBS,
+            max_jobs_of_tenant=MAX_JOBS_OF_TENANT,
+            sweep_interval=SWEEP_INTERVAL,
+            # Every message asks for a run, and each would be one more call to a failing server.
+            requests_wait_for_retry=True,
+        )
+        self._queue = JobQueue("indexer", actors, policy, self._embed, self._sweep, _merge)
+        services.commits.subscribe(self._on_commit)
+        if isinstance(services.agent, Agent) and _embeddings_of(services.agent):
+            self.start()
 
-    async def on_start(self) -> None:
-        self.ref.tell_nowait(None)
-        self.ref.every(SWEEP_INTERVAL, None)
+    def start(self) -> None:
+        """Begin to follow commits and to sweep. Calling it again does nothing."""
+        self._queue.start()
 
-    async def receive(self, due: Due | None) -> Attempt | None:
-        if due is None:
-            if not self._sweeping:
-                self._sweeping = True
-                self._tasks.start_soon(self._sweep)
-            return None
-        key = due.key
-        if (job := self._jobs.get(key)) is None:
-            if len(self._jobs) >= MAX_JOBS or self._by_tenant[key.tenant] >= MAX_JOBS_OF_TENANT:
-                return None
-            job = self._jobs[key] = _Job()
-            self._by_tenant[key.tenant] += 1
-            self._tasks.start_soon(self._work, key, job)
-        job.next = job.next or Attempt()
-        job.next.embeddings = due.embeddings or job.next.embeddings
-        if due.demanded:
-            job.demanded.set()
-        return job.next
+    def request(self, key: SessionKey, embeddings: Embeddings | None = None) -> None:
+        """Embed the session's new passages in the background."""
+        self._queue.request(_EmbeddingRequest(key, embeddings))
 
-    async def _work(self, key: SessionKey, job: _Job) -> None:
-        waits = iter(BACKOFF)
-        try:
-            while (attempt := job.next) is not None:
-                job.next, job.demanded = None, anyio.Event()
-                await self._run(key, attempt)
-                if attempt.error is None:
-                    waits = iter(BACKOFF)
-                    continue
-                logger.warning("Embedding %r failed: %r", key, attempt.error)
-                if (wait := next(waits, None)) is not None:
-                    job.next = job.next or Attempt(attempt.embeddings)
-                if job.next is not None:
-                    with anyio.move_on_after((wait or BACKOFF[-1]) * random.uniform(1, 1.2)):
-                        await job.demanded.wait()
-        finally:
-            del self._jobs[key]
-            self._by_tenant -= Counter([key.tenant])
-            if job.next is not None:
-                job.next.ended.set()
+    async def demand(self, key: SessionKey, embeddings: Embeddings) -> None:
+        """Return once the session has been embedded, or raise what prevents it."""
+        self.request(key, embeddings)  # The request is what gets retried after a failure.
+        await self._queue.demand(_EmbeddingRequest(key, embeddings))
 
-    async def _run(self, key: SessionKey, attempt: Attempt) -> None:
-        try:
-            with contain_cancellation():
-                own = embeddings_of(await self._services.agent_for(key))
-                if embeddings := own or attempt.embeddings:
-                    await self._embed(key, embeddings)
-            attempt.error = None
-        except Exception as error:
-            attempt.error = error
-        finally:
-            attempt.ended.set()
+    async def embed_question(self, key: SessionKey, embeddings: Embeddings, text: str) -> bytes:
+        """Return a question's vector. A turn waits for it, so it goes ahead of the indexing."""
+        if len(text) > MAX_CHARS:  # The question is usually at the start or at the end.
+            text = f"{text[: MAX_CHARS // 2]} {text[-MAX_CHARS // 2 :]}"
+        caller = self._services.caller_for(key, 0, Priority.MEDIUM)
+        return (await embed(caller, embeddings, [text]))[0]
 
-    async def _embed(self, key: SessionKey, embeddings: Embeddings) -> None:
-        storage = self._services.storage
-        if (session := await storage.session(key)) is None:
+    def _on_commit(self, write: Write[Any], outcome: WriteOutcome) -> None:
+        if not self._queue.started:
             return
-        limits = self._services.limits
-        slots = limits.tenants.get(key.tenant, limits.default_tenant).max_in_flight
-        room = self._rooms.setdefault(key.tenant, _Room(slots))
+        if isinstance(write, Append | IfUnchanged):
+            self.request(write.key)
+        elif isinstance(write, RunEnded) and write.agent and _embeddings_of(write.agent):
+            self.request(write.key, _embeddings_of(write.agent))
+
+    async def _embed(self, request: _EmbeddingRequest) -> RunResult:
+        agent = await self._services.agent_for(request.key)
+        embeddings = _embeddings_of(agent) or request.embeddings
+        if embeddings and (session := await self._services.storage.session(request.key)):
+            await self._embed_pages(session, embeddings)
+        return RunResult.DONE
+
+    async def _embed_pages(self, session: SessionRecord, embeddings: Embeddings) -> None:
+        services, name = self._services, session.key.tenant
+        slots = services.limits.tenants.get(name, services.limits.default_tenant).max_in_flight
+        tenant = self._tenants.setdefault(name, _TenantPages(slots))
         first: int | None = 1
         while first is not None:
-            if is_done(
-                session, (await storage.vector_marks([session.id])).get(session.id), embeddings
-            ):
+            marks = await services.storage.vector_marks([session.id])
+            if is_embedded(session, marks.get(session.id), embeddings):
                 return
-            # Taken for a page at a time, so that long sessions take turns with short ones.
-            async with room.places, self._room, self._leases.hold(f"vectors:{session.id}") as lease:
-                if lease is not None:
-                    first = await embed_page(self._services, session, embeddings, first)
+            # Release these after each page, so that short sessions need not wait for long ones.
+            async with (
+                tenant.pages,
+                self._pages,
+                self._leases.hold(f"vectors:{session.id}") as held,
+            ):
+                if held is not None:
+                    first = await embed_page(services, session, embeddings, first)
                     continue
             await anyio.sleep(LEASE_POLL)
 
     async def _sweep(self) -> None:
-        """Compare each session's row with its mark, and take up those that differ."""
-        try:
-            storage, scan = self._services.storage, Scan()
-            while sessions := await storage.scan(scan):
-                marks = await storage.vector_marks([session.id for session in sessions])
-                await self._take_up(
-                    [s.key for s in sessions if await self._lags(s, marks.get(s.id))]
-                )
-                scan = Scan(after=sessions[-1].key)
-            self._knows_models = True
-        except (StorageError, ClosedError) as error:
-            if isinstance(error, StorageError):
-                logger.warning("The sweep for vectors failed: %s", error)
-        finally:
-            self._sweeping = False
+        storage, scan = self._services.storage, Scan()
+        while sessions := await storage.scan(scan):
+            marks = await storage.vector_marks([session.id for session in sessions])
+            behind = [
+                _EmbeddingRequest(session.key)
+                for session in sessions
+                if await self._is_behind(session, marks.get(session.id))
+            ]
+            await self._queue.work_through(behind, SWEEP_AT_ONCE)
+            scan = Scan(after=sessions[-1].key)
+        self._has_swept = True
 
-    async def _lags(self, session: SessionRecord, mark: VectorMark | None) -> bool:
-        # Only the first sweep asks for the agent of a session that has not changed.
-        if self._knows_models and mark is not None and mark.state == state_of(session):
+    async def _is_behind(self, session: SessionRecord, mark: VectorMark | None) -> bool:
+        # The first sweep asks for every session's agent, since its model may have changed while no
+        # process ran. Later sweeps spare the agent factory the sessions that have not changed.
+        if self._has_swept and mark is not None and mark.state == session_digest(session):
             return False
         try:
             with contain_cancellation():
-                embeddings = embeddings_of(await self._services.agent_for(session.key))
+                embeddings = _embeddings_of(await self._services.agent_for(session.key))
         except Exception as error:
-            logger.warning("The sweep for vectors got no agent for %r: %r", session.key, error)
+            logger.warning("The indexer's sweep got no agent for %r: %r", session.key, error)
             return False
-        return embeddings is not None and not is_done(session, mark, embeddings)
-
-    async def _take_up(self, keys: list[SessionKey]) -> None:
-        todo = (key for key in keys if key not in self._jobs)
-
-        async def take_up() -> None:
-            for key in todo:
-                with suppress(ClosedError):
-                    if attempt := await self.ref.ask(Due(key)):
-                        await attempt.ended.wait()
-
-        async with anyio.create_task_group() as tasks:
-            for _ in range(min(SWEEP_AT_ONCE, len(keys))):
-                tasks.start_soon(take_up)
+        return embeddings is not None and not is_embedded(session, mark, embeddings)
 
 
-class _Room:
-    """A tenant's. It lives as long as one of its jobs does."""
+class _TenantPages:
+    """One tenant's limit on pages. It wraps the semaphore so that it can be weakly referenced."""
 
     def __init__(self, slots: int | None) -> None:
-        self.places = anyio.Semaphore(_share(slots, AT_ONCE_OF_TENANT))
+        self.pages = anyio.Semaphore(_page_limit(slots, MAX_PAGES_OF_TENANT))
 
 
-def _share(slots: int | None, most: int) -> int:
-    """Of few slots, indexing gets a quarter."""
+def _page_limit(slots: int | None, most: int) -> int:
+    """Indexing may use a quarter of the slots, but at least one and at most `most`."""
     return most if slots is None else min(max(slots // 4, 1), most)
+
+
+def _embeddings_of(agent: Agent) -> Embeddings | None:
+    return agent.recall.embeddings if agent.recall else None
+
+
+def _merge(earlier: _EmbeddingRequest, later: _EmbeddingRequest) -> _EmbeddingRequest:
+    return later if later.embeddings else earlier

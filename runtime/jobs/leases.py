@@ -1,4 +1,13 @@
-"""This process's leases: the jobs that it alone may run."""
+"""Leases, by which one process at a time runs a job or a named schedule's tick.
+
+A lease has no timeout of its own. It lasts until its process releases it or stops sending
+heartbeats, so a release that is lost would block the job for as long as this process lives. A
+release that fails is therefore kept as *pending*, and retried until storage accepts it. So is the
+release of a lease whose taking failed, since storage may have granted it and lost only the answer.
+
+A pending release is finished before the same name is taken again. Otherwise it could arrive late,
+and release the new lease.
+"""
 
 import logging
 from collections.abc import AsyncIterator
@@ -13,18 +22,18 @@ from runtime.storage.base import Storage
 
 logger = logging.getLogger("runtime")
 
-_RETRY = 1.0
+_RETRY_DELAY = 1.0
 _RELEASE_TIMEOUT = 5.0
 
 
 @dataclass(slots=True)
 class Lease:
-    # Recorded as the last tick, before anyone else can have the lease.
+    # If the holder sets this, it is stored as the last tick before the lease is released.
     done_through: float | None = None
 
 
 class Leases:
-    """A lease lasts as long as its process's heartbeat, so each release must get through."""
+    """The leases of one process."""
 
     def __init__(self, storage: Storage, process: int, tasks: TaskGroup) -> None:
         self._storage = storage
@@ -32,8 +41,8 @@ class Leases:
         self._tasks = tasks
         # Storage tells processes apart, but not two jobs in one.
         self._held: set[str] = set()
-        self._owed: dict[str, Lease] = {}
-        self._repaying = anyio.Lock()
+        self._pending_releases: dict[str, Lease] = {}
+        self._release_lock = anyio.Lock()
         self._retrying = False
 
     async def last_tick(self, name: str) -> float | None:
@@ -41,8 +50,11 @@ class Leases:
 
     @asynccontextmanager
     async def hold(self, name: str, tick: float | None = None) -> AsyncIterator[Lease | None]:
-        """Give None if the lease is held, or if `tick` is not past the last. It is recorded."""
-        await self._repay(name)
+        """Hold the lease for an `async with`, and store `tick` as the last tick if it is given.
+
+        Yield None if someone else holds it, or if `tick` is not later than the stored one.
+        """
+        await self._finish_pending_release(name)
         if name in self._held:
             yield None
             return
@@ -51,18 +63,18 @@ class Leases:
             try:
                 taken = await self._storage.take_lease(name, self._process, tick)
             except BaseException:
-                self._owe(name, Lease())  # It may have been taken all the same.
+                self._release_later(name, Lease())  # It may have been taken all the same.
                 raise
             lease = Lease() if taken else None
             try:
                 yield lease
             finally:
                 if lease is not None:
-                    await self._give_back(name, lease)
+                    await self._release_or_defer(name, lease)
         finally:
             self._held.remove(name)
 
-    async def _give_back(self, name: str, lease: Lease) -> None:
+    async def _release_or_defer(self, name: str, lease: Lease) -> None:
         released = False
         try:
             with anyio.move_on_after(_RELEASE_TIMEOUT, shield=True):
@@ -72,33 +84,33 @@ class Leases:
             logger.warning("The lease %r will be released when storage answers: %s", name, error)
         finally:
             if not released:
-                self._owe(name, lease)
+                self._release_later(name, lease)
 
     async def _release(self, name: str, lease: Lease) -> None:
         if lease.done_through is not None:
             await self._storage.take_lease(name, self._process, lease.done_through)
         await self._storage.release_lease(name, self._process)
 
-    def _owe(self, name: str, lease: Lease) -> None:
-        self._owed[name] = lease
+    def _release_later(self, name: str, lease: Lease) -> None:
+        self._pending_releases[name] = lease
         if not self._retrying:
             self._retrying = True
-            self._tasks.start_soon(self._retry)
+            self._tasks.start_soon(self._retry_pending_releases)
 
-    async def _repay(self, name: str) -> None:
-        while name in self._owed:
-            # One at a time, or a slow release could undo the take that follows a quick one.
-            async with self._repaying:
-                if name in self._owed:
-                    await self._release(name, self._owed[name])
-                    del self._owed[name]
+    async def _finish_pending_release(self, name: str) -> None:
+        while name in self._pending_releases:
+            # If two tasks sent this release, the slower could undo a take that follows the faster.
+            async with self._release_lock:
+                if name in self._pending_releases:
+                    await self._release(name, self._pending_releases[name])
+                    del self._pending_releases[name]
 
-    async def _retry(self) -> None:
-        while self._owed:
-            await anyio.sleep(_RETRY)
+    async def _retry_pending_releases(self) -> None:
+        while self._pending_releases:
+            await anyio.sleep(_RETRY_DELAY)
             with suppress(StorageError):
-                for name in list(self._owed):
-                    await self._repay(name)
+                for name in list(self._pending_releases):
+                    await self._finish_pending_release(name)
         self._retrying = False
 
 
@@ -106,4 +118,4 @@ class Leases:
 async def open_leases(storage: Storage, process: int) -> AsyncIterator[Leases]:
     async with anyio.create_task_group() as tasks:
         yield Leases(storage, process, tasks)
-        tasks.cancel_scope.cancel()  # What is still owed lapses with the process.
+        tasks.cancel_scope.cancel()  # Pending releases do not matter once the process has retired.

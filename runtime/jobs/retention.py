@@ -14,11 +14,13 @@ from runtime.values.records import now
 logger = logging.getLogger("runtime")
 
 _MAX_INTERVAL = 3600.0
-# Few at a time, so that turns' commits do not wait behind a long transaction.
+# Delete a few at a time, so that turns' commits do not wait behind a long transaction.
 _AT_ONCE = 50
 
 
 class Retention(Actor[None, None]):
+    """Each process deletes once when it starts. After that, they share one named schedule."""
+
     def __init__(self, services: Services, age: timedelta) -> None:
         self._services = services
         self._age = age

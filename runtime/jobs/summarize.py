@@ -1,4 +1,9 @@
-"""Bring one session's summary up to date, from snapshots."""
+"""Bring one session's summary up to date.
+
+The turns since the last summary are split into pieces, and the model extends the summary by one
+piece at a time. Storage accepts each result only if the summary that it builds on is still the
+latest. If it is not, the work begins again from the one that is.
+"""
 
 from runtime.agent.caller import ModelCaller
 from runtime.errors import ErrorKind, ModelError
@@ -20,15 +25,16 @@ _PAGE = 500
 # A refusal withholds the unanswered turns before it, so a page is cleaned with what follows it.
 _LOOKAHEAD = 64
 _SMALLEST_PIECE = 500
+_NO_SUMMARY = Summary(0, "")
 
 
 async def due_cut(services: Services, session: SessionRecord, memory: RollingSummary) -> int:
-    """The cut that the session's next turn would make, or else its stored one."""
+    """Return the cut that the session's next turn would make, or else its stored one."""
     known = Tail(session.id)
     tail, _ = await extend_tail(services.storage, known, session.last_turn, reach_of(memory))
     turns = list(clean_backwards(tail.turns))[::-1]
     cut = select(memory, turns, Marks(session.cut), TokenCounter(estimate_tokens), None).cut
-    # An open turn can still change, and so can the last.
+    # Stop before the head: an open turn can still change, and so can the session's last turn.
     return min(cut, session.head - 1)
 
 
@@ -42,7 +48,9 @@ async def summarize(
     """Summarize through turn `last`. Each piece is committed, so a rerun goes on from there."""
     caller = services.caller_for(session.key, session.id, Priority.LOW)
     piece_chars = memory.piece_chars
-    while (stored := (await services.storage.marks(session.id)).latest or _NONE).through < last:
+    while (
+        stored := (await services.storage.marks(session.id)).latest or _NO_SUMMARY
+    ).through < last:
         span = await _read_span(services, session, stored.through + 1, last)
         if not span:  # The session was deleted.
             return
@@ -50,8 +58,9 @@ async def summarize(
         try:
             for piece in split(span, piece_chars):
                 if piece.text:
-                    text = await _fold(services, caller, memory, model, text, piece)
+                    text = await _extend_summary(services, caller, memory, model, text, piece)
                 if piece.through is None:
+                    # The piece ends inside a turn, so no commit will notice a deleted session.
                     current = await services.storage.session(session.key)
                     if current is None or current.id != session.id:
                         return
@@ -67,9 +76,6 @@ async def summarize(
             piece_chars //= 2
 
 
-_NONE = Summary(0, "")
-
-
 async def _read_span(
     services: Services, session: SessionRecord, first: int, last: int
 ) -> list[CleanTurn]:
@@ -79,7 +85,7 @@ async def _read_span(
     return [turn for turn in reversed(clean) if turn.number <= last]
 
 
-async def _fold(
+async def _extend_summary(
     services: Services,
     caller: ModelCaller,
     memory: RollingSummary,
@@ -92,7 +98,7 @@ async def _fold(
         completion = await caller.ask(model, prompt, TurnLog(services.limits.max_reply_bytes))
     except ModelError as error:
         if error.kind is ErrorKind.CONTENT_FILTER:
-            return so_far  # It would be refused for good, and hold up all that follows.
+            return so_far  # Skip it. It would always be refused, and block all later pieces.
         raise
     if not (text := completion.message.text.strip()):
         raise ModelError("The model wrote no summary.", kind=ErrorKind.INCOMPLETE)

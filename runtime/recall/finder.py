@@ -14,7 +14,7 @@ from runtime.concurrency.cancellation import contain_cancellation
 from runtime.memory.composer import Composer
 from runtime.memory.recall import Found, Passage, Recall
 from runtime.recall.index import Index
-from runtime.recall.indexes import Indexes, Reach, scope_of
+from runtime.recall.index_cache import IndexCache, Reach, scope_of
 from runtime.recall.ranking import fuse, with_neighbours
 from runtime.storage.base import Storage, Write, WriteOutcome
 from runtime.storage.group_commit import GroupCommit
@@ -28,102 +28,113 @@ logger = logging.getLogger("runtime")
 
 @dataclass(frozen=True, slots=True)
 class Hit:
-    """A message that matches. Of a long one, `text` is the part that does."""
+    """A stored message that matches a query, as returned by `Scope.search`."""
 
     conversation: str
+    """The name of the session that holds the message."""
     id: str
+    """The message's id, as in `Session.history`."""
     turn: int
+    """The number of the message's turn."""
     role: Role
+    """Whether the user or the assistant said it."""
     text: str
+    """The message's text or, if it is longer than 800 characters, the part that matches best."""
     created_at: datetime
+    """When the message was stored."""
     score: float
+    """Its BM25 score. Higher is better, but only within the results of one search."""
 
 
 @dataclass(frozen=True, slots=True)
 class RecallStatistics:
-    """`late` and `failed` count the turns that went on without recall.
-
-    `words_only` counts those whose question could not be embedded in time.
-    """
+    """A snapshot of this process's recall and search. Counts are since the runtime opened."""
 
     passages: int
+    """The passages that are indexed in memory now."""
     searches: int
+    """The searches, both for recall and by `Scope.search`."""
     late: int
+    """The turns that went on without recall because it ran out of time."""
     failed: int
+    """The turns that went on without recall because it failed."""
     words_only: int
+    """The turns that recalled by words alone, because their question was not embedded in time."""
 
 
-class Meaning(Protocol):
-    """The indexer, which is started by the first agent that has embeddings."""
+class EmbeddingIndexer(Protocol):
+    """What recall needs from `jobs/indexer.py`, which is in a higher layer."""
 
-    is_on: bool
+    def start(self) -> None:
+        """Begin to embed stored messages, now that an agent has embeddings."""
 
-    def start(self) -> None: ...
+    def request(self, key: SessionKey, embeddings: Embeddings | None = None) -> None:
+        """Embed the session's new passages in the background."""
 
-    def changed(self, key: SessionKey, embeddings: Embeddings | None = None) -> None: ...
-
-    async def demand(self, key: SessionKey, embeddings: Embeddings) -> None: ...
-
-    async def embed_question(self, key: SessionKey, embeddings: Embeddings, text: str) -> bytes: ...
+    async def embed_question(self, key: SessionKey, embeddings: Embeddings, text: str) -> bytes:
+        """Return the question's vector."""
 
 
 class Finder:
+    """One runtime's searches, over the indexes that it keeps in memory."""
+
     def __init__(
         self,
         storage: Storage,
         commits: GroupCommit,
-        meaning: Meaning,
+        indexer: EmbeddingIndexer,
         tasks: TaskGroup,
         max_passages: int,
     ) -> None:
-        self.meaning = meaning
-        self._indexes = Indexes(storage, tasks, max_passages)
+        self._indexer = indexer
+        self._indexes = IndexCache(storage, tasks, max_passages)
         commits.subscribe(self._forget_if_deleted)
         self._searches = self._late = self._failed = self._words_only = 0
 
     async def recall(
         self, recall: Recall, key: SessionKey, question: str, composer: Composer, last_turn: int
     ) -> None:
-        """Give `composer` the best of what its prompt lacks. It never raises."""
+        """Offer `composer` the best passages that its prompt lacks. A failure is only logged."""
         self._searches += 1
         first_shown, texts_shown = composer.shown(last_turn)
-        embeddings, meaning, vector = recall.embeddings, self.meaning, None
+        embeddings, vector = recall.embeddings, None
 
         async def find(index: Index, sessions: Sequence[SessionRecord]) -> list[Found]:
             own = next((session.id for session in sessions if session.key == key), None)
 
-            def wanted(place: int) -> bool:
-                passage = index.passages.get(place)
+            def wanted(rowid: int) -> bool:
+                passage = index.passages.get(rowid)
                 if passage is None or passage.text in texts_shown:
                     return False
                 return passage.session_id != own or passage.turn < first_shown
 
+            def only_wanted(scores: dict[int, float]) -> dict[int, float]:
+                return {rowid: score for rowid, score in scores.items() if wanted(rowid)}
+
             def rank() -> list[Found]:
-                scores = {at: s for at, s in index.words.scores(question).items() if wanted(at)}
+                scores = only_wanted(index.words.scores(question))
                 by_meaning: set[int] = set()
                 if vector is not None and index.vectors is not None:
-                    cosines = {
-                        at: s for at, s in index.vectors.scores(vector).items() if wanted(at)
-                    }
+                    cosines = only_wanted(index.vectors.scores(vector))
                     scores, by_meaning = fuse(scores, cosines)
                 return [
-                    Found(index.passages[place], score, is_neighbour, place in by_meaning)
-                    for place, score, is_neighbour in with_neighbours(scores)
-                    if wanted(place)
+                    Found(index.passages[rowid], score, is_neighbour, rowid in by_meaning)
+                    for rowid, score, is_neighbour in with_neighbours(scores)
+                    if wanted(rowid)
                 ]
 
             if embeddings and vector is not None:
-                for unseen in await index.load_vectors(model_id(embeddings)):
-                    meaning.changed(unseen, embeddings if unseen == key else None)
+                for not_embedded in await index.load_vectors(model_id(embeddings)):
+                    self._indexer.request(not_embedded, embeddings if not_embedded == key else None)
             return await index.run(rank)
 
         try:
             with anyio.move_on_after(recall.timeout):
                 if embeddings:
-                    meaning.start()
+                    self._indexer.start()
                     # While the window holds the whole session, there is nothing to find.
                     if recall.reach == "scope" or first_shown > 1:
-                        vector = await self._embed(meaning, embeddings, key, question, recall)
+                        vector = await self._embed_question(embeddings, key, question, recall)
                 reach = key if recall.reach == "session" else scope_of(key)
                 composer.offer(await self._indexes.run(reach, find), recall.max_chars)
                 return
@@ -132,25 +143,26 @@ class Finder:
             self._failed += 1
             logger.warning("Recall failed in %r: %r", key, error)
 
-    async def _embed(
-        self, meaning: Meaning, embeddings: Embeddings, key: SessionKey, text: str, recall: Recall
+    async def _embed_question(
+        self, embeddings: Embeddings, key: SessionKey, text: str, recall: Recall
     ) -> bytes | None:
         try:
             with anyio.move_on_after(recall.timeout / 2), contain_cancellation():
-                return await meaning.embed_question(key, embeddings, text)
+                return await self._indexer.embed_question(key, embeddings, text)
         except Exception as error:
             logger.warning("Recall goes by words alone in %r: %r", key, error)
         self._words_only += 1
         return None
 
     async def search(self, reach: Reach, query: str, limit: int) -> list[Hit]:
+        """Search by words, and return each matching message once, with its best passage."""
         self._searches += 1
 
         def rank(index: Index, sessions: Sequence[SessionRecord]) -> list[Hit]:
             names = {session.id: session.key.conversation for session in sessions}
             best: dict[tuple[int, int, int], tuple[float, int, Passage]] = {}
-            for place, score in index.words.scores(query).items():
-                passage = index.passages[place]
+            for rowid, score in index.words.scores(query).items():
+                passage = index.passages[rowid]
                 scored = score, passage.created_at, passage
                 best[passage[:3]] = max(best.get(passage[:3], scored), scored)
             return [

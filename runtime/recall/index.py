@@ -181,10 +181,8 @@ class Index:
         if old is not None:
             old.close()
         for indexed in self._sessions.values():
-            indexed.no_vector, indexed.mark = (
-                set(range(indexed.first_rowid, indexed.first_rowid + indexed.size)),
-                None,
-            )
+            indexed.no_vector = set(range(indexed.first_rowid, indexed.first_rowid + indexed.size))
+            indexed.mark = None
 
     async def _load_session_vectors(
         self, indexed: _IndexedSession, session_id: int, mark: VectorMark

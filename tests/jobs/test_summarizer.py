@@ -194,3 +194,30 @@ async def test_no_more_of_a_long_turn_is_sent_once_its_session_is_deleted(autoju
         await session(rt).delete()
         await anyio.sleep(100)
     assert len(writer.prompts) == 2
+
+
+async def test_closing_cuts_a_summary_short_and_the_next_runtime_writes_it(autojump_clock, caplog):
+    storage, writer = FlakyStorage(), ScriptedModel([[999, "never"], "S"])
+    async with runtime(writer, storage) as rt:
+        await cut(session(rt))
+        await writer.wait_for_calls(1)
+    assert anyio.current_time() == 0
+    async with runtime(writer, storage) as rt:
+        await anyio.sleep(1)
+        assert await session(rt).summary() == "S"
+    assert not caplog.records
+
+
+async def test_a_crash_in_a_sweep_restarts_the_summarizer_and_spares_the_runtime(autojump_clock):
+    errors = [KeyError("bug")]
+
+    class Broken(FlakyStorage):
+        async def scan(self, scan):
+            if scan.behind and errors:
+                raise errors.pop()
+            return await super().scan(scan)
+
+    async with runtime(ScriptedModel("S"), Broken()) as rt:
+        await cut(session(rt))
+        await anyio.sleep(1)
+        assert (await session(rt).summary(), rt.statistics().actors.restarts) == ("S", 1)

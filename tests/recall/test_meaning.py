@@ -1,5 +1,6 @@
 import re
 import sys
+from pathlib import Path
 
 import anyio
 import pytest
@@ -159,3 +160,15 @@ async def test_a_stray_cancellation_in_the_embeddings_does_not_fail_a_turn():
     async with open_runtime(agent(topics, reach="scope"), storage="memory://") as rt:
         assert (await session(rt).send("q")).text == "a"
         assert rt.statistics().recall.words_only == 1
+
+
+async def test_the_manuals_example_recalls_what_it_has_just_appended(monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/recall.md").read_text("utf-8")
+    (example,) = [b for b in re.findall(r"```python\n(.*?)```", page, re.S) if "ask_about" in b]
+    echo = ScriptedModel(lambda prompt: prompt.messages[-1].text)
+    monkeypatch.setattr("runtime.OpenAIChat", lambda name: echo)
+    monkeypatch.setattr("runtime.OpenAIEmbeddings", Topics)
+    names = {}
+    exec(example, names)
+    notes = ["My puppy", *(f"Note {n}" for n in range(200))]
+    assert "My puppy" in await names["ask_about"](notes, "A dog?")

@@ -7,7 +7,7 @@ import pytest
 
 from runtime import Agent, Limits, ModelError, Recall, SlidingWindow, open_runtime
 from runtime.jobs.indexer import SWEEP_INTERVAL
-from runtime.recall.indexes import MAX_IDLE
+from runtime.recall.index_cache import MAX_IDLE
 from runtime.storage.in_memory import MemoryStorage
 from runtime.testing import ScriptedModel
 from runtime.values.limits import TenantLimit

@@ -57,7 +57,7 @@ class _Search:
     is_stale: bool = False
 
 
-class Indexes:
+class IndexCache:
     def __init__(self, storage: Storage, tasks: TaskGroup, max_passages: int) -> None:
         self._storage = storage
         self._tasks = tasks
