@@ -1,4 +1,4 @@
-"""The names needed to write a model of one's own. docs/testing.md shows one."""
+"""The names needed to write a model of one's own. docs/custom-models.md shows how."""
 
 from runtime.values.messages import MessagePart, PromptMessage, Role, ToolCall, Usage
 from runtime.values.model import (

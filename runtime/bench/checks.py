@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from runtime import RollingSummary
-from runtime.bench.markers import Marker, Receipt, find_markers, question, words
+from runtime.bench.markers import Marker, PromptReport, find_markers, question, words
 from runtime.bench.results import Checks
 
 _MAX_EXAMPLES = 10
@@ -42,16 +42,16 @@ class Checker:
     def question(self, own: Transcript, turn: int) -> str:
         return question(Marker(own.token, 2 * turn), self._message_chars)
 
-    def reply(self, own: Transcript, text: str, receipt: Receipt | None) -> None:
+    def reply(self, own: Transcript, text: str, report: PromptReport | None) -> None:
         """Check the reply to the latest question, as it was streamed."""
         turn = own.asked
         where = f"the reply of turn {turn}"
         if self._is_foreign(own, text):
             self._fault("crossed", own, where)
         elif self._chunks is not None:
-            if receipt is None:
+            if report is None:
                 self._fault("lost", own, f"the start of {where}")
-            elif receipt.marker.place != 2 * turn + 1:
+            elif report.marker.place != 2 * turn + 1:
                 self._fault("out_of_order", own, where)
             else:
                 heard = [f" {word}" for word in text.split(" ")[1:]]
@@ -60,18 +60,18 @@ class Checker:
                     self._fault("crossed", own, where)
                 else:
                     self._compare(own, where, spoken, heard)
-                self._prompt(own, receipt)
+                self._prompt(own, report)
         own.replies[turn] = hash(text)
 
-    def _prompt(self, own: Transcript, receipt: Receipt) -> None:
+    def _prompt(self, own: Transcript, report: PromptReport) -> None:
         self.checks.prompts += 1
         turn = own.asked
         where = f"the prompt of turn {turn}"
-        if receipt.others:
+        if report.others:
             self._fault("crossed", own, where)
             return
-        # Of a turn that the client did not see complete, the prompt may hold anything or nothing.
-        seen = [at for at in receipt.places if at // 2 in own.replies or at // 2 >= turn]
+        # A turn that the client did not see complete may or may not be in the prompt.
+        seen = [at for at in report.places if at // 2 in own.replies or at // 2 >= turn]
         said = [at for each in own.replies for at in (2 * each, 2 * each + 1)] + [2 * turn]
         if len(said) > _MEMORY.max_messages:
             said = said[-max(len(seen), _MEMORY.keep_messages) :]

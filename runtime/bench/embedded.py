@@ -24,7 +24,7 @@ from runtime.bench.checks import Transcript
 from runtime.bench.machine import resident_bytes
 from runtime.bench.markers import PREFIX, find_markers
 from runtime.bench.plan import Embedded
-from runtime.bench.target import Footprint, TargetError
+from runtime.bench.target import ResourceUse, TargetError
 from runtime.model import Completion, Connections, LlmCall, Model, Prompt, Sink
 
 
@@ -56,13 +56,13 @@ class EmbeddedTarget:
         self._called = model.called
         self._storage = storage
 
-    async def ask(self, own: Transcript, text: str, hear: Callable[[str], None]) -> float | None:
+    async def ask(self, own: Transcript, text: str, on_text: Callable[[str], None]) -> float | None:
         try:
             with _by_kind():
                 async with self._session(own).stream(text) as turn:
                     own.accepted.add(own.asked)
                     async for piece in turn.text():
-                        hear(piece)
+                        on_text(piece)
             return self._called.get(own.token)
         finally:
             self._called.pop(own.token, None)
@@ -75,9 +75,9 @@ class EmbeddedTarget:
         with _by_kind():
             await self._session(own).delete()
 
-    async def footprint(self) -> Footprint:
+    async def resource_use(self) -> ResourceUse:
         disk = await anyio.to_thread.run_sync(_sqlite_bytes, self._storage)
-        return Footprint(time.process_time(), resident_bytes(), disk)
+        return ResourceUse(time.process_time(), resident_bytes(), disk)
 
     def _session(self, own: Transcript) -> Session:
         return self._rt.scope(f"bench-{own.tenant}", "bench", "bench").session(own.name)

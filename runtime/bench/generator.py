@@ -9,12 +9,12 @@ import anyio
 
 from runtime.bench.checks import Checker, Transcript
 from runtime.bench.histogram import Histogram
-from runtime.bench.markers import read_receipt
+from runtime.bench.markers import read_report
 from runtime.bench.plan import Load
 from runtime.bench.target import Target, TargetError
 
 
-class Generator:
+class LoadGenerator:
     def __init__(self, load: Load, target: Target, checker: Checker) -> None:
         self._load = load
         self._target = target
@@ -61,7 +61,7 @@ class Generator:
         latencies, pieces, last = self.latencies, list[str](), start
         add_gap = latencies["gap"].add
 
-        def hear(piece: str) -> None:
+        def on_text(piece: str) -> None:
             nonlocal last
             now = time.monotonic()
             if pieces:
@@ -75,7 +75,7 @@ class Generator:
         own.asked += 1
         self.open_turns += 1
         try:
-            called = await self._target.ask(own, self._checker.question(own, own.asked), hear)
+            called = await self._target.ask(own, self._checker.question(own, own.asked), on_text)
         except TargetError as error:
             self.errors[error.kind] += 1
             return
@@ -84,11 +84,11 @@ class Generator:
         latencies["turn"].add(time.monotonic() - start)
         self.completed += 1
         text = "".join(pieces)
-        receipt = read_receipt(text)
-        # The scripted model is on this machine, so its clock is ours.
-        if called := called or (receipt.at if receipt else None):
+        report = read_report(text)
+        # The scripted model runs on this machine, so its monotonic clock is the same as ours.
+        if called := called or (report.at if report else None):
             latencies["queued"].add(called - start)
-        self._checker.reply(own, text, receipt)
+        self._checker.reply(own, text, report)
 
 
 async def _sleep_until(moment: float) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 
-from runtime.bench.results import PERCENTILES, Spread
+from runtime.bench.results import PERCENTILES, Distribution
 
 _SMALLEST = 1e-6
 _BUCKETS_PER_E = 100  # So each is 1% wide.
@@ -33,6 +33,6 @@ class Histogram:
                 return min(math.exp(bucket / _BUCKETS_PER_E), self._largest)
         return None
 
-    def spread(self) -> Spread:
+    def spread(self) -> Distribution:
         found = {rank: self.percentile(float(rank)) or 0 for rank in PERCENTILES}
-        return Spread(count=self.count, percentiles=found)
+        return Distribution(count=self.count, percentiles=found)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 PREFIX = "#mk"
 _MARKER = re.compile(rf"{PREFIX}([0-9a-f]{{10}})\.([0-9]{{1,9}}):")
-_RECEIPT = re.compile(
+_REPORT = re.compile(
     rf"{_MARKER.pattern}at=([0-9]+);saw=([0-9]+-[0-9]+(?:,[0-9]+-[0-9]+)*);others=([0-9]+)"
 )
 _FILLER = " Tell me more about the sea."
@@ -23,8 +23,12 @@ class Marker(NamedTuple):
         return f"{PREFIX}{self.token}.{self.place}:"
 
 
-class Receipt(NamedTuple):
-    """What heads a scripted reply: when the prompt came, its places, and its foreign markers."""
+class PromptReport(NamedTuple):
+    """What the scripted model saw in a prompt, which it writes at the start of its reply.
+
+    `at` is when the prompt arrived, `places` are those of the session's own markers, and `others`
+    counts the markers of other sessions.
+    """
 
     marker: Marker
     at: float
@@ -46,7 +50,7 @@ def words(token: str, chunks: int) -> list[str]:
     return [f" {token[:2]}{number}" for number in range(1, chunks)]
 
 
-def write_receipt(seen: list[Marker], now: float) -> str:
+def write_report(seen: list[Marker], now: float) -> str:
     """`seen` is a prompt's markers in order, the question's last."""
     token, place = seen[-1]
     own = [marker.place for marker in seen if marker.token == token]
@@ -55,13 +59,13 @@ def write_receipt(seen: list[Marker], now: float) -> str:
     return f"{Marker(token, place + 1)}at={now * 1e6:.0f};saw={spans};others={others}"
 
 
-def read_receipt(reply: str) -> Receipt | None:
-    if (found := _RECEIPT.match(reply)) is None:
+def read_report(reply: str) -> PromptReport | None:
+    if (found := _REPORT.match(reply)) is None:
         return None
     token, place, at, spans, others = found.groups()
     ends = (map(int, span.split("-")) for span in spans.split(","))
     places = [each for first, last in ends for each in range(first, last + 1)]
-    return Receipt(Marker(token, int(place)), int(at) / 1e6, places, int(others))
+    return PromptReport(Marker(token, int(place)), int(at) / 1e6, places, int(others))
 
 
 def _spans(numbers: Iterable[int]) -> list[list[int]]:

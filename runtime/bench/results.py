@@ -15,7 +15,7 @@ class _Part(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
-class Spread(_Part):
+class Distribution(_Part):
     count: int
     percentiles: dict[str, float]
 
@@ -30,7 +30,7 @@ class Checks(_Part):
     examples: list[str] = []
 
 
-class Moment(_Part):
+class Sample(_Part):
     """The interval that ends `at` seconds into the load."""
 
     at: float
@@ -49,14 +49,14 @@ class Step(_Part):
     seconds: float
     completed: int
     errors: dict[str, int]
-    latencies: dict[str, Spread]
+    latencies: dict[str, Distribution]
     cpu: float | None
     memory_before: int | None
     memory_peak: int | None
     disk: int | None
     checks: Checks
     warnings: list[str]
-    timeline: list[Moment]
+    timeline: list[Sample]
     kept_target: bool | None = None
 
     @property
@@ -91,7 +91,7 @@ class Result(_Part):
 
     @property
     def shown(self) -> Step:
-        """The step that stands for the run."""
+        """The step to report in detail: one that failed a check, else the best, else the last."""
         unsound = (step for step in self.steps if not step.is_sound)
         return next(unsound, self.best or self.steps[-1])
 

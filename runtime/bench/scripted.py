@@ -1,7 +1,7 @@
 """The scripted model, in a process of its own.
 
-The child prints its URL, answers each line on stdin with its strain so far, and ends with stdin,
-so that it cannot outlive its parent.
+The child prints its URL, answers each line on stdin with its `CpuPressure` so far, and ends
+when stdin closes, so that it cannot outlive its parent.
 """
 
 import json
@@ -19,14 +19,14 @@ from typing import NamedTuple
 import anyio
 
 from runtime import Prompt, SessionRuntimeError
-from runtime.bench.markers import find_markers, words, write_receipt
+from runtime.bench.markers import find_markers, words, write_report
 from runtime.bench.plan import Script
 from runtime.testing import Cut, EndEarly, HttpError, ScriptedServer
 
 _TICK = 0.05
 
 
-class Strain(NamedTuple):
+class CpuPressure(NamedTuple):
     """Seconds of CPU, and seconds by which a timer was late in all."""
 
     cpu: float
@@ -38,9 +38,9 @@ class ScriptedProcess:
         self._child = child
         self.base_url = self._read()
 
-    def strain(self) -> Strain:
+    def cpu_pressure(self) -> CpuPressure:
         print(file=self._child.stdin, flush=True)
-        return Strain(*json.loads(self._read()))
+        return CpuPressure(*json.loads(self._read()))
 
     def _read(self) -> str:
         assert self._child.stdout
@@ -52,9 +52,9 @@ class ScriptedProcess:
 
 @contextmanager
 def scripted_process(script: Script) -> Iterator[ScriptedProcess]:
-    # -P: a folder named `runtime` where the user stands is not ours.
+    # -P keeps a folder named `runtime` in the working directory from being imported.
     command = [sys.executable, "-P", "-m", __name__, json.dumps(asdict(script))]
-    # In a session of its own it does not hear Ctrl-C, and so serves until the run has wound up.
+    # A new process session keeps Ctrl-C from the child, which must serve until the run has ended.
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
     ) as child:
@@ -68,11 +68,11 @@ def answer(script: Script, prompt: Prompt) -> list[str | HttpError | Cut | EndEa
     seen = [marker for message in prompt.messages for marker in find_markers(message.text)]
     if not seen:
         return ["This model only answers the benchmark."]
-    chunks = [write_receipt(seen, time.monotonic()), *words(seen[-1].token, script.chunks)]
+    chunks = [write_report(seen, time.monotonic()), *words(seen[-1].token, script.chunks)]
     if random.random() >= script.faults:
         return [*chunks]
     if random.random() < 0.5:
-        # Not a 429, which paces the whole endpoint: the run would measure only that.
+        # A 429 would slow the whole endpoint down, and the run would measure only that.
         return [HttpError(503, headers={"Retry-After": "0"})]
     return [*chunks[: len(chunks) // 2 + 1], Cut() if random.random() < 0.5 else EndEarly()]
 

@@ -10,7 +10,7 @@ import httpx
 from runtime import SessionRuntimeError
 from runtime.bench.checks import Transcript
 from runtime.bench.plan import Served
-from runtime.bench.target import Footprint, TargetError
+from runtime.bench.target import ResourceUse, TargetError
 
 _SESSIONS = "/api/v1/sessions"
 _TIMEOUT = 60  # A stream that is waiting has a comment every 15 s.
@@ -29,7 +29,7 @@ class ServedTarget:
         # A shared client rescans its whole pool on each request, so each call borrows its own.
         self._idle: list[httpx.AsyncClient] = []
 
-    async def ask(self, own: Transcript, text: str, hear: Callable[[str], None]) -> None:
+    async def ask(self, own: Transcript, text: str, on_text: Callable[[str], None]) -> None:
         key, turns = self._plan.keys[own.tenant], f"{_SESSIONS}/{own.name}/turns"
         async with self._request(key, "POST", turns, json={"text": text}) as response:
             number = int(json.loads(await response.aread())["number"])
@@ -41,7 +41,7 @@ class ServedTarget:
                 if name == "event":
                     event = value
                 elif name == "data" and event == "text":
-                    hear(json.loads(value)["text"])
+                    on_text(json.loads(value)["text"])
                 elif name == "data" and event == "end":
                     end = json.loads(value)
             if end is None or end["error"]:
@@ -66,8 +66,8 @@ class ServedTarget:
             if error.kind != "not_found":
                 raise
 
-    async def footprint(self) -> Footprint:
-        return Footprint()  # The API does not tell.
+    async def resource_use(self) -> ResourceUse:
+        return ResourceUse()  # The API does not tell.
 
     async def try_keys(self) -> None:
         for number, key in enumerate(self._plan.keys, 1):

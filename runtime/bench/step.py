@@ -7,21 +7,23 @@ from typing import Protocol
 import anyio
 
 from runtime.bench.checks import Checker, Transcript
-from runtime.bench.generator import Generator
+from runtime.bench.generator import LoadGenerator
 from runtime.bench.histogram import Histogram
 from runtime.bench.machine import resident_bytes
 from runtime.bench.plan import Load
-from runtime.bench.results import Moment, Step
-from runtime.bench.scripted import ScriptedProcess, Strain
+from runtime.bench.results import Sample, Step
+from runtime.bench.scripted import CpuPressure, ScriptedProcess
 from runtime.bench.target import Target, TargetError
 
 _TICK = 0.05
 _INTERVAL = 0.25
 _MAX_MOMENTS = 240
 _CHECKS_AT_ONCE = 16
-_BUSY = 0.85  # Of a core.
-_HELD_BACK = 0.05  # Of the turns.
-_LATE = 0.2  # Of the time, spent behind a timer.
+# The report warns past these shares: of a core used, of turns that started late because their
+# session was busy, and of the time by which timers were late.
+_BUSY = 0.85
+_HELD_BACK = 0.05
+_LATE = 0.2
 
 
 class Watcher(Protocol):
@@ -33,14 +35,14 @@ class Watcher(Protocol):
 class _Sampler:
     """Keeps the timeline, and stops the load when the watcher asks."""
 
-    def __init__(self, load: Load, generator: Generator, watcher: Watcher) -> None:
+    def __init__(self, load: Load, generator: LoadGenerator, watcher: Watcher) -> None:
         self._load = load
         self._generator = generator
         self._watcher = watcher
         self.start = time.monotonic()
         self._last = (self.start, time.process_time(), 0)
         self._interval = _INTERVAL
-        self.timeline: list[Moment] = []
+        self.timeline: list[Sample] = []
         self.late = 0.0
         self.memory_peak = 0
 
@@ -61,7 +63,7 @@ class _Sampler:
         generator, (then, cpu, completed) = self._generator, self._last
         self._last = (now, time.process_time(), generator.completed)
         recent, generator.recent_first_tokens = generator.recent_first_tokens, Histogram()
-        moment = Moment(
+        moment = Sample(
             at=now - self.start,
             turns_per_second=(generator.completed - completed) / (now - then),
             failed_so_far=generator.errors.total(),
@@ -83,10 +85,10 @@ async def run_step(
     scripted: ScriptedProcess | None,
     watcher: Watcher,
 ) -> Step:
-    generator = Generator(load, target, checker)
+    generator = LoadGenerator(load, target, checker)
     warnings: list[str] = []
     try:
-        model_before, before = await _strain(scripted), await target.footprint()
+        model_before, before = await _cpu_pressure(scripted), await target.resource_use()
         sampler, cpu = _Sampler(load, generator, watcher), time.process_time()
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(sampler.run, tasks.cancel_scope)
@@ -94,10 +96,12 @@ async def run_step(
             tasks.cancel_scope.cancel()
         seconds, own = (
             time.monotonic() - sampler.start,
-            Strain(time.process_time() - cpu, sampler.late),
+            CpuPressure(time.process_time() - cpu, sampler.late),
         )
-        after, model_after = await target.footprint(), await _strain(scripted)
-        model = Strain(model_after.cpu - model_before.cpu, model_after.late - model_before.late)
+        after, model_after = await target.resource_use(), await _cpu_pressure(scripted)
+        model = CpuPressure(
+            model_after.cpu - model_before.cpu, model_after.late - model_before.late
+        )
         warnings += bottlenecks(seconds, own, model, target.shares_process)
         if generator.held_back > _HELD_BACK * (generator.completed + generator.errors.total()):
             warnings.append(
@@ -130,7 +134,9 @@ async def run_step(
     )
 
 
-def bottlenecks(seconds: float, own: Strain, model: Strain, shares_process: bool) -> Iterator[str]:
+def bottlenecks(
+    seconds: float, own: CpuPressure, model: CpuPressure, shares_process: bool
+) -> Iterator[str]:
     """Warn of a process that was short of CPU, whether by its own use or by its neighbours'."""
     ours = (
         "The process that holds both the runtime and the load generator was the limit"
@@ -146,14 +152,14 @@ def bottlenecks(seconds: float, own: Strain, model: Strain, shares_process: bool
             )
 
 
-async def _strain(scripted: ScriptedProcess | None) -> Strain:
-    return await anyio.to_thread.run_sync(scripted.strain) if scripted else Strain(0, 0)
+async def _cpu_pressure(scripted: ScriptedProcess | None) -> CpuPressure:
+    return await anyio.to_thread.run_sync(scripted.cpu_pressure) if scripted else CpuPressure(0, 0)
 
 
 async def _for_each(
     action: Callable[[Transcript], Awaitable[None]], transcripts: Iterable[Transcript]
 ) -> list[Transcript]:
-    """Return those for which it failed."""
+    """Run `action` on each transcript, a few at a time. Return those for which it failed."""
     pending, failed = iter(transcripts), []
 
     async def work() -> None:

@@ -16,7 +16,11 @@ def keeps_target(step: Step, latency: float, faults: float) -> bool:
 
 
 def next_level(tried: Mapping[float, bool], ceiling: float) -> float | None:
-    """Double until a level misses, or halve until one keeps; then close in. None is the end."""
+    """Return the next load to try, or None when the search is over.
+
+    The load doubles until it misses the target, or halves until it meets it. Then the search
+    narrows the gap between the two.
+    """
     kept = max((level for level, ok in tried.items() if ok), default=None)
     missed = min((level for level, ok in tried.items() if not ok), default=None)
     if missed is None:

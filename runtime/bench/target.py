@@ -14,8 +14,8 @@ class TargetError(Exception):
         self.kind = kind
 
 
-class Footprint(NamedTuple):
-    """Seconds of CPU so far, and bytes now. None is not known."""
+class ResourceUse(NamedTuple):
+    """Seconds of CPU so far, and bytes in use now. A field is None if it is not known."""
 
     cpu: float | None = None
     memory: int | None = None
@@ -27,7 +27,7 @@ class Target(Protocol):
 
     shares_process: bool
 
-    async def ask(self, own: Transcript, text: str, hear: Callable[[str], None]) -> float | None:
+    async def ask(self, own: Transcript, text: str, on_text: Callable[[str], None]) -> float | None:
         """Take a turn, and add it to `own.accepted` once its question is stored.
 
         Returns the `time.monotonic()` at which the model was called, if that is known.
@@ -38,4 +38,4 @@ class Target(Protocol):
 
     async def delete(self, own: Transcript) -> None: ...
 
-    async def footprint(self) -> Footprint: ...
+    async def resource_use(self) -> ResourceUse: ...

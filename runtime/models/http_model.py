@@ -51,7 +51,7 @@ class ModelOptions(BaseModel):
 
 @dataclass(frozen=True, repr=False)
 class HttpModel(ABC):
-    """docs/providers.md describes each option."""
+    """The base of a provider's model, which adds its route, its request and its reader."""
 
     _options: ClassVar[type[ModelOptions]]
 
@@ -100,6 +100,7 @@ class HttpModel(ABC):
     def render(self, prompt: Prompt) -> str: ...
 
     async def run(self, call: LlmCall, connections: Connections, sink: Sink) -> Completion:
+        """Make one attempt at `call`, and give the reply to `sink` as it arrives."""
         reader = self._reader(call, sink)
         timeouts = Timeouts(self.connect_timeout, self.first_token_timeout, self.progress_timeout)
         exchange = Exchange(self._route, timeouts, reader, sink.max_bytes)

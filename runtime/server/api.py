@@ -26,10 +26,18 @@ _ERRORS: dict[int | str, dict[str, Any]] = {
 
 
 class ChatApi:
-    """Conversations over HTTP. docs/server.md describes the routes and each option.
+    """Conversations over HTTP, for a FastAPI app. docs/server.md describes the routes.
 
-    Include `router` in an app, and `probes` for /health and /ready. `identity` is a FastAPI
-    dependency that returns an `Identity`.
+    Give `lifespan` to the app, and include `router` and `probes` in it. `agent`, `storage`,
+    `redis`, `limits` and `retention` are passed to `runtime.open_runtime`.
+
+    Args:
+        identity: A FastAPI dependency that returns the caller's `Identity`, or raises.
+        reveal: What users may see besides questions and replies: any of "system", "tools" and
+            "reasoning".
+        tune: Returns a copy of an agent with a request's sampling options applied.
+        observers: Functions that are told of each turn, such as `Metrics` and `Tracing`.
+        max_body_bytes: A longer request body gets a 413.
     """
 
     def __init__(
@@ -72,9 +80,11 @@ class ChatApi:
             dependencies=[Depends(admission(self._service, identity))],
             responses=_ERRORS,
         )
+        """The routes of conversations. Each of them requires an identity."""
         for module in (sessions, search, turns, gateway, openai):
             module.add_routes(self.router)
         self.probes = APIRouter(route_class=route)
+        """The routes /health and /ready, which need no identity."""
         self.probes.get("/health", name="health")(_health)
         self.probes.get("/ready", name="ready", responses={503: {"model": ErrorBody}})(self._ready)
 

@@ -1,4 +1,4 @@
-"""What a route is given: the service, as the one who is asking may use it."""
+"""The dependencies of a route: who is calling, and their access to the service."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -13,7 +13,7 @@ from runtime.server.observing import Operation
 from runtime.server.sampling import model_name
 from runtime.server.service import Service
 
-_SLOT = "runtime.server.caller"
+_SCOPE_KEY = "runtime.server.caller"
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,18 +53,18 @@ def admission(service: Service, identify: Callable[..., Any]) -> Callable[..., A
                 f"The identity dependency returned a {type(identity).__name__}. "
                 "Return an Identity, or raise HTTPException(401)."
             )
-        request.scope[_SLOT] = Caller(service, identity)
+        request.scope[_SCOPE_KEY] = Caller(service, identity)
 
     return admit
 
 
 def is_admitted(request: Request) -> bool:
-    return _SLOT in request.scope
+    return _SCOPE_KEY in request.scope
 
 
 async def _admitted(request: Request) -> Caller | None:
     # None if the host's dependency lacks a parameter. FastAPI then refuses, and calls no route.
-    return request.scope.get(_SLOT)
+    return request.scope.get(_SCOPE_KEY)
 
 
 async def _until_sent() -> AsyncIterator[AsyncExitStack]:

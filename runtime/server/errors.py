@@ -1,4 +1,8 @@
-"""What a caller is told of an error. Only the runtime's words about the request are passed on."""
+"""Turn an exception into an HTTP error.
+
+Only the runtime's own messages about the request are passed on. Any other message may quote a
+prompt or a secret, so the caller gets a fixed text in its place.
+"""
 
 import json
 import math
@@ -38,7 +42,7 @@ class ErrorBody(BaseModel):
     error: Problem
 
 
-class Fault(NamedTuple):
+class ApiError(NamedTuple):
     status: int
     code: str
     message: str
@@ -81,37 +85,41 @@ _PASSED_ON = {
     OverloadedError: (429, "overloaded"),
 }
 _MODEL = {
-    "context_length": Fault(400, "context_length_exceeded", "The prompt is too long. Shorten it."),
-    "content_filter": Fault(400, "content_filter", "The model's provider refused this content."),
-    "rate_limit": Fault(429, "model_rate_limit", "The model is at its rate limit. Try again."),
-    "auth": Fault(502, "model_auth", "The model refused this server's key. Tell its operator."),
-    "quota": Fault(502, "model_quota", "This server's quota is used up. Tell its operator."),
-    "bad_request": Fault(502, "model_bad_request", "The model refused the request or an option."),
-    "incomplete": Fault(502, "model_incomplete", "The model's reply broke off. Try again."),
-    "unavailable": Fault(503, "model_unavailable", "The model is unavailable. Try again."),
-    "timeout": Fault(504, "model_timeout", "The model did not answer in time. Try again."),
+    "context_length": ApiError(
+        400, "context_length_exceeded", "The prompt is too long. Shorten it."
+    ),
+    "content_filter": ApiError(400, "content_filter", "The model's provider refused this content."),
+    "rate_limit": ApiError(429, "model_rate_limit", "The model is at its rate limit. Try again."),
+    "auth": ApiError(502, "model_auth", "The model refused this server's key. Tell its operator."),
+    "quota": ApiError(502, "model_quota", "This server's quota is used up. Tell its operator."),
+    "bad_request": ApiError(
+        502, "model_bad_request", "The model refused the request or an option."
+    ),
+    "incomplete": ApiError(502, "model_incomplete", "The model's reply broke off. Try again."),
+    "unavailable": ApiError(503, "model_unavailable", "The model is unavailable. Try again."),
+    "timeout": ApiError(504, "model_timeout", "The model did not answer in time. Try again."),
 }
-INTERNAL = Fault(500, "internal_error", "The server failed. Its operator can see why.")
+INTERNAL = ApiError(500, "internal_error", "The server failed. Its operator can see why.")
 
 
-def to_fault(error: Exception) -> Fault:
+def to_api_error(error: Exception) -> ApiError:
     match error:
         case ModelError():
             return _MODEL[error.kind]
         case ClosedError():
-            return Fault(503, "closed", "The server is not running, or was stopped. Try again.")
+            return ApiError(503, "closed", "The server is not running, or was stopped. Try again.")
         case StorageError():
-            return Fault(503, "storage_unavailable", "The server's storage failed. Try again.")
+            return ApiError(503, "storage_unavailable", "The server's storage failed. Try again.")
         case RequestValidationError():
             return _invalid(error)
         case HTTPException():
             code = _HTTP_CODES.get(error.status_code, "refused")
-            return Fault(error.status_code, code, _as_text(error.detail))
+            return ApiError(error.status_code, code, _as_text(error.detail))
         case BadIdentityError():
             return INTERNAL
     for kind, (status, code) in _PASSED_ON.items():
         if isinstance(error, kind):
-            return Fault(status, code, str(error), getattr(error, "param", None))
+            return ApiError(status, code, str(error), getattr(error, "param", None))
     return INTERNAL
 
 
@@ -121,30 +129,31 @@ def _as_text(detail: object) -> str:
     return json.dumps(jsonable_encoder(detail), ensure_ascii=False)
 
 
-def _invalid(error: RequestValidationError) -> Fault:
+def _invalid(error: RequestValidationError) -> ApiError:
     named = []
     for fault in error.errors()[:_MAX_FAULTS]:
         if fault["type"] == "json_invalid":
-            return Fault(400, "invalid_input", "The body is not valid JSON.")
+            return ApiError(400, "invalid_input", "The body is not valid JSON.")
         name = ".".join(map(str, fault["loc"][1:]))[:200]
         if not name:
             message = "The body must be a JSON object, sent with Content-Type: application/json."
-            return Fault(400, "invalid_input", message)
+            return ApiError(400, "invalid_input", message)
         unknown = fault["type"] == "extra_forbidden"
         named.append(
             (name, "This field is not supported. Leave it out" if unknown else fault["msg"])
         )
     message = "; ".join(f"{name}: {text}" for name, text in named)
-    return Fault(400, "invalid_input", f"{message}.", named[0][0])
+    return ApiError(400, "invalid_input", f"{message}.", named[0][0])
 
 
 def to_response(error: Exception) -> Response:
-    fault = to_fault(error)
+    fault = to_api_error(error)
     headers: dict[str, str] = {}
     if fault.status in (429, 503):
         headers["retry-after"] = str(max(math.ceil(getattr(error, "retry_after", None) or 1), 1))
     elif fault.status == 409 or (isinstance(error, ModelError) and not error.retryable):
-        headers["x-should-retry"] = "false"  # OpenAI's clients would, and so undo a cancellation.
+        # OpenAI's clients would otherwise retry, and so start a cancelled call again.
+        headers["x-should-retry"] = "false"
     given: Mapping[str, str] = (isinstance(error, HTTPException) and error.headers) or {}
     headers.update({name.lower(): value for name, value in given.items()})
     body = json.dumps({"error": fault.problem.model_dump()})

@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator
 from fastapi import APIRouter, Request, Response
 
 from runtime.server.caller import Admitted, RequestId, UntilSent
-from runtime.server.errors import to_fault
-from runtime.server.observing import Reading
+from runtime.server.errors import to_api_error
+from runtime.server.observing import ObservedReply
 from runtime.server.route import report
 from runtime.server.streaming import TextStream, media, while_connected
 from runtime.server.views import Body
@@ -32,19 +32,19 @@ async def stream_reply(
     conversation = body.session_id or "default_session"
     operation = caller.question("gateway", conversation, body.query, request_id)
     stack.enter_context(caller.service.streaming())
-    reading = await stack.enter_async_context(caller.service.attend(operation))
-    first = await while_connected(request.receive, lambda: anext(reading, ""))
-    return TextStream(_pieces(first, reading))
+    observed_reply = await stack.enter_async_context(caller.service.run_attached(operation))
+    first = await while_connected(request.receive, lambda: anext(observed_reply, ""))
+    return TextStream(_pieces(first, observed_reply))
 
 
-async def _pieces(first: str, reading: Reading) -> AsyncGenerator[bytes]:
+async def _pieces(first: str, observed_reply: ObservedReply) -> AsyncGenerator[bytes]:
     yield first.encode(errors="replace")
     try:
-        async for piece in reading:
+        async for piece in observed_reply:
             yield piece.encode(errors="replace")
     except Exception as error:
         report(error)
-        raise ReplyAborted(to_fault(error).message) from None
+        raise ReplyAborted(to_api_error(error).message) from None
 
 
 def add_routes(router: APIRouter) -> None:

@@ -6,12 +6,15 @@ from runtime import InvalidInputError, SessionKey
 
 
 class BadIdentityError(InvalidInputError):
-    """The fault of the host, which makes identities, and not of the one who is asking."""
+    """The host's `identity` dependency gave a bad result. That is a 500, and not a 400."""
 
 
 @dataclass(frozen=True, slots=True)
 class Identity:
-    """What the host's authentication makes of a request."""
+    """Whom a request comes from, as your `identity` dependency returns it.
+
+    The three parts choose the `runtime.Scope`, so the request can reach only their sessions.
+    """
 
     tenant: str
     user: str

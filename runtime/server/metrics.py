@@ -21,7 +21,7 @@ _RECENT_SAMPLES = 2000
 
 
 def error_type(error: Exception) -> str:
-    """One of a fixed few words. An error's own text may quote a message."""
+    """Return one of a few fixed labels, and never the error's text, which may quote a message."""
     if isinstance(error, ModelError):
         return str(error.kind)
     ours = (kind for kind in type(error).__mro__ if kind.__module__.startswith("runtime."))
@@ -58,7 +58,9 @@ class _Stopwatch:
 
 
 class Metrics:
-    """An observer that counts. Give it to a `ChatApi`, and to `operator_router` to be read.
+    """An observer that keeps Prometheus metrics of turns, errors, tokens and latency.
+
+    Give it to `ChatApi(observers=...)` to collect them, and to `operator_router` to serve them.
 
     The first `max_tenants` tenants that it meets get a label each. The rest share "(other)".
     """

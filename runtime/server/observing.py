@@ -1,4 +1,4 @@
-"""The one way by which a route asks a model, and the hook for those who watch."""
+"""Observers, and the wrapper through which every route tells them of its turns and calls."""
 
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ log = logging.getLogger("runtime.server")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Operation:
-    """A turn, or a stateless call if `conversation` is None.
+    """What an observer is asked to watch: a turn, or a stateless call if `conversation` is None.
 
     `messages` are those that the caller gave, each with `role` and `content`. `model` is None if
     an agent factory is yet to choose.
@@ -39,8 +39,9 @@ class Operation:
 class Outcome:
     """How an operation ended. `status` is None if it was refused before it began.
 
-    The text of `error` may be a provider's. A `repeat` met the turn of an earlier request, one
-    that had ended or that this process was watching, so its usage is not new.
+    The text of `error` may come from a provider, so do not show it to users. `repeat` is true if
+    the request's `Idempotency-Key` named a turn that had already ended, or that this process was
+    already watching. Do not count the usage of such a turn again.
     """
 
     status: TurnStatus | None
@@ -51,18 +52,23 @@ class Outcome:
 
 
 class Observation(Protocol):
-    """Hears of one operation. Neither method may block."""
+    """Is told how one operation goes. Its methods run on the event loop, and must not block."""
 
-    def first_text(self) -> None: ...
+    def first_text(self) -> None:
+        """Called when the first piece of the reply arrives, if one does."""
 
-    def end(self, outcome: Outcome) -> None: ...
+    def end(self, outcome: Outcome) -> None:
+        """Called exactly once, however the operation ends."""
 
 
-# Entered and left in one task, which has the context variables of the request.
 Observer = Callable[[Operation], AbstractContextManager[Observation]]
+"""A function that is called for each `Operation`, and returns a context manager.
+
+That is entered and left in one task, which has the context variables of the request.
+"""
 
 
-class Reading:
+class ObservedReply:
     """Gives a reply's text in pieces. After the last, there is a `reply` or its error is raised."""
 
     reply: Reply
@@ -71,7 +77,7 @@ class Reading:
         self.stream = stream
         self.end: EndEvent | None = None
         self._events = stream.events()
-        self._unaware = observations
+        self._awaiting_first_text = observations
 
     def __aiter__(self) -> Self:
         return self
@@ -79,10 +85,10 @@ class Reading:
     async def __anext__(self) -> str:
         async for event in self._events:
             if isinstance(event, TextEvent):
-                for observation in self._unaware:
-                    with _contained():
+                for observation in self._awaiting_first_text:
+                    with _logging_failure():
                         observation.first_text()
-                self._unaware = ()
+                self._awaiting_first_text = ()
                 return event.text
             if isinstance(event, EndEvent):
                 self.end = event
@@ -102,42 +108,46 @@ async def observed(
     opening: AbstractAsyncContextManager[ReplyStream],
     *,
     repeat: bool = False,
-) -> AsyncIterator[Reading]:
-    """Enter `opening`. Each observer hears `end` once, whatever happens, and no exception."""
+) -> AsyncIterator[ObservedReply]:
+    """Enter `opening`. Each observer's `end` is called once, and no exception is thrown into it."""
     stack = ExitStack()
     observations: list[Observation] = []
     for observer in observers:
-        with _contained():
+        with _logging_failure():
             observations.append(stack.enter_context(observer(operation)))
-    reading: Reading | None = None
+    observed_reply: ObservedReply | None = None
     refusal: Exception | None = None
     try:
         async with opening as stream:
             if operation.request_id is not None and isinstance(stream, Turn):
                 repeat |= not stream.status.is_open
-            reading = Reading(stream, observations)
-            yield reading
+            observed_reply = ObservedReply(stream, observations)
+            yield observed_reply
     except Exception as error:
         refusal = error
         raise
     finally:
-        outcome = Outcome(None, error=refusal) if reading is None else _outcome(reading, repeat)
+        outcome = (
+            Outcome(None, error=refusal)
+            if observed_reply is None
+            else _outcome(observed_reply, repeat)
+        )
         for observation in observations:
-            with _contained():
+            with _logging_failure():
                 observation.end(outcome)
-        with _contained():
+        with _logging_failure():
             stack.close()
 
 
-def _outcome(reading: Reading, repeat: bool) -> Outcome:
-    number = reading.stream.number if isinstance(reading.stream, Turn) else None
-    if (end := reading.end) is None:
+def _outcome(observed_reply: ObservedReply, repeat: bool) -> Outcome:
+    number = observed_reply.stream.number if isinstance(observed_reply.stream, Turn) else None
+    if (end := observed_reply.end) is None:
         return Outcome(TurnStatus.CANCELLED, turn=number, repeat=repeat)
     return Outcome(end.status, end.reply, end.error, number, repeat)
 
 
 @contextmanager
-def _contained() -> Iterator[None]:
+def _logging_failure() -> Iterator[None]:
     try:
         yield
     except Exception:

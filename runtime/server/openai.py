@@ -10,8 +10,8 @@ from fastapi import APIRouter, Header, Request, Response
 
 from runtime import Reply
 from runtime.server.caller import Admitted, Caller, RequestId, UntilSent
-from runtime.server.errors import FieldError, to_fault
-from runtime.server.observing import Operation, Reading
+from runtime.server.errors import FieldError, to_api_error
+from runtime.server.observing import ObservedReply, Operation
 from runtime.server.openai_shapes import (
     Answer,
     ChatCompletion,
@@ -76,12 +76,12 @@ async def create_completion(
     }
 
     stack.enter_context(service.streaming())
-    reading = await stack.enter_async_context(service.attend(operation, **options))
+    observed_reply = await stack.enter_async_context(service.run_attached(operation, **options))
     if body.stream:
-        first = await while_connected(request.receive, lambda: anext(reading, ""))
+        first = await while_connected(request.receive, lambda: anext(observed_reply, ""))
         with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        return EventStream(_chunks(head, first, reading, with_usage), service.grace)
-    reply = await while_connected(request.receive, reading.finish)
+        return EventStream(_chunks(head, first, observed_reply, with_usage), service.grace)
+    reply = await while_connected(request.receive, observed_reply.finish)
     choice = Choice(message=Answer(content=reply.text), finish_reason=_finish_reason(reply))
     return ChatCompletion(**head, choices=[choice], usage=CompletionUsage.of(reply.usage))
 
@@ -100,7 +100,7 @@ def _finish_reason(reply: Reply) -> str:
 
 
 async def _chunks(
-    head: dict[str, Any], first: str, reading: Reading, with_usage: bool
+    head: dict[str, Any], first: str, observed_reply: ObservedReply, with_usage: bool
 ) -> AsyncGenerator[bytes]:
     head = {**head, "object": "chat.completion.chunk"}
 
@@ -109,15 +109,15 @@ async def _chunks(
 
     yield chunk({"role": "assistant", "content": first})
     try:
-        async for piece in reading:
+        async for piece in observed_reply:
             yield chunk({"content": piece})
     except Exception as error:
         report(error)
-        yield frame({"error": to_fault(error).problem.model_dump()})
+        yield frame({"error": to_api_error(error).problem.model_dump()})
         return
-    yield chunk({}, _finish_reason(reading.reply))
+    yield chunk({}, _finish_reason(observed_reply.reply))
     if with_usage:
-        usage = CompletionUsage.of(reading.reply.usage).model_dump()
+        usage = CompletionUsage.of(observed_reply.reply.usage).model_dump()
         yield frame({**head, "choices": [], "usage": usage})
     yield b"data: [DONE]\n\n"
 

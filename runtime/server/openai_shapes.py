@@ -8,7 +8,7 @@ from runtime import Usage
 from runtime.server.errors import FieldError
 from runtime.server.views import Body
 
-# Clients send these unasked. At these values they ask for nothing.
+# Some clients always send these fields. They are accepted at the values that change nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "n": (1,),
     "frequency_penalty": (0,),

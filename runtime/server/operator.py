@@ -73,7 +73,8 @@ def operator_router(chat: ChatApi, metrics: Metrics, *, operator: Callable[..., 
         raise InvalidInputError("operator must be a dependency that returns True for the operator.")
 
     async def admit(verdict: Annotated[Any, Depends(operator)]) -> None:
-        # Not any true value: the identity dependency, given by mistake, would admit every user.
+        # Require exactly True. If the identity dependency were passed here by mistake, its
+        # truthy result would admit every user.
         if verdict is not True:
             raise HTTPException(403, "This is for the operator only.")
 

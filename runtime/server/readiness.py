@@ -8,15 +8,20 @@ from runtime import Scope
 from runtime.server.observing import log
 
 _TIME_LIMIT = 1.0
-_KEPT_FOR = 1.0
+_CACHE_SECONDS = 1.0
 
 
 class StorageCheck:
-    """It runs in a task of its own, since a read in a thread may outlast its cancellation."""
+    """One read of the storage, whose result is kept for a second.
+
+    `run` has a task of its own, because a read in a thread cannot be cancelled and a probe must
+    still answer in time.
+    """
 
     def __init__(self) -> None:
         self._deadline = anyio.current_time() + _TIME_LIMIT
-        self._expiry = math.inf  # So reads do not pile up behind one that hangs.
+        # A check is never stale while it runs, so reads do not pile up behind one that hangs.
+        self._expiry = math.inf
         self._ended = anyio.Event()
         self._has_passed = False
 
@@ -31,7 +36,7 @@ class StorageCheck:
                 self._has_passed = True
         except Exception as error:
             log.warning("Not ready: %s", error)
-        self._expiry = anyio.current_time() + _KEPT_FOR
+        self._expiry = anyio.current_time() + _CACHE_SECONDS
         self._ended.set()
 
     async def passes(self) -> bool:

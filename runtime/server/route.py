@@ -15,7 +15,7 @@ from starlette.types import Message
 
 from runtime import ClosedError, ModelError, SessionRuntimeError, StorageError
 from runtime.server.caller import is_admitted
-from runtime.server.errors import INTERNAL, to_fault, to_response
+from runtime.server.errors import INTERNAL, to_api_error, to_response
 from runtime.server.observing import log
 
 _KNOWN = (SessionRuntimeError, RequestValidationError, HTTPException)
@@ -44,12 +44,12 @@ def route_class(max_body_bytes: int) -> type[APIRoute]:
 
 
 def report(error: Exception) -> None:
-    """Log what the caller is not told. A provider's message may quote the prompt, so not that."""
+    """Log the cause of an error, but not a provider's message, which may quote the prompt."""
     if isinstance(error, ModelError):
         log.warning("A model call failed: %s, HTTP status %s.", error.kind, error.status)
     elif isinstance(error, StorageError | ClosedError):
         log.warning("A request failed: %s", error)
-    elif to_fault(error) is INTERNAL:
+    elif to_api_error(error) is INTERNAL:
         log.error("A request failed.", exc_info=error)
 
 

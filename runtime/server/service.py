@@ -1,4 +1,9 @@
-"""The runtime behind the routes: its life, and the operations that are under way."""
+"""Opens and closes the runtime behind the routes, and starts operations on it.
+
+At shutdown `ready` turns false first, so that new turns are refused. Open responses and then open
+turns share one grace period. A turn that outlives its request is followed by a watcher task, which
+exists only to tell the observers how the turn ended.
+"""
 
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -16,15 +21,15 @@ from anyio.abc import TaskGroup, TaskStatus
 
 from runtime import Agent, ClosedError, ReplyStream, Runtime, Scope, SessionKey, Turn
 from runtime.server.identity import Identity
-from runtime.server.observing import Observer, Operation, Reading, observed
+from runtime.server.observing import ObservedReply, Observer, Operation, observed
 from runtime.server.readiness import StorageCheck
 from runtime.server.sampling import Tune
 
 # The conversation that the runtime names to an agent factory for a call with no session.
 _STATELESS = "(stateless)"
-_NOBODY = Identity("(readiness)", "(readiness)")
-# Once the runtime has closed, a watcher needs only to be scheduled to hear the end.
-_LAST_WORDS = 1.0
+_PROBE_IDENTITY = Identity("(readiness)", "(readiness)")
+# Seconds that watchers get after the runtime has closed. Their turns have ended, so they are quick.
+_WATCHER_GRACE = 1.0
 
 
 @dataclass(kw_only=True)
@@ -41,8 +46,8 @@ class Service:
     _watchers: TaskGroup = field(init=False)
     _check: StorageCheck | None = field(default=None, init=False)
     _requests: set[object] = field(default_factory=set, init=False)
-    _streams: int = field(default=0, init=False)
-    _quiet: anyio.Event | None = field(default=None, init=False)
+    # One event for each open response, which is set when that response ends.
+    _streams: set[anyio.Event] = field(default_factory=set, init=False)
 
     @property
     def runtime(self) -> Runtime:
@@ -52,7 +57,7 @@ class Service:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Leaving gives open streams and turns one grace between them."""
+        """Open the runtime. On leaving, open responses and turns get `grace` seconds in all."""
         if self._runtime is not None:
             raise RuntimeError("This ChatApi is already running. Make one for each app.")
         try:
@@ -64,9 +69,8 @@ class Service:
                         self.ready = False
                         closing.deadline = anyio.current_time() + self.grace
                         while self._streams:
-                            self._quiet = anyio.Event()
-                            await self._quiet.wait()
-                self._watchers.cancel_scope.deadline = anyio.current_time() + _LAST_WORDS
+                            await next(iter(self._streams)).wait()
+                self._watchers.cancel_scope.deadline = anyio.current_time() + _WATCHER_GRACE
         except BaseExceptionGroup as group:
             # Watchers raise nothing, so this is the runtime's error or the body's.
             raise group.exceptions[0] from None
@@ -76,19 +80,18 @@ class Service:
     async def storage_answers(self) -> bool:
         if self._check is None or self._check.is_stale:
             self._check = StorageCheck()
-            self._watchers.start_soon(self._check.run, self.scope(_NOBODY))
+            self._watchers.start_soon(self._check.run, self.scope(_PROBE_IDENTITY))
         return await self._check.passes()
 
     @contextmanager
     def streaming(self) -> Iterator[None]:
         """Count a response that a shutdown should wait for."""
-        self._streams += 1
+        self._streams.add(ended := anyio.Event())
         try:
             yield
         finally:
-            self._streams -= 1
-            if not self._streams and self._quiet is not None:
-                self._quiet.set()
+            self._streams.remove(ended)
+            ended.set()
 
     def scope(self, identity: Identity) -> Scope:
         return self.runtime.scope(identity.tenant, identity.user, identity.source)
@@ -101,40 +104,44 @@ class Service:
         agent: Agent = await made if inspect.isawaitable(made) else made
         return agent
 
-    def attend(self, operation: Operation, **options: Any) -> AbstractAsyncContextManager[Reading]:
+    def run_attached(
+        self, operation: Operation, **options: Any
+    ) -> AbstractAsyncContextManager[ObservedReply]:
         """Run an operation that is cancelled if its caller leaves."""
-        return self._observed(operation, options, attended=True)
+        return self._observed(operation, options, attached=True)
 
     async def start(self, operation: Operation, **options: Any) -> Turn:
         """Start a turn that outlives the request."""
-        watching = self._observed(operation, options, attended=False)
+        watching = self._observed(operation, options, attached=False)
         if self.observers and self.ready:
             turn = await self._watchers.start(_watch, watching)
         else:
-            async with watching as reading:
-                turn = reading.stream
+            async with watching as observed_reply:
+                turn = observed_reply.stream
         assert isinstance(turn, Turn)
         return turn
 
     @asynccontextmanager
     async def _observed(
-        self, operation: Operation, options: dict[str, Any], *, attended: bool
-    ) -> AsyncIterator[Reading]:
+        self, operation: Operation, options: dict[str, Any], *, attached: bool
+    ) -> AsyncIterator[ObservedReply]:
         name = (operation.identity, operation.conversation, operation.request_id)
         repeat = name in self._requests
         if None not in name:
             self._requests.add(name)
-        opening = self._open(operation, options, attended=attended)
+        opening = self._open(operation, options, attached=attached)
         try:
-            async with observed(self.observers, operation, opening, repeat=repeat) as reading:
-                yield reading
+            async with observed(
+                self.observers, operation, opening, repeat=repeat
+            ) as observed_reply:
+                yield observed_reply
         finally:
             if not repeat:
                 self._requests.discard(name)
 
     @asynccontextmanager
     async def _open(
-        self, operation: Operation, options: dict[str, Any], *, attended: bool
+        self, operation: Operation, options: dict[str, Any], *, attached: bool
     ) -> AsyncIterator[ReplyStream]:
         scope = self.scope(operation.identity)
         if not self.ready:
@@ -144,7 +151,7 @@ class Service:
                 yield stream
             return
         session, text = scope.session(operation.conversation), operation.messages[-1]["content"]
-        if attended:
+        if attached:
             async with session.stream(text, request_id=operation.request_id, **options) as turn:
                 yield turn
         else:
@@ -152,9 +159,9 @@ class Service:
 
 
 async def _watch(
-    watching: AbstractAsyncContextManager[Reading], *, task_status: TaskStatus[ReplyStream]
+    watching: AbstractAsyncContextManager[ObservedReply], *, task_status: TaskStatus[ReplyStream]
 ) -> None:
-    async with watching as reading:
-        task_status.started(reading.stream)
-        with suppress(Exception):  # The observers hear of it.
-            await reading.finish()
+    async with watching as observed_reply:
+        task_status.started(observed_reply.stream)
+        with suppress(Exception):  # The observers are told of the error.
+            await observed_reply.finish()

@@ -12,7 +12,7 @@ from runtime import InvalidInputError
 
 _PREFIX = "SESSION_RUNTIME_"
 # Variables that other parts of the library read.
-_OF_OTHERS = ("fast", "bench_key")
+_READ_ELSEWHERE = ("fast", "bench_key")
 
 
 class Settings(BaseModel):
@@ -63,7 +63,9 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> S
 
 
 def unknown_variables(environment: Mapping[str, str]) -> list[str]:
-    known = {_PREFIX + name.upper() for name in (*Settings.model_fields, "config", *_OF_OTHERS)}
+    known = {
+        _PREFIX + name.upper() for name in (*Settings.model_fields, "config", *_READ_ELSEWHERE)
+    }
     return sorted(name for name in environment if name.startswith(_PREFIX) and name not in known)
 
 

@@ -49,7 +49,7 @@ def _without_query(record: logging.LogRecord) -> bool:
 
 
 def _abort_in_one_line(record: logging.LogRecord) -> bool:
-    """The gateway raises on purpose, so the traceback tells nothing."""
+    """Log `ReplyAborted` with no traceback, since the gateway raises it on purpose."""
     if record.exc_info and isinstance(error := record.exc_info[1], ReplyAborted):
         record.msg, record.args, record.exc_info = "A reply was cut off: %s", (str(error),), None
     return True
@@ -84,7 +84,7 @@ def build_app(settings: Settings) -> FastAPI:
         limits=Limits(shutdown_grace=settings.grace),
         # A model's reasoning often quotes its system prompt.
         reveal=() if settings.system else get_args(Private),
-        # An echo samples nothing, and should not turn a stock client away.
+        # The echo model ignores sampling options, so that clients which always send them work.
         tune=with_sampling if settings.model else lambda agent, sampling: agent,
         observers=[metrics, Tracing(provider_name="openai" if settings.model else None)],
     )
@@ -110,7 +110,7 @@ def build_app(settings: Settings) -> FastAPI:
 
 @asynccontextmanager
 async def _draining(chat: ChatApi, app: FastAPI) -> AsyncIterator[None]:
-    """Drain on a signal, and only then tell uvicorn, which stops listening as soon as it hears.
+    """On a signal, let open turns end before telling uvicorn, which stops listening at once.
 
     Meanwhile /ready answers 503, and clients can still resume and cancel. A second Ctrl-C goes
     straight to uvicorn.
@@ -123,8 +123,9 @@ async def _draining(chat: ChatApi, app: FastAPI) -> AsyncIterator[None]:
         for number, handler in handlers.items():
             signal.signal(number, handler)
 
-    def hear(number: int, frame: object) -> None:
-        # Not for SIGTERM: a worker can get it twice, from its parent and from the system.
+    def on_signal(number: int, frame: object) -> None:
+        # Only Ctrl-C is handed back to uvicorn. A worker can get SIGTERM twice, from its parent
+        # and from the system, and the second must not cut the grace short.
         signal.signal(signal.SIGINT, handlers[signal.SIGINT])
         heard.append(number)
         loop.call_soon_threadsafe(stop.set)
@@ -133,7 +134,7 @@ async def _draining(chat: ChatApi, app: FastAPI) -> AsyncIterator[None]:
         try:
             async with chat.lifespan():
                 for number in handlers:
-                    signal.signal(number, hear)
+                    signal.signal(number, on_signal)
                 task_status.started()
                 await stop.wait()
         finally:

@@ -52,8 +52,8 @@ async def while_connected(receive: Receive, work: Callable[[], Awaitable[T]]) ->
     raise failure
 
 
-async def _sharing(pieces: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:
-    """Neither reading a backlog nor writing to a fast client ever waits. Let others run."""
+async def _with_checkpoints(pieces: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:
+    """Let other tasks run now and then. Sending a backlog to a fast client never waits."""
     async with aclosing(pieces):
         count = 0
         async for piece in pieces:
@@ -76,7 +76,7 @@ class EventStream(EventSourceResponse):
         )
 
     async def _to_the_end(self, frames: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:
-        async with aclosing(_sharing(frames)) as pieces:
+        async with aclosing(_with_checkpoints(frames)) as pieces:
             async for piece in pieces:
                 yield piece
         self._is_whole = True
@@ -86,20 +86,20 @@ class EventStream(EventSourceResponse):
             # The base ends a stream cleanly at shutdown, and OpenAI's clients would take half a
             # reply for the whole. With no last message, the server drops the connection.
             if self._is_whole or message.get("more_body", True):
-                # Not the base's `send_timeout`, which leaves out the first message and the last.
+                # The base's `send_timeout` would not cover the first message or the last.
                 await _send_in_time(send, message)
 
         try:
             await super().__call__(scope, receive, send_unless_cut)
         except* TimeoutError:
-            pass  # A group, if a keep-alive and an event ran out of time together.
+            pass  # This is a group if a keep-alive and an event both timed out.
 
 
 class TextStream(StreamingResponse):
-    """Unlike its base, it hears of a disconnect while it has nothing to send."""
+    """Unlike its base class, it notices a disconnect even while it has nothing to send."""
 
     def __init__(self, pieces: AsyncGenerator[bytes]) -> None:
-        self._pieces = _sharing(pieces)
+        self._pieces = _with_checkpoints(pieces)
         headers = {
             "Cache-Control": "no-store",
             "X-Accel-Buffering": "no",

@@ -11,7 +11,7 @@ from runtime import InvalidInputError, Reply, TurnStatus
 from runtime.server.metrics import error_type
 from runtime.server.observing import Observation, Operation, Outcome
 
-# A list, and not all of `sampling`: stop sequences are the caller's own text.
+# Only these options are recorded. Stop sequences are left out, since they are the caller's text.
 _SAMPLING = ("temperature", "top_p", "max_tokens", "seed")
 
 

@@ -7,9 +7,9 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict
 
 from runtime import Message, PromptMessage, Role, Turn, TurnStatus, Usage, Verdict
-from runtime.server.errors import Problem, to_fault
+from runtime.server.errors import Problem, to_api_error
 
-# The transcript's own text may be a provider's.
+# Callers get a fixed text, since the stored error may be a provider's and quote the prompt.
 _ERRORS = {
     TurnStatus.FAILED: "The turn failed.",
     TurnStatus.INTERRUPTED: "The turn was interrupted.",
@@ -127,5 +127,5 @@ class TurnView(BaseModel):
             try:
                 reply = ReplyView.model_validate(await turn.result(), from_attributes=True)
             except Exception as error:
-                problem = to_fault(error).problem
+                problem = to_api_error(error).problem
         return cls(number=turn.number, status=turn.status, reply=reply, error=problem)

@@ -10,12 +10,15 @@ from runtime.values.model import Connections, Endpoint
 
 @runtime_checkable
 class Embeddings(Protocol):
+    """A model that turns texts into vectors, with which `Recall` finds messages by meaning."""
+
     @property
     def endpoint(self) -> Endpoint:
         """Vectors are comparable if its `base_url` and `model` are the same."""
 
     @property
-    def rate_limit(self) -> RateLimit | None: ...
+    def rate_limit(self) -> RateLimit | None:
+        """The caps of `endpoint`."""
 
     async def embed(self, texts: Sequence[str], connections: Connections) -> list[bytes]:
         """Make one attempt. A vector is little-endian float32. A failure is a `ModelError`."""
@@ -27,20 +30,20 @@ class VectorMark(NamedTuple):
     model: int
     # Earlier turns have their vectors, and never change.
     next_turn: int = 1
-    # Names the state of the session in which nothing was left to embed; 0 is none.
+    # Identifies the state in which the session had nothing left to embed. 0 means no such state.
     state: int = 0
 
 
 class VectorChange(NamedTuple):
     mark: VectorMark
-    # By the digest of their texts.
+    # The new vectors, each under the digest of its text.
     vectors: Mapping[int, bytes]
-    # Whether those that the session had are dropped.
+    # Whether the session's earlier vectors are dropped first.
     afresh: bool = False
 
 
 def digest(text: str) -> int:
-    """63 bits, which every storage can hold as a number."""
+    """Hash `text` to 63 bits, which every storage can hold as a number."""
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
 
 

@@ -15,7 +15,10 @@ _POSITION = re.compile(
 
 
 class Position(NamedTuple):
-    """How far a reader has come. It follows from stored rows, so no chunk needs storing.
+    """How far a reader has come in a turn. Pass it to `Turn.events(after=...)` to resume there.
+
+    `str(position)` is the form to send to a client. A position can be worked out from the stored
+    messages, so it stays valid after the turn has ended, and in any process.
 
     `offset` counts a message's characters and then its tool calls. Reasoning has a count of its
     own, since storage does not keep how it was interleaved with the text.
@@ -32,6 +35,7 @@ class Position(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Read `str(position)` back. Any other text raises `InvalidInputError`."""
         found = _POSITION.fullmatch(text) if isinstance(text, str) else None
         if found is None:
             raise InvalidInputError("`after` must be the `position` of an event.")
@@ -42,24 +46,32 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class TextEvent:
+    """The next piece of the reply's text."""
+
     position: Position
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class ReasoningEvent:
+    """The next piece of the model's reasoning, for models that show it."""
+
     position: Position
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCallEvent:
+    """The model has asked for a tool to be called."""
+
     position: Position
     call: ToolCall
 
 
 @dataclass(frozen=True, slots=True)
 class ToolResultEvent:
+    """The tool call `call_id` has ended. `text` is the result that the model is given."""
+
     position: Position
     call_id: str
     text: str
@@ -77,3 +89,4 @@ class EndEvent:
 
 
 Event = TextEvent | ReasoningEvent | ToolCallEvent | ToolResultEvent | EndEvent
+"""Any event of a turn. Each has a `position`, from which a reader can resume."""

@@ -33,6 +33,7 @@ class Fallback:
 
     @property
     def max_tokens(self) -> int | None:
+        """The largest cap on a reply among the models, or None if none of them has one."""
         return max(model.max_tokens or 0 for model in self.models) or None
 
 

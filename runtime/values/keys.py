@@ -1,4 +1,4 @@
-"""Gates 1 and 2: what names a session, and when two names are the same."""
+"""What names a session, and when two names are the same."""
 
 import re
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from runtime.errors import InvalidInputError
 
 MAX_PART_LENGTH = 128
 _FORBIDDEN = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-# The one letter that `str.lower` makes longer. It counts once, so a stored key stays valid.
+# `str.lower` turns this one letter into two characters. We count them as one, so that a key of
+# the greatest length is still valid once it is in lower case.
 _DOTTED_I = "\u0130".lower()
 
 

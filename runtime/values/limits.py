@@ -11,7 +11,7 @@ _MIB = 1024 * 1024
 
 
 class Priority(StrEnum):
-    """Orders one tenant's work. It gains nothing over other tenants."""
+    """Which of one tenant's waiting work starts first. It gives no lead over other tenants."""
 
     HIGH = "high"
     MEDIUM = "medium"
@@ -20,7 +20,13 @@ class Priority(StrEnum):
 
 
 class RateLimit(Settings):
-    """Caps on model calls. None is no cap."""
+    """Caps on model calls. A call that would pass one waits. None means no cap.
+
+    Attributes:
+        max_in_flight: The most calls that run at once.
+        requests_per_minute: The most calls that start in a minute.
+        tokens_per_minute: The most tokens that calls use in a minute.
+    """
 
     max_in_flight: PositiveInt | None = None
     requests_per_minute: PositiveFloat | None = None
@@ -34,7 +40,21 @@ class TenantLimit(RateLimit):
 
 
 class Limits(Settings):
-    """The limits of one runtime. docs/limits.md says what happens past each."""
+    """The limits of one runtime. docs/limits.md says what happens past each.
+
+    Attributes:
+        max_concurrency: Model calls in flight.
+        max_sessions: Sessions that are cached in memory.
+        max_pending: Open turns, whether queued or running.
+        tenant_share: One tenant's share of the open turns that other tenants leave free.
+        max_pending_per_session: One session's open turns, in all processes together.
+        max_message_bytes: The size in UTF-8 of a message, and of its instructions and metadata.
+        max_reply_bytes: The size of a turn's text and reasoning.
+        max_indexed_passages: Passages that the search indexes hold in memory.
+        shutdown_grace: Seconds that open turns get to finish when the runtime closes.
+        tenants: The weight and rate limits of particular tenants, by name.
+        default_tenant: The weight and rate limits of each other tenant.
+    """
 
     max_concurrency: PositiveInt = 256
     max_sessions: PositiveInt = 10_000

@@ -22,10 +22,12 @@ class LlmCall:
     text: str
 
     def to_json(self) -> str:
+        """Serialize the call, to send it to another process."""
         return json.dumps({"session_id": self.session_id, "text": self.text})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
+        """Read a call that `to_json` wrote."""
         return cls(**json.loads(text))
 
 
@@ -78,18 +80,23 @@ class Sink(Protocol):
     def max_bytes(self) -> int:
         """The most that a reply may hold. A model bounds its own buffers by it."""
 
-    def text(self, piece: str) -> None: ...
+    def text(self, piece: str) -> None:
+        """Pass on the next piece of the reply."""
 
-    def reasoning(self, piece: str) -> None: ...
+    def reasoning(self, piece: str) -> None:
+        """Pass on the next piece of the model's reasoning."""
 
 
 class Response(Protocol):
+    """An HTTP response whose head has arrived, and whose body is read piece by piece."""
+
     @property
-    def status(self) -> int: ...
+    def status(self) -> int:
+        """The HTTP status code."""
 
     @property
     def headers(self) -> Mapping[str, str]:
-        """Looked up by lower-case name."""
+        """The headers, by their names in lower case."""
 
     async def read(self) -> bytes:
         """Return the next bytes of the body, or none at its end."""
@@ -105,8 +112,15 @@ class Connections(Protocol):
 
 
 class Model(Protocol):
+    """What the runtime needs of a model. Any object with these members will do.
+
+    A model is immutable and holds no connection. The runtime calls `render`, waits for a slot,
+    calls `run`, and retries if that fails. docs/custom-models.md has examples.
+    """
+
     @property
-    def endpoint(self) -> Endpoint: ...
+    def endpoint(self) -> Endpoint:
+        """Where calls go. Models with equal endpoints share one rate limit."""
 
     @property
     def rate_limit(self) -> RateLimit | None:
@@ -118,7 +132,7 @@ class Model(Protocol):
 
     @property
     def max_tokens(self) -> int | None:
-        """The cap on a reply, which budgets set aside."""
+        """The most tokens in a reply. A `TokenBudget` leaves this much room for it."""
 
     def render(self, prompt: Prompt) -> str:
         """Return the whole request. It must hold no credential."""

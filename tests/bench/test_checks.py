@@ -6,7 +6,7 @@ import pytest
 
 from runtime import OpenAIChat, Session, StorageError, Turn
 from runtime.bench.checks import Checker
-from runtime.bench.markers import Marker, read_receipt, words, write_receipt
+from runtime.bench.markers import Marker, read_report, words, write_report
 from tests.bench.kit import bench, faults
 
 MEMORY = ("--storage", "memory://")
@@ -107,8 +107,8 @@ def test_only_a_long_session_may_forget_and_only_its_oldest_turns(turn, first_pl
     own = checker.open(0)
     own.asked, own.replies = turn, dict.fromkeys(range(1, turn), 0)
     seen = [Marker(own.token, place) for place in range(first_place, 2 * turn + 1)]
-    text = write_receipt(seen, 0) + "".join(words(own.token, 2))
-    checker.reply(own, text, read_receipt(text))
+    text = write_report(seen, 0) + "".join(words(own.token, 2))
+    checker.reply(own, text, read_report(text))
     assert checker.checks.faults == {"crossed": 0, "lost": is_lost, "out_of_order": 0}
 
 

@@ -10,7 +10,7 @@ from runtime.bench import generator
 from runtime.bench.checks import Checker
 from runtime.bench.histogram import Histogram
 from runtime.bench.plan import Load
-from runtime.bench.scripted import Strain
+from runtime.bench.scripted import CpuPressure
 from runtime.bench.step import bottlenecks
 from runtime.bench.sweep import keeps_target, next_level
 
@@ -80,7 +80,7 @@ def test_a_step_that_is_slow_or_sheds_load_misses_the_target(p95, failed, faults
 
 
 def test_a_strained_generator_or_model_is_named():
-    idle, busy, starved = Strain(1, 0.1), Strain(9.5, 0), Strain(3, 5)
+    idle, busy, starved = CpuPressure(1, 0.1), CpuPressure(9.5, 0), CpuPressure(3, 5)
     assert not list(bottlenecks(10, idle, idle, False))
     for strain in (busy, starved):
         (warning,) = bottlenecks(10, strain, idle, False)

@@ -24,9 +24,23 @@ class _MessagesOptions(ModelOptions):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class AnthropicMessages(HttpModel):
-    """A model's name, address, key and options. docs/providers.md describes each.
+    """A model on any server that speaks Anthropic's Messages. See docs/providers.md.
 
-    `base_url` and `api_key` default to ANTHROPIC_BASE_URL and ANTHROPIC_API_KEY.
+    Args:
+        model: The model's name on that server.
+        base_url: The server's address. The default is ANTHROPIC_BASE_URL, or else Anthropic's.
+        api_key: Sent as `x-api-key`. The default is ANTHROPIC_API_KEY, and "" sends none.
+        max_tokens: The most tokens in a reply, thinking included.
+        thinking: "adaptive", or a budget of tokens from 1,024 to below `max_tokens`.
+        cache: Whether to mark the prompt for the provider's cache.
+        temperature: A sampling option, like `top_p` and `stop`. None is not sent.
+        extra_headers: Headers to add to each request. They replace the model's own.
+        extra_body: Fields to add to each request. They replace the model's own; None removes one.
+        max_retries: Further attempts after a failure that may pass.
+        connect_timeout: Seconds for the TCP connection, and again for the TLS handshake.
+        first_token_timeout: Seconds from the start of an attempt to its first token.
+        progress_timeout: Seconds from one token to the next.
+        rate_limit: Caps on the calls to this base URL, model and key.
     """
 
     _options = _MessagesOptions
@@ -36,6 +50,7 @@ class AnthropicMessages(HttpModel):
     cache: bool = True
 
     def render(self, prompt: Prompt) -> str:
+        """Return the JSON body of the request for `prompt`."""
         return request.render(prompt, self._fields, self._author, cache=self.cache)
 
     def _find_route(self) -> Route:

@@ -39,6 +39,7 @@ class LocalEmbeddings:
         return f"LocalEmbeddings({self.endpoint.model!r})"
 
     async def embed(self, texts: Sequence[str], connections: Connections) -> list[bytes]:
+        """Return a vector of little-endian float32 for each text, computed on a thread."""
         # The pool already bounds these threads. With anyio's default limiter they would also wait
         # behind the application's threads.
         limiter = anyio.CapacityLimiter(1)

@@ -66,7 +66,11 @@ class _EmbeddingsReader:
 
 @dataclass(frozen=True, repr=False)
 class OpenAIEmbeddings:
-    """`base_url` and `api_key` default to OPENAI_BASE_URL and OPENAI_API_KEY."""
+    """An embedding model for `Recall`, on any server that speaks OpenAI's Embeddings.
+
+    `base_url` and `api_key` default to OPENAI_BASE_URL and OPENAI_API_KEY. `timeout` is the
+    seconds that one request may take.
+    """
 
     model: str
     _: KW_ONLY
@@ -103,6 +107,7 @@ class OpenAIEmbeddings:
         raise InvalidInputError(f"OpenAIEmbeddings: {faults}.")
 
     async def embed(self, texts: Sequence[str], connections: Connections) -> list[bytes]:
+        """Make one request. Return a vector of little-endian float32 for each text."""
         reader = _EmbeddingsReader()
         timeouts = Timeouts(_CONNECT_TIMEOUT, self.timeout, self.timeout)
         exchange = Exchange(self._route, timeouts, reader, len(texts) * _MAX_DIMENSIONS * 8)

@@ -16,9 +16,22 @@ class _ChatOptions(ModelOptions):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class OpenAIChat(HttpModel):
-    """A model's name, address, key and options. docs/providers.md describes each.
+    """A model on any server that speaks OpenAI's Chat Completions. See docs/providers.md.
 
-    `base_url` and `api_key` default to OPENAI_BASE_URL and OPENAI_API_KEY.
+    Args:
+        model: The model's name on that server.
+        base_url: The server's address. The default is OPENAI_BASE_URL, or else OpenAI's.
+        api_key: A Bearer token. The default is OPENAI_API_KEY, and "" sends none.
+        max_tokens: The most tokens in a reply.
+        seed: Asks the server to sample repeatably.
+        temperature: A sampling option, like `top_p` and `stop`. None is not sent.
+        extra_headers: Headers to add to each request. They replace the model's own.
+        extra_body: Fields to add to each request. They replace the model's own; None removes one.
+        max_retries: Further attempts after a failure that may pass.
+        connect_timeout: Seconds for the TCP connection, and again for the TLS handshake.
+        first_token_timeout: Seconds from the start of an attempt to its first token.
+        progress_timeout: Seconds from one token to the next.
+        rate_limit: Caps on the calls to this base URL, model and key.
     """
 
     _options = _ChatOptions
@@ -26,6 +39,7 @@ class OpenAIChat(HttpModel):
     seed: int | None = None
 
     def render(self, prompt: Prompt) -> str:
+        """Return the JSON body of the request for `prompt`."""
         return request.render(prompt, self._fields, self._author, self._route.host)
 
     def _find_route(self) -> Route:

@@ -6,7 +6,7 @@ from importlib.resources import files
 from fastapi import APIRouter
 from fastapi.responses import RedirectResponse, Response
 
-# Not `mimetypes`: on Windows it can call a script plain text, which browsers refuse to run.
+# On Windows, `mimetypes` can label a script as plain text, which browsers then refuse to run.
 _MEDIA_TYPES = {
     "css": "text/css",
     "html": "text/html",
