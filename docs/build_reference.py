@@ -1,0 +1,28 @@
+"""Usage: python docs/build_reference.py FOLDER. Writes the API reference there, as HTML."""
+
+import sys
+from pathlib import Path
+
+import pdoc
+from pdoc.doc import Module
+
+MODULES = ["runtime", "runtime.model", "runtime.server", "runtime.testing"]
+# pdoc cannot tell where a type alias was defined, and so misses the docstring of an imported one.
+ALIASES = [
+    ("runtime", "Event", "runtime.values.events"),
+    ("runtime.server", "Observer", "runtime.server.observing"),
+]
+
+
+def build(folder: Path) -> None:
+    for module, name, home in ALIASES:
+        docstring = Module.from_name(home).members[name].docstring
+        Module.from_name(module).members[name].docstring = docstring
+    pdoc.render.configure(docformat="google", show_source=False)
+    pdoc.pdoc(*MODULES, output_directory=folder)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    build(Path(sys.argv[1]))
