@@ -23,7 +23,7 @@ _RESERVE_AFTER = 5.0
 
 
 class _EndpointQueue:
-    """The tenants parked at an endpoint, reserved for as long as any request waits for it."""
+    """The tenants parked at an endpoint, kept for as long as any request waits for it."""
 
     __slots__ = ("parked", "requests")
 
