@@ -28,7 +28,8 @@ def migrate_under_load(url, old, start_new):
     assert dumps.stored_version(url) == 1
 
     new = start_new(url)
-    assert dumps.stored_version(url) >= 1
+    # The released process has not stopped talking, and is not told to until later.
+    assert dumps.stored_version(url) > 1
     new.keep_talking("chat", "new")
     new.wait_for_more_turns(5)
     old.wait_for_more_turns(5)
