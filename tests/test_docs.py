@@ -6,8 +6,10 @@ The Python blocks of a page run in order, in one namespace.
 import ast
 import inspect
 import re
+import subprocess
 import sys
 from collections import Counter
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from urllib.parse import unquote, urlsplit
@@ -19,6 +21,7 @@ from anyio.from_thread import start_blocking_portal
 from markdown_it import MarkdownIt
 
 from runtime.testing import ScriptedServer
+from tests.released.surface import MODULES
 
 pytestmark = pytest.mark.anyio
 
@@ -144,3 +147,35 @@ def test_a_broken_link_is_caught(tmp_path):
 def test_the_readme_leads_to_every_page():
     readme, *pages = ALL_PAGES
     assert set(pages) - {ROOT / link for link in local_links(readme)} == set()
+
+
+def public_names(module):
+    """Each exported name, and the methods and properties that an exported class defines."""
+    for name in module.__all__:
+        yield name
+        if inspect.isclass(value := getattr(module, name)):
+            for member, part in vars(value).items():
+                is_code = inspect.isfunction(part) or isinstance(part, property | classmethod)
+                if is_code and not member.startswith("_"):
+                    yield f"{name}.{member}"
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reference")
+    command = [sys.executable, ROOT / "docs/build_reference.py", folder]
+    built = subprocess.run(command, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+    return folder
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_the_reference_has_every_public_name_with_a_docstring(name, reference):
+    html = (reference / f"{name.replace('.', '/')}.html").read_text("utf-8")
+    # An entry's link to itself is followed at once by its docstring, if it has one.
+    entry = r'<a class="headerlink" href="#([\w.]+)"></a>\s*<div class="docstring">'
+    module = import_module(name)
+    assert sorted(set(public_names(module)) - set(re.findall(entry, html))) == []
+    # A class with no docstring of its own would be shown with that of its base.
+    classes = filter(inspect.isclass, (getattr(module, each) for each in module.__all__))
+    assert [each.__name__ for each in classes if not vars(each).get("__doc__")] == []

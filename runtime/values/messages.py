@@ -13,6 +13,8 @@ from runtime.values.keys import SessionKey
 
 
 class Role(StrEnum):
+    """Whom a message is from."""
+
     SYSTEM = "system"
     USER = "user"
     ASSISTANT = "assistant"
@@ -20,6 +22,8 @@ class Role(StrEnum):
 
 
 class TurnStatus(StrEnum):
+    """How far a turn has come, or how it ended."""
+
     QUEUED = "queued"
     RUNNING = "running"
     COMPLETED = "completed"
@@ -30,6 +34,7 @@ class TurnStatus(StrEnum):
 
     @property
     def is_open(self) -> bool:
+        """Whether the turn has yet to end."""
         return self in _OPEN_STATUSES
 
 
@@ -84,10 +89,12 @@ class MessagePart:
             raise InvalidInputError("A part cannot have a field named 'type'. Rename the field.")
 
     def to_json(self) -> dict[str, Any]:
+        """Return the part as one JSON object, with its `type` among its fields."""
         return {"type": self.type, **self.fields}
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> Self:
+        """Read what `to_json` returned."""
         fields = dict(value)
         return cls(fields.pop("type", None), fields)
 
@@ -180,4 +187,5 @@ class SessionInfo:
 
     @property
     def conversation(self) -> str:
+        """The name to give to `Scope.session`."""
         return self.key.conversation
