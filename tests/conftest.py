@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import ExitStack
 from functools import cache
@@ -85,9 +86,17 @@ def pytest_addoption(parser):
 
 
 @pytest.hookimpl(optionalhook=True)
-def pytest_xdist_auto_num_workers():
-    # One more than the cores, since many tests wait. Each worker starts its own database servers.
-    return min((os.cpu_count() or 1) + 1, 8)
+def pytest_xdist_auto_num_workers(config):
+    # A full run spends much of its time waiting, so it gets one worker more than there are cores.
+    # The cap is there because each worker starts its own database servers.
+    spare = 0 if config.getoption("quick") else 1
+    return min((os.cpu_count() or 1) + spare, 8)
+
+
+def pytest_collection_finish():
+    # Spare every later garbage collection a walk over all that the test modules imported.
+    gc.collect()
+    gc.freeze()
 
 
 def _parameters(item):

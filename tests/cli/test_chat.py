@@ -50,6 +50,7 @@ def said(prompt):
     return [message.text for message in prompt.messages]
 
 
+@pytest.mark.slow
 async def test_ctrl_c_cancels_the_reply_and_keeps_the_chat():
     async with (
         ScriptedServer([["Once upon", Stall()], "The end."]) as server,
@@ -92,6 +93,7 @@ async def test_a_failed_turn_is_one_line_and_the_chat_goes_on():
     assert run.returncode == 1
 
 
+@pytest.mark.slow
 async def test_a_file_that_is_no_database_is_one_line():
     await anyio.Path("chats.db").write_text("These are my notes. " * 50)
     async with ScriptedServer() as server:

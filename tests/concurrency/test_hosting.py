@@ -188,6 +188,7 @@ async def test_a_runtime_is_shared(shared, number):
 """
 
 
+@pytest.mark.slow
 def test_the_manuals_fixture_and_others_work_under_pytest_asyncio(tmp_path):
     page = (Path(__file__).parents[2] / "docs/testing.md").read_text("utf-8")
     [example] = [

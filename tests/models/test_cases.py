@@ -65,6 +65,7 @@ async def outcome(connections, model=MODEL):
 
 @each_case
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.slow
 async def test_a_case_gives_its_result_wherever_it_is_split(case, anyio_backend):
     body = case["body"].encode()
     splits = [[body[:at], body[at:]] for at in range(len(body))]

@@ -25,7 +25,7 @@ from runtime import (
 )
 from runtime.testing import HttpError, ScriptedServer
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 @pytest.fixture

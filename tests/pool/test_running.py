@@ -153,6 +153,7 @@ async def test_a_thread_reaches_a_full_pool_only_through_a_portal():
         assert await pool.run(call_shared_in_thread("g"), timeout=10) == 3
 
 
+@pytest.mark.slow
 async def test_workers_are_reused_and_bounded_and_a_death_fails_one_task():
     async with open_pool() as pool:
         dying = pool.submit(in_process("die"))
@@ -174,6 +175,7 @@ async def test_workers_are_reused_and_bounded_and_a_death_fails_one_task():
 
 
 @on_asyncio
+@pytest.mark.slow
 async def test_a_process_is_killed_at_its_time_limit_and_a_killed_one_is_replaced():
     async with open_pool() as pool:
         pid = await pool.run(in_process("pid"))

@@ -153,6 +153,7 @@ def test_the_server_uses_only_the_public_api():
 @pytest.mark.parametrize(
     "code", ["import runtime.server", "from runtime.cli import main; sys.exit(main(['serve']))"]
 )
+@pytest.mark.slow
 def test_a_missing_extra_is_named(code, tmp_path):
     code = f"import sys; sys.modules['fastapi'] = None; {code}"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)

@@ -107,6 +107,7 @@ def test_sigterm_turns_readiness_off_and_gives_open_streams_the_grace(tmp_path, 
     assert "Traceback" not in server.log.read_text()
 
 
+@pytest.mark.slow
 def test_a_gateway_reply_that_outlasts_the_grace_is_logged_in_one_line(tmp_path):
     with (
         held_provider() as (options, _),

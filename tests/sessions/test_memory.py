@@ -20,6 +20,7 @@ from tests.kit import dialogue, session, statuses, texts
 pytestmark = pytest.mark.anyio
 
 
+@pytest.mark.slow
 async def test_the_window_moves_in_steps_and_eviction_does_not_disturb_it(storage):
     model, other = ScriptedModel(), Agent(ScriptedModel())
     limits = Limits(max_sessions=1)

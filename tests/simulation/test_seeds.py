@@ -28,6 +28,7 @@ def test_every_guarantee_holds_under_every_kind_of_fault(first):
     assert not MIX - set(tally)
 
 
+@pytest.mark.slow
 def test_a_seed_replays_exactly_whatever_ran_before_it():
     def run(seeds):
         worlds = {seed: simulate(seed)[0] for seed in seeds}
