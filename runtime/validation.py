@@ -86,7 +86,7 @@ def describe(error: ValidationError) -> str:
     )
 
 
-class Settings(BaseModel):
+class ValidatedModel(BaseModel):
     """Frozen, validated fields. A wrong or unknown one raises `InvalidInputError`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)

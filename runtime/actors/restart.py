@@ -2,10 +2,10 @@
 
 from pydantic import NonNegativeInt, PositiveFloat
 
-from runtime.validation import Settings
+from runtime.validation import ValidatedModel
 
 
-class RestartPolicy(Settings):
+class RestartPolicy(ValidatedModel):
     """How a supervisor restarts an actor that crashes. Pass it to `Supervisor.spawn`.
 
     The wait before a restart begins at `backoff` and doubles with each consecutive crash.

@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from runtime.validation import Settings
+from runtime.validation import ValidatedModel
 
 _MIB = 1024 * 1024
 
@@ -19,7 +19,7 @@ class Priority(StrEnum):
     IDLE = "idle"
 
 
-class RateLimit(Settings):
+class RateLimit(ValidatedModel):
     """Caps on model calls. A call that would pass one waits. None means no cap.
 
     Attributes:
@@ -39,7 +39,7 @@ class TenantLimit(RateLimit):
     weight: PositiveFloat = 1.0
 
 
-class Limits(Settings):
+class Limits(ValidatedModel):
     """The limits of one runtime. docs/limits.md says what happens past each.
 
     Attributes:

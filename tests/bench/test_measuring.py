@@ -39,7 +39,7 @@ class Slow:
 async def generate(monkeypatch, load):
     monkeypatch.setattr(generator, "time", SimpleNamespace(monotonic=anyio.current_time))
     target = Slow()
-    made = generator.Generator(load, target, Checker(50, None))
+    made = generator.LoadGenerator(load, target, Checker(50, None))
     await made.run()
     assert made.held_back == (4 if load.rate else 0)
     return target.starts, made.latencies["first_token"].percentile(100)

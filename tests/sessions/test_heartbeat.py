@@ -13,6 +13,7 @@ from runtime import (
     TurnCancelledError,
     open_runtime,
 )
+from runtime.storage.base import DEFAULT_SILENCE
 from runtime.storage.writes import Accept, End
 from runtime.testing import ScriptedModel
 from tests.kit import FlakyStorage, first_piece, once, session, statuses, texts
@@ -162,6 +163,6 @@ async def test_a_process_keeps_beating_while_its_commit_is_blocked(autojump_cloc
         await session(live).start("q")
         storage.hold = anyio.Event()
         await anyio.sleep(40)
-        last_beat = storage._beats[live._services.process]
+        last_beat = storage._alive_until[live._services.process] - DEFAULT_SILENCE
         storage.hold.set()
         assert anyio.current_time() - last_beat <= 2
