@@ -6,6 +6,7 @@ from runtime.actors.restart import RestartPolicy
 from runtime.actors.supervisor import Supervisor, open_supervisor
 from runtime.actors.timer import Timer
 from runtime.agent.agent import Agent
+from runtime.agent.approval import Approval
 from runtime.agent.remote import llm_task
 from runtime.agent.signatures import ToolContext
 from runtime.agent.tool import Tool, ToolError
@@ -16,6 +17,7 @@ from runtime.errors import (
     ConflictError,
     InvalidInputError,
     ModelError,
+    NotAllowedError,
     NotFoundError,
     OverloadedError,
     SessionBusyError,
@@ -38,16 +40,22 @@ from runtime.pool.handle import TaskHandle
 from runtime.pool.pool import TaskPool, TaskRunner, open_pool
 from runtime.pool.task import TaskCall, TaskCancelledError, TaskError, task
 from runtime.recall.finder import Hit
+from runtime.sessions.resume import Resume
+from runtime.sessions.scanning import WaitingTurn
 from runtime.sessions.scope import Scope
 from runtime.sessions.session import Session
 from runtime.sessions.turn import ReplyStream, Turn
 from runtime.values.events import (
+    DecisionEvent,
     EndEvent,
     Event,
+    PendingCall,
     ReasoningEvent,
+    RestartEvent,
     TextEvent,
     ToolCallEvent,
     ToolResultEvent,
+    WaitingEvent,
 )
 from runtime.values.fallback import Fallback
 from runtime.values.keys import SessionKey
@@ -68,8 +76,10 @@ __all__ = [
     "ActorRef",
     "Agent",
     "AnthropicMessages",
+    "Approval",
     "ClosedError",
     "ConflictError",
+    "DecisionEvent",
     "EndEvent",
     "Event",
     "Fallback",
@@ -80,10 +90,12 @@ __all__ = [
     "LocalEmbeddings",
     "Message",
     "ModelError",
+    "NotAllowedError",
     "NotFoundError",
     "OpenAIChat",
     "OpenAIEmbeddings",
     "OverloadedError",
+    "PendingCall",
     "Preview",
     "Priority",
     "Prompt",
@@ -93,7 +105,9 @@ __all__ = [
     "Recall",
     "Reply",
     "ReplyStream",
+    "RestartEvent",
     "RestartPolicy",
+    "Resume",
     "Role",
     "RollingSummary",
     "Runtime",
@@ -128,6 +142,8 @@ __all__ = [
     "TurnStatus",
     "Usage",
     "Verdict",
+    "WaitingEvent",
+    "WaitingTurn",
     "WrongThreadError",
     "build_prompt",
     "current_task",

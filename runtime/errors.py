@@ -5,6 +5,7 @@ SessionRuntimeError
 ├── OverloadedError       the runtime or the tenant is at a limit; nothing was stored
 ├── SessionBusyError      the session is at its limit; nothing was stored
 ├── ConflictError         the request contradicts what is stored
+├── NotAllowedError       a user tried to decide on a call that is the host's
 ├── NotFoundError         no such session or turn in this scope
 ├── TurnCancelledError    someone cancelled the turn, or deleted its session
 ├── ClosedError           the runtime closed, or the one that ran the turn died
@@ -41,6 +42,10 @@ class SessionBusyError(SessionRuntimeError):
 
 class ConflictError(SessionRuntimeError):
     """The request contradicts what is stored."""
+
+
+class NotAllowedError(SessionRuntimeError):
+    """A user tried to decide on a call that only the host can decide on."""
 
 
 class NotFoundError(SessionRuntimeError, LookupError):

@@ -69,6 +69,10 @@ def frame_of(agent: Agent, instructions: str | None) -> Frame:
     return Frame(agent.memory, agent.budget, system, tools, agent.model.max_tokens)
 
 
+def may_wait(agent: Agent) -> bool:
+    return any(tool._may_wait for tool in agent._toolbox.values())
+
+
 def has_summary_model(agent: Agent) -> bool:
     return isinstance(agent.memory, RollingSummary) and agent.memory.model is not None
 

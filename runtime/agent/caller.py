@@ -35,6 +35,9 @@ class ReplySink(Sink, Protocol):
     def shown(self) -> bool:
         """Whether a reader may have seen some of this reply."""
 
+    def call_started(self) -> None:
+        """The call has its slot, and is about to be sent."""
+
 
 class _EndpointCalls:
     """What the calls to one endpoint know of each other. It lives as long as any of them does."""
@@ -179,6 +182,7 @@ class ModelCaller:
                 # must not be diverted, since it may stream text.
                 await checkpoint_if_cancelled()
                 resources.calls_to(model.endpoint).divertible.pop(divert_scope, None)
+            sink.call_started()
             completion = await model.run(call, resources.connections, sink)
             permit.record_completion(completion)
         if is_blank(completion.message.text) and not completion.message.tool_calls:

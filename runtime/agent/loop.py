@@ -6,18 +6,21 @@ import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from runtime.agent.agent import Agent
-from runtime.agent.body import TurnContext
+from runtime.agent.body import DecisionRequest, TurnContext, TurnSuspended
 from runtime.agent.signatures import ToolContext
 from runtime.agent.tool import error_result
 from runtime.errors import ErrorKind, ModelError, SessionRuntimeError
-from runtime.values.messages import ToolCall
+from runtime.memory.cleaning import UNKNOWN_OUTCOME
 from runtime.values.model import Completion
+from runtime.values.progress import CallState, OpenCall
 
 
 async def run_tool_loop(agent: Agent, turn: TurnContext) -> Completion:
-    """Return the reply that calls no tool. A call that an earlier attempt stored is never run."""
-    rounds = 0
+    """Finish the round that an earlier run left open. Return the reply that calls no tool."""
+    rounds, _, calls = turn.progress
     while True:
+        if calls:
+            await _run_round(agent, calls, turn)
         completion = await turn.ask(agent.model)
         if not completion.message.tool_calls:
             return completion
@@ -31,30 +34,53 @@ async def run_tool_loop(agent: Agent, turn: TurnContext) -> Completion:
             )
         # Committed first, so that no crash can hide a side effect.
         await turn.commit(completion.message)
-        await _run_round(agent, completion.message.tool_calls, turn)
+        calls = [OpenCall(*each) for each in enumerate(completion.message.tool_calls)]
 
 
-async def _run_round(agent: Agent, calls: Sequence[ToolCall], turn: TurnContext) -> None:
+async def _run_round(agent: Agent, calls: Sequence[OpenCall], turn: TurnContext) -> None:
     todo = iter(calls)
-    failures: list[SessionRuntimeError] = []
+    requests: list[DecisionRequest] = []
+    stops: list[Exception] = []
 
     async def work() -> None:
-        # After a failed commit no further call starts, but those that run may finish.
-        while not failures and (call := next(todo, None)):
+        # After a failed commit or a hand-over no further call starts, but running ones may finish.
+        while not stops and (call := next(todo, None)):
             await checkpoint_if_cancelled()
-            if tool := agent._toolbox.get(call.name):
-                context = ToolContext(turn.key, turn.number, call.id, turn.context)
-                result = await tool._run(call, context, turn.threads)
-            else:
-                known = ", ".join(agent._toolbox) or "none"
-                result = error_result(call, f"There is no such tool. The tools are: {known}.")
             try:
-                await turn.commit(result)
-            except SessionRuntimeError as error:
-                failures.append(error)
+                if request := await _handle_call(agent, call, turn):
+                    requests.append(request)
+            except (SessionRuntimeError, TurnSuspended) as stop:
+                stops.append(stop)
 
     async with anyio.create_task_group() as tasks:
         for _ in range(min(agent.max_parallel_tools, len(calls))):
             tasks.start_soon(work)
-    if failures:
-        raise failures[0]
+    if stops:
+        raise stops[0]
+    if requests:
+        await turn.wait_for(sorted(requests, key=lambda request: request.call.place))
+
+
+async def _handle_call(
+    agent: Agent, open_call: OpenCall, turn: TurnContext
+) -> DecisionRequest | None:
+    """Run the call if that is safe, and commit its result. Or return what it must wait for."""
+    _, call, state = open_call
+    tool = agent._toolbox.get(call.name)
+    repeatable = tool is not None and tool._repeatable
+    if state is CallState.UNKNOWN and not (tool and repeatable and not tool._may_wait):
+        return None  # The prompt says that its outcome is unknown.
+    if state is CallState.STARTED and not repeatable:
+        result = error_result(call, UNKNOWN_OUTCOME)
+    elif tool is None:
+        known = ", ".join(agent._toolbox) or "none"
+        result = error_result(call, f"There is no such tool. The tools are: {known}.")
+    else:
+        context = ToolContext(turn.key, turn.number, call.id, turn.context)
+        is_new = state is CallState.NOT_STARTED
+        if is_new and (request := await tool._request_for(open_call, context)):
+            return request
+        await turn.start_call(open_call)
+        result = await tool._run(call, context, turn.threads)
+    await turn.commit(result)
+    return None

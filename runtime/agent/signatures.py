@@ -1,6 +1,7 @@
 """From a function's signature and docstring to a JSON Schema, and a check of arguments."""
 
 import inspect
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -8,7 +9,7 @@ from types import SimpleNamespace
 from typing import Annotated, Any, get_args, get_type_hints
 
 import docstring_parser
-from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
+from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
 
 from runtime.errors import InvalidInputError
 from runtime.values.keys import SessionKey
@@ -28,15 +29,28 @@ class ToolContext:
 class Parameters:
     description: str
     schema: Mapping[str, Any]
-    _model: type[BaseModel]
-    _names: tuple[str, ...]
-    _context_names: tuple[str, ...]
+    # Turns a call's JSON text into its arguments by name, or raises pydantic's `ValidationError`.
+    validate: Callable[[str], dict[str, Any]]
+    # The function's parameters that are given the `ToolContext`.
+    context_names: tuple[str, ...] = ()
 
-    def bind(self, arguments: str, context: ToolContext) -> dict[str, Any]:
-        """Return the keyword arguments of a call, or raise pydantic's `ValidationError`."""
-        values = (value for _, value in self._model.model_validate_json(arguments or "{}"))
-        given = dict(zip(self._names, values, strict=True))
-        return given | dict.fromkeys(self._context_names, context)
+
+_JSON_OBJECT = TypeAdapter(dict[str, Any])
+
+
+def schema_parameters(description: str, schema: Mapping[str, Any]) -> Parameters:
+    if not isinstance(description, str):
+        raise InvalidInputError("A tool's description must be a str.")
+    try:
+        # Copied, so that the caller cannot change it under a running turn.
+        schema = json.loads(json.dumps(dict(schema), allow_nan=False))
+    except (TypeError, ValueError, RecursionError):
+        schema = {}
+    if schema.get("type") != "object":
+        raise InvalidInputError(
+            'parameters must be a JSON Schema such as {"type": "object", "properties": {...}}.'
+        )
+    return Parameters(description, schema, lambda text: _JSON_OBJECT.validate_json(text or "{}"))
 
 
 def parameters_of(function: Callable[..., Any], name: str) -> Parameters:
@@ -108,4 +122,9 @@ def _build(signature: inspect.Signature, docstring: str) -> Parameters:
         if described.get(name):
             field.setdefault("description", described[name])
     description = "\n\n".join(filter(None, (parsed.short_description, parsed.long_description)))
-    return Parameters(description, schema, model, tuple(names), tuple(context_names))
+
+    def validate(arguments: str) -> dict[str, Any]:
+        values = (value for _, value in model.model_validate_json(arguments or "{}"))
+        return dict(zip(names, values, strict=True))
+
+    return Parameters(description, schema, validate, tuple(context_names))

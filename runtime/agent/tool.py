@@ -3,7 +3,8 @@
 import inspect
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -11,12 +12,15 @@ import anyio
 from pydantic import ValidationError
 from pydantic_core import to_json
 
-from runtime.agent.signatures import ToolContext, parameters_of
+from runtime.agent.approval import DEFAULT_EXPIRY, Approval, check_expiry, needs_approval
+from runtime.agent.body import DecisionRequest
+from runtime.agent.signatures import Parameters, ToolContext, parameters_of, schema_parameters
 from runtime.concurrency.cancellation import contain_cancellation
 from runtime.errors import InvalidInputError
 from runtime.validation import check_count, describe, mend_surrogates
 from runtime.values.messages import PromptMessage, Role, ToolCall
 from runtime.values.model import ToolSpec
+from runtime.values.progress import OpenCall
 
 logger = logging.getLogger("runtime")
 
@@ -32,6 +36,13 @@ def error_result(call: ToolCall, text: str) -> PromptMessage:
     return PromptMessage(Role.TOOL, text, tool_call_id=call.id, is_error=True)
 
 
+def fit_result(text: str, max_chars: int) -> str:
+    if len(text) > max_chars:
+        text = f"{text[:max_chars]}\n[{len(text) - max_chars} more characters were cut off.]"
+    # Some providers refuse blank text.
+    return mend_surrogates(text) if text.strip() else "(no output)"
+
+
 def _to_text(value: object) -> str:
     try:
         return value if isinstance(value, str) else to_json(value, inf_nan_mode="null").decode()
@@ -41,9 +52,28 @@ def _to_text(value: object) -> str:
 
 
 class Tool:
-    """A plain function with options. Without options, give the `Agent` the function itself."""
+    """A function with options. Without options, give the `Agent` the function itself.
 
-    __slots__ = ("_function", "_is_async", "_max_result_chars", "_parameters", "_spec", "_timeout")
+    Args:
+        function: A sync or async function. Its signature and docstring tell the model about it.
+        name: By default, the function's name.
+        description: By default, the function's docstring.
+        timeout: The seconds that a call may take.
+        max_result_chars: A longer result is cut.
+        repeatable: Whether a call that was cut short may run again, with the same `call_id`.
+        approval: True or an `Approval` makes a call wait until someone has approved it.
+    """
+
+    __slots__ = (
+        "_approval",
+        "_function",
+        "_is_async",
+        "_max_result_chars",
+        "_parameters",
+        "_repeatable",
+        "_spec",
+        "_timeout",
+    )
 
     def __init__(
         self,
@@ -53,6 +83,8 @@ class Tool:
         description: str | None = None,
         timeout: float = 60.0,
         max_result_chars: int = 20_000,
+        repeatable: bool = False,
+        approval: bool | Approval = False,
     ) -> None:
         if not callable(function):
             raise InvalidInputError(f"A tool must be a function, not {type(function).__name__}.")
@@ -66,14 +98,77 @@ class Tool:
         if not (isinstance(timeout, int | float) and timeout > 0):
             raise InvalidInputError("A tool's timeout must be a positive number of seconds.")
         check_count("max_result_chars", max_result_chars or 0, 1)
+        if not isinstance(repeatable, bool):
+            raise InvalidInputError("repeatable must be True or False.")
+        if not isinstance(approval, bool | Approval):
+            raise InvalidInputError("approval must be True, False or an Approval.")
         self._function = function
         self._is_async = any(map(inspect.iscoroutinefunction, (function, type(inner).__call__)))
-        self._parameters = parameters_of(function, name)
+        self._parameters = self._read_parameters(function, name)
         self._spec = ToolSpec(
             name, description or self._parameters.description, self._parameters.schema
         )
         self._timeout = timeout
         self._max_result_chars = max_result_chars
+        self._repeatable = repeatable
+        self._approval = Approval() if approval is True else approval or None
+
+    @staticmethod
+    def from_schema(
+        name: str,
+        description: str,
+        parameters: Mapping[str, Any],
+        *,
+        call: Callable[[dict[str, Any], ToolContext], Any] | None = None,
+        timeout: float = 60.0,
+        max_result_chars: int = 20_000,
+        repeatable: bool = False,
+        approval: bool | Approval = False,
+        expires: timedelta = DEFAULT_EXPIRY,
+    ) -> "Tool":
+        """Make a tool from the JSON Schema of its parameters.
+
+        `call(arguments, ctx)` runs it, and can be async. The arguments are a JSON object, which
+        is not checked against the schema. Without `call` the client runs the tool: the turn waits
+        for `Turn.answer`, and is cancelled after `expires`. The other options are as for `Tool`.
+        """
+        if call is None and approval:
+            raise InvalidInputError("A tool that the client runs takes no approval. Pass `call`.")
+        check_expiry(expires)
+        return _SchemaTool(
+            call,
+            schema_parameters(description, parameters),
+            expires,
+            name=name,
+            timeout=timeout,
+            max_result_chars=max_result_chars,
+            repeatable=repeatable,
+            approval=approval,
+        )
+
+    def _read_parameters(self, function: Callable[..., Any], name: str) -> Parameters:
+        return parameters_of(function, name)
+
+    @property
+    def _may_wait(self) -> bool:
+        return self._approval is not None
+
+    async def _request_for(self, call: OpenCall, context: ToolContext) -> DecisionRequest | None:
+        """What the call must wait for, if anything. Nobody is asked about invalid arguments."""
+        approval = self._approval
+        if approval is None or (arguments := self._valid_arguments(call.call)) is None:
+            return None
+        with anyio.move_on_after(self._timeout):
+            if not await needs_approval(approval, arguments, context):
+                return None
+        limit = self._max_result_chars
+        return DecisionRequest(call, "approval", approval.by, approval.expires, limit)
+
+    def _valid_arguments(self, call: ToolCall) -> dict[str, Any] | None:
+        try:
+            return self._parameters.validate(call.arguments)
+        except ValidationError:
+            return None
 
     def __repr__(self) -> str:
         return f"<Tool {self._spec.name}>"
@@ -85,9 +180,13 @@ class Tool:
         try:
             with anyio.move_on_after(self._timeout), contain_cancellation():
                 value = await self._invoke(self._bind(call, context), threads)
-                return PromptMessage(Role.TOOL, self._fit(_to_text(value)), tool_call_id=call.id)
+                return PromptMessage(
+                    Role.TOOL,
+                    fit_result(_to_text(value), self._max_result_chars),
+                    tool_call_id=call.id,
+                )
         except ToolError as error:
-            return error_result(call, self._fit(str(error)))
+            return error_result(call, fit_result(str(error), self._max_result_chars))
         except (Exception, SystemExit):
             logger.exception("The tool %s failed in %r", call.name, context.key)
             return error_result(call, "The tool failed. It may or may not have taken effect.")
@@ -95,23 +194,57 @@ class Tool:
             call, f"The tool timed out after {self._timeout:g} s. It may still take effect."
         )
 
-    def _bind(self, call: ToolCall, context: ToolContext) -> dict[str, Any]:
+    def _bind(self, call: ToolCall, context: ToolContext) -> Callable[[], Any]:
         try:
-            return self._parameters.bind(call.arguments, context)
+            arguments = self._parameters.validate(call.arguments)
         except ValidationError as error:
             raise ToolError(f"Invalid arguments, so nothing ran: {describe(error)}.") from None
+        return self._with_arguments(arguments, context)
 
-    async def _invoke(self, arguments: dict[str, Any], threads: anyio.CapacityLimiter) -> Any:
-        bound = partial(self._function, **arguments)
+    def _with_arguments(self, arguments: dict[str, Any], context: ToolContext) -> Callable[[], Any]:
+        contexts = dict.fromkeys(self._parameters.context_names, context)
+        return partial(self._function, **arguments, **contexts)
+
+    async def _invoke(self, bound: Callable[[], Any], threads: anyio.CapacityLimiter) -> Any:
         if self._is_async:
             return await bound()
         value = await anyio.to_thread.run_sync(bound, abandon_on_cancel=True, limiter=threads)
         # A sync decorator can hide an async function.
         return await value if inspect.isawaitable(value) else value
 
-    def _fit(self, text: str) -> str:
-        if len(text) > self._max_result_chars:
-            cut = len(text) - self._max_result_chars
-            text = f"{text[: self._max_result_chars]}\n[{cut} more characters were cut off.]"
-        # Some providers refuse blank text.
-        return mend_surrogates(text) if text.strip() else "(no output)"
+
+async def _run_by_client(arguments: dict[str, Any], context: ToolContext) -> None:
+    # Only a call that was approved before its tool became the client's gets here.
+    raise ToolError("This call was not run, because the client runs this tool.")
+
+
+class _SchemaTool(Tool):
+    """What `Tool.from_schema` makes."""
+
+    __slots__ = ("_expires",)
+
+    def __init__(
+        self,
+        call: Callable[..., Any] | None,
+        parameters: Parameters,
+        expires: timedelta,
+        **options: Any,
+    ) -> None:
+        self._parameters = parameters
+        self._expires = expires
+        super().__init__(_run_by_client if call is None else call, **options)
+
+    def _read_parameters(self, function: Callable[..., Any], name: str) -> Parameters:
+        return self._parameters
+
+    @property
+    def _may_wait(self) -> bool:
+        return self._function is _run_by_client or super()._may_wait
+
+    async def _request_for(self, call: OpenCall, context: ToolContext) -> DecisionRequest | None:
+        if self._function is _run_by_client and self._valid_arguments(call.call) is not None:
+            return DecisionRequest(call, "answer", "user", self._expires, self._max_result_chars)
+        return await super()._request_for(call, context)
+
+    def _with_arguments(self, arguments: dict[str, Any], context: ToolContext) -> Callable[[], Any]:
+        return partial(self._function, arguments, context)

@@ -12,7 +12,7 @@ from runtime.recall.finder import RecallStatistics
 from runtime.scheduler.statistics import PoolStatistics
 from runtime.sessions.parts import Parts
 from runtime.sessions.registry import RegistryStatistics
-from runtime.sessions.scanning import SessionKeys, SessionPages, erase
+from runtime.sessions.scanning import SessionKeys, SessionPages, WaitingTurn, WaitingTurns, erase
 from runtime.sessions.scope import Scope
 from runtime.storage.base import Scan
 from runtime.storage.group_commit import StorageStatistics
@@ -74,6 +74,25 @@ class Runtime:
             raise InvalidInputError("user needs tenant, since each tenant names its own users.")
         owner = () if tenant is None else _owner(tenant, user)
         return SessionKeys(SessionPages(self._services, Scan(owner)))
+
+    def waiting_turns(
+        self, tenant: str, user: str | None = None, *, after: SessionKey | None = None
+    ) -> AsyncIterator[WaitingTurn]:
+        """Give the turns of a tenant, or of one of its users, that wait for a decision.
+
+        They come in order of key, from the one past `after`, whichever process left them waiting.
+        """
+        if after is not None and not isinstance(after, SessionKey):
+            raise InvalidInputError(f"after must be a SessionKey, not {type(after).__name__}.")
+        return WaitingTurns(self._services, _owner(tenant, user), after)
+
+    def begin_shutdown(self) -> None:
+        """Refuse new turns and hand over those that can resume, as leaving the runtime does.
+
+        Call it before you stop the tasks that wait for turns, such as a server's requests. From
+        then on, a caller that leaves does not cancel a turn that can go on elsewhere.
+        """
+        self._parts.registry.begin_closing()
 
     async def usage(self, tenant: str, user: str | None = None) -> Usage:
         """Total the tokens of the stored turns of a tenant, or of one of its users."""

@@ -17,6 +17,7 @@ from runtime.assembly.handle import Runtime
 from runtime.assembly.sharing import make_sidecar, open_call_limits, open_relay
 from runtime.concurrency.hosting import Host, hosted
 from runtime.errors import InvalidInputError
+from runtime.jobs.adopter import Adopter
 from runtime.jobs.indexer import Indexer
 from runtime.jobs.leases import open_leases
 from runtime.jobs.retention import Retention
@@ -28,9 +29,11 @@ from runtime.sessions.heartbeat import keep_beating, retire
 from runtime.sessions.parts import Parts
 from runtime.sessions.reconciler import Reconciler
 from runtime.sessions.registry import SessionRegistry
+from runtime.sessions.resume import Resume, check_resume
+from runtime.sessions.retries import HeldRetries
 from runtime.sessions.run import TurnRun
-from runtime.sessions.services import Services
-from runtime.storage.base import Storage
+from runtime.sessions.services import Peers, Services
+from runtime.storage.base import Beat, Storage
 from runtime.storage.group_commit import GroupCommit
 from runtime.storage.urls import open_storage
 from runtime.transport import make_connections
@@ -51,16 +54,18 @@ def open_runtime(
     limits: Limits | None = None,
     retention: timedelta | None = None,
     fast: bool = True,
+    resume: bool | Resume = False,
 ) -> AbstractAsyncContextManager[Runtime]:
     """Open a runtime on the running event loop, for the length of an `async with`.
 
     `agent` is an `Agent`, or a function that is asked for one at each turn. `storage` is a URL.
     With `retention`, sessions that have been idle for that long are deleted. `redis` is the URL
     of a Redis through which processes share live events, wake-ups and rate limits.
-    `fast=False` leaves the extra `fast` unused.
+    `fast=False` leaves the extra `fast` unused. With `resume`, the turns of a process that dies
+    or closes are finished by another.
 
     Leaving refuses new turns, gives open ones `limits.shutdown_grace` seconds, and ends the rest
-    as interrupted.
+    as interrupted. Turns that can resume are handed over instead.
     """
     if not isinstance(agent, Agent) and not callable(agent):
         raise InvalidInputError("Pass an Agent, or a function from a SessionKey to an Agent.")
@@ -71,7 +76,8 @@ def open_runtime(
     if not isinstance(fast, bool):
         raise InvalidInputError("fast must be True or False.")
     sidecar = make_sidecar(storage, redis)
-    return hosted(partial(_serve, agent, storage, sidecar, limits or Limits(), retention, fast))
+    options = limits or Limits(), retention, fast, check_resume(resume)
+    return hosted(partial(_serve, agent, storage, sidecar, *options))
 
 
 async def _serve(
@@ -81,6 +87,7 @@ async def _serve(
     limits: Limits,
     retention: timedelta | None,
     fast: bool,
+    resume: Resume | None,
     host: Host[Runtime],
 ) -> None:
     # The project's own tests pass a storage object, to share it or to make it fail.
@@ -93,7 +100,7 @@ async def _serve(
         _open_commits(storage) as (commits, first_beat),
     ):
         resources = ModelCallResources(dispatcher, connections, limits.max_concurrency, call_limits)
-        services = Services(agent, storage, commits, resources, limits)
+        services = Services(agent, storage, commits, resources, limits, resume, Peers(first_beat))
         runs: dict[Claim, TurnRun] = {}
         async with (
             open_relay(sidecar, services, runs) as relay,
@@ -110,16 +117,20 @@ async def _serve(
             registry = SessionRegistry(services, finder, runs, tasks)
             reconciler = Reconciler(services, registry, relay)
             tasks.start_soon(reconciler.run)
-            tasks.start_soon(keep_beating, services, reconciler, first_beat)
+            tasks.start_soon(keep_beating, services, reconciler, first_beat.at)
 
-            parts = Parts(services, registry, finder, summarizer, indexer, relay)
+            retries = HeldRetries(services, registry, tasks)
+            parts = Parts(services, registry, retries, finder, summarizer, indexer, relay)
+            adopter = Adopter(actors, parts, tasks)
             try:
                 await host.serve(Runtime(parts, TaskPool(dispatcher), actors, portal))
 
+                registry.begin_closing()
                 # Each part may need those after it: a tool can ask an actor, and an actor can run
                 # a task.
                 with host.grace(limits.shutdown_grace):
                     await registry.drain()
+                    await adopter.drain()
                     await actors.close()
                     await dispatcher.drain()
                 registry.interrupt_turns()
@@ -133,11 +144,11 @@ async def _serve(
 
 
 @asynccontextmanager
-async def _open_commits(storage: Storage) -> AsyncIterator[tuple[GroupCommit, float]]:
-    """Join the database as a new process. Give its commits, and the time of its first beat."""
+async def _open_commits(storage: Storage) -> AsyncIterator[tuple[GroupCommit, Beat]]:
+    """Join the database as a new process. Give its commits, and its first beat."""
     commits = GroupCommit(storage, secrets.randbits(63))
     try:
-        first_beat = (await storage.beat(commits.process)).at
+        first_beat = await storage.beat(commits.process)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(commits.run)
             try:

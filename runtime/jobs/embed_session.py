@@ -60,7 +60,9 @@ async def embed_page(
     turns = await storage.turns(session.id, first, last)
     texts = await anyio.to_thread.run_sync(_texts, session.id, turns)
 
-    is_idle = session.head == last == session.last_turn and not any(t.record.claim for t in turns)
+    is_idle = session.head == last == session.last_turn and not any(
+        t.record.status.is_open for t in turns
+    )
     next_turn = max(min(last + 1, session.head), mark.next_turn)
     reached = VectorMark(model, next_turn, session_digest(session) if is_idle else 0)
     digests = list(texts)

@@ -146,6 +146,10 @@ class JobQueue(Generic[R]):
     def started(self) -> bool:
         return self._actor is not None
 
+    def count(self, tenant: str | None = None) -> int:
+        """The number of jobs, or of one tenant's."""
+        return len(self._jobs) if tenant is None else self._jobs_of_tenant[tenant]
+
     def start(self) -> None:
         """Start the actor, which sweeps at once. Do nothing if it has started or it is too late."""
         if self._actor is None:

@@ -19,6 +19,7 @@ from runtime.storage.summary_writes import ProposeSummary
 from runtime.values.fallback import Fallback
 from runtime.values.limits import Priority
 from runtime.values.model import Model
+from runtime.values.progress import past_of
 from runtime.values.records import Marks, SessionRecord, Summary
 
 _PAGE = 500
@@ -81,7 +82,7 @@ async def _read_span(
 ) -> list[CleanTurn]:
     last = min(last, first + _PAGE - 1)
     stored = await services.storage.turns(session.id, first, last + _LOOKAHEAD)
-    clean = list(clean_backwards([turn.to_past() for turn in stored]))
+    clean = list(clean_backwards([past_of(turn) for turn in stored]))
     return [turn for turn in reversed(clean) if turn.number <= last]
 
 

@@ -123,7 +123,7 @@ class Index:
                 indexed.no_vector.update(page)
         indexed.read_from = session.head
         # The last turn can end and leave the record as it was, if its process's clock is behind.
-        if not any(turn.record.claim for turn in turns):
+        if not any(turn.record.status.is_open for turn in turns):
             indexed.session = session
 
     async def _turns(self, session: SessionRecord, first: int) -> list[StoredTurn]:

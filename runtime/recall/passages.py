@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from runtime.memory.cleaning import clean_backwards, is_blank
 from runtime.memory.recall import Passage
 from runtime.values.messages import Role, TurnStatus
+from runtime.values.progress import past_of
 from runtime.values.records import StoredTurn
 
 MAX_CHARS = 800
@@ -13,7 +14,7 @@ _SEARCHABLE = (TurnStatus.COMPLETED, TurnStatus.CANCELLED)
 
 def passages_of(session_id: int, turns: Sequence[StoredTurn]) -> list[Passage]:
     """Return what users and the model said, leaving out the turns that a prompt would withhold."""
-    cleaned = list(clean_backwards([turn.to_past() for turn in turns]))
+    cleaned = list(clean_backwards([past_of(turn) for turn in turns]))
     return [
         Passage(session_id, row.turn, row.seq, part, row.created_at, row.content.role, text)
         for turn, clean in zip(turns, reversed(cleaned), strict=True)

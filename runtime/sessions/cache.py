@@ -55,6 +55,9 @@ class SessionCache:
         if key in self._idle:
             self._idle.move_to_end(key)
 
+    def has_room(self, key: SessionKey) -> bool:
+        return key in self.busy or len(self.busy) < self._capacity
+
     def acquire(self, key: SessionKey) -> None:
         """Keep the session in memory until `release`. Raise if there is no room for it."""
         entry = self.busy.get(key) or self._idle.pop(key, None)

@@ -1,8 +1,13 @@
 """The `TurnContext` that a run gives to its body: model calls, and steps that are committed."""
 
 from collections import deque
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, NoReturn
 
-from runtime.errors import ErrorKind, ModelError
+from runtime.agent.body import DecisionRequest, TurnSuspended
+from runtime.agent.tool import error_result
+from runtime.errors import ConflictError, ErrorKind, ModelError
 from runtime.memory.composer import Composer
 from runtime.sessions import endings
 from runtime.sessions.log import TurnLog
@@ -13,41 +18,52 @@ from runtime.storage.writes import AddStep
 from runtime.values.fallback import Fallback
 from runtime.values.messages import NO_USAGE, PromptMessage
 from runtime.values.model import Completion, Model
-from runtime.values.records import Claim, SessionRecord, StoredTurn, TurnRecord, now
+from runtime.values.progress import CallState, Note, NoteKind, OpenCall, Progress, progress_of
+from runtime.values.records import SessionRecord, StoredTurn, TurnRecord, message_id, now
+
+_NO_PROGRESS = Progress()
 
 
 class RunningTurn:
-    """`earlier` is the turn as stored, if an earlier attempt got past its question."""
+    """`earlier` is the turn as stored, if an earlier run got past its question."""
 
     def __init__(
         self,
         services: Services,
         session: SessionRecord,
         record: TurnRecord,
-        claim: Claim,
         request: TurnRequest,
+        context: Any,
         earlier: StoredTurn | None,
         composer: Composer,
         log: TurnLog,
+        records_starts: bool,
     ) -> None:
+        assert record.claim is not None
         self.key = session.key
         self.number = record.number
-        self.context = request.context
+        self.context = context
         self.threads = services.resources.threads
+        self.progress = progress_of(earlier) if earlier else _NO_PROGRESS
         self.messages = [row.content for row in earlier.messages] if earlier else [request.question]
-        # It goes into the next step's commit, or else into the turn's last.
+        # It goes into the next step's commit, or else into the run's last.
         self.unstored_usage = NO_USAGE
         self._services = services
         self._caller = services.caller_for(session.key, session.id, request.priority)
-        self._claim = claim
+        self._session_id = session.id
+        self._claim = record.claim
         self._composer = composer
         self._log = log
         self._attempt = record.attempt
         self._size = record.size
-        self._submitted: deque[tuple[PromptMessage, Receipt[TurnRecord | None]]] = deque()
+        self._round_seq = self.progress.round_seq
+        self._records_starts = records_starts
+        self._submitted: deque[tuple[AddStep, Receipt[TurnRecord | None]]] = deque()
         self._is_certain = True
+        self._is_handing_over = False
 
     async def ask(self, model: Model | Fallback) -> Completion:
+        self._begin_step()
         log, composer = self._log, self._composer
         log.begin(self._attempt, self._size)
         while True:
@@ -62,12 +78,53 @@ class RunningTurn:
                 return completion
 
     async def commit(self, message: PromptMessage) -> None:
-        step = AddStep(self.key, self._claim, message, self.unstored_usage, now())
-        receipt = self._services.submit(step)
-        self._submitted.append((message, receipt))
-        self.unstored_usage = NO_USAGE
         # The text is now this step's, and a cancellation must not store it again.
         self._log.seal()
+        is_round = self._records_starts and message.tool_calls
+        await self._add_step(message, Note(NoteKind.ROUND, {}) if is_round else None)
+
+    async def start_call(self, call: OpenCall) -> None:
+        self._begin_step()
+        if self._records_starts or call.state is CallState.APPROVED:
+            await self._add_step(None, Note(NoteKind.START, {"index": call.place}))
+
+    async def wait_for(self, requests: Sequence[DecisionRequest]) -> NoReturn:
+        if not self._records_starts:
+            for request in requests:
+                await self.commit(error_result(request.call.call, "This call was not run."))
+            raise ConflictError(
+                "The turn needs a decision, but cannot wait for one while a process of an earlier "
+                "release uses this database. Send it again when they have all been upgraded."
+            )
+        round_id = message_id(self._session_id, self.number, self._round_seq)
+        calls = [
+            {
+                "id": f"{round_id}-{index}",
+                "index": index,
+                "call_id": call.id,
+                "name": call.name,
+                "arguments": call.arguments,
+                "kind": kind,
+                "by": by,
+                "max_chars": max_chars,
+            }
+            for (index, call, _), kind, by, _, max_chars in requests
+        ]
+        expires = min(request.expires for request in requests) // timedelta(microseconds=1)
+        raise TurnSuspended({"calls": calls, "expires_at": now() + expires})
+
+    def hand_over_after_step(self) -> None:
+        self._is_handing_over = True
+
+    def _begin_step(self) -> None:
+        if self._is_handing_over:
+            raise TurnSuspended
+
+    async def _add_step(self, message: PromptMessage | None, note: Note | None) -> None:
+        step = AddStep(self.key, self._claim, message, self.unstored_usage, now(), note)
+        receipt = self._services.submit(step)
+        self._submitted.append((step, receipt))
+        self.unstored_usage = NO_USAGE
         await receipt.settled()
         self._take_settled_steps()
         if receipt.result() is None:
@@ -86,13 +143,17 @@ class RunningTurn:
     def _take_settled_steps(self) -> None:
         """Tools that finish together wake in any order, but readers must get the stored one."""
         while self._submitted and self._submitted[0][1].is_settled:
-            message, receipt = self._submitted.popleft()
+            step, receipt = self._submitted.popleft()
             if (record := receipt.outcome.result) is None:
                 self._is_certain = False
                 continue
-            self.messages.append(message)
             self._size = record.size
+            if (message := step.message) is None:
+                continue
+            self.messages.append(message)
+            seq = record.size - 1 - (step.note is not None)
             if message.tool_calls:
+                self._round_seq = seq
                 self._log.add_calls(message.tool_calls)
             else:
-                self._log.add_message(record.attempt, record.size - 1, message)
+                self._log.add_message(record.attempt, seq, message)

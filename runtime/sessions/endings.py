@@ -26,15 +26,25 @@ def interrupted() -> ClosedError:
     )
 
 
+def left_open() -> ClosedError:
+    return ClosedError(
+        "The runtime is closing, but the turn is still open and will go on in another. "
+        "Attach to it there by its number, or send it again with the same request_id."
+    )
+
+
 def to_outcome(turn: TurnRecord, text: str) -> Reply | Exception:
     """What a caller gets from a turn that has ended. `text` is its last reply."""
     if turn.status is TurnStatus.COMPLETED:
         return Reply(text, turn.finish_reason or "stop", turn.usage, turn.number)
     if turn.status is TurnStatus.CANCELLED:
-        return TurnCancelledError("The turn was cancelled. Its text so far is in the history.")
+        usual = "The turn was cancelled. Its text so far is in the history."
+        return TurnCancelledError(turn.failure.message if turn.failure else usual)
     if turn.failure is None:
         return interrupted()
     message, kind, retryable = turn.failure
+    if turn.status is TurnStatus.INTERRUPTED:
+        return ClosedError(message)
     if kind is None:
         return SessionRuntimeError(message)
     return ModelError(message, kind=kind, retryable=retryable)

@@ -1,4 +1,4 @@
-"""Follow a turn that this process does not run: one that has ended, or is another process's.
+"""Follow a turn that this process does not run: one that has ended, is unclaimed, or is another's.
 
 A follower fills a log from two sources. Stored rows are the truth, and are polled. With Redis, the
 turn's process also forwards the message that it is writing, in fragments.
@@ -14,33 +14,66 @@ Invariants:
 Races:
 
 - Fragments can be ahead of our last read of storage. They are dropped, and storage is read again.
-- A process can die after it has forwarded text that it never stored. If a retry then begins a new
-  attempt, a reader would get that text twice, so for this follower the turn ends as interrupted.
+- A process can die after it has forwarded text that it never stored. A turn that resumes then has
+  a RESTART note, which tells readers to discard it. A caller's retry has none, and a reader would
+  get the text twice, so for this follower the turn ends as interrupted.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import anyio
 
 from runtime.concurrency.wakeup import Wakeup
 from runtime.sessions import endings
-from runtime.sessions.log import MessageStart, Reasoning, TurnLog
+from runtime.sessions.log import MessageStart, Reasoning, TurnLog, rows_with_events
 from runtime.sessions.relay import BACKSTOP, Fragment, Relay
 from runtime.sessions.services import Services
 from runtime.storage.base import POLL_INTERVAL
 from runtime.storage.writes import RequestCancel
+from runtime.values.events import PendingCall
 from runtime.values.messages import Role, TurnStatus
-from runtime.values.records import MessageRecord, SessionRecord, StoredTurn
+from runtime.values.progress import NoteKind, pending_calls
+from runtime.values.records import (
+    MessageRecord,
+    NoteRecord,
+    SessionRecord,
+    StoredTurn,
+    TurnRecord,
+    now,
+)
 
 _SLOWEST_POLL = 0.5
 
 
+@dataclass(slots=True)
+class ExpectedRetry:
+    """This process means to send the turn's request again, if `attempt` is interrupted."""
+
+    attempt: int
+    is_coming: bool = True
+
+    def hides_end_of(self, turn: TurnRecord) -> bool:
+        is_that_attempt = (turn.status, turn.attempt) == (TurnStatus.INTERRUPTED, self.attempt)
+        return self.is_coming and is_that_attempt
+
+
 class TurnFollower:
     def __init__(
-        self, services: Services, relay: Relay | None, session: SessionRecord, turn: StoredTurn
+        self,
+        services: Services,
+        relay: Relay | None,
+        session: SessionRecord,
+        turn: StoredTurn,
+        retry: ExpectedRetry | None = None,
     ) -> None:
+        # The calls that the turn waited for when it was last read.
+        self.pending: list[PendingCall] = []
+        self._retry = retry
         self.log = TurnLog(services.limits.max_reply_bytes, turn.record.number)
         self.record = turn.record._replace(size=0)
+        if retry and retry.hides_end_of(turn.record):
+            self.record = self.record._replace(status=TurnStatus.QUEUED)
         self.session = session
         self._services = services
         self._relay = relay
@@ -57,17 +90,22 @@ class TurnFollower:
         self._take_stored(turn)
 
     def _take_stored(self, turn: StoredTurn) -> None:
-        messages = turn.messages
+        if self._retry and self._retry.hides_end_of(turn.record):
+            return
         if self._streamed_text_was_discarded(turn):
             self.record = self.record._replace(status=TurnStatus.INTERRUPTED)
             self.log.finish(self.record.attempt, TurnStatus.INTERRUPTED, endings.interrupted())
             return
-        for row in messages:
+        for row in rows_with_events(turn):
             if row.seq >= self.record.size:
                 self._add_row(row)
+        self._has_gap |= turn.record.claim != self.record.claim
         self.record = record = turn.record
+        self.pending = pending_calls(turn)
         if not record.status.is_open:
-            replies = [row.content.text for row in messages if row.content.role is Role.ASSISTANT]
+            replies = [
+                row.content.text for row in turn.messages if row.content.role is Role.ASSISTANT
+            ]
             outcome = endings.to_outcome(record, replies[-1] if replies else "")
             self.log.finish(record.attempt, record.status, outcome)
 
@@ -77,13 +115,17 @@ class TurnFollower:
             turn.record.attempt != self.record.attempt
             and streamed == (self.record.attempt, self.record.size)
             and not any((row.attempt, row.seq) == streamed for row in turn.messages)
+            and not any(n.seq == streamed[1] and n.kind == NoteKind.RESTART for n in turn.notes)
         )
 
-    def _add_row(self, row: MessageRecord) -> None:
-        streamed, message = self._streamed, row.content
-        if streamed[:2] != (row.attempt, row.seq) or message.role is not Role.ASSISTANT:
-            self.log.add_message(row.attempt, row.seq, message)
+    def _add_row(self, row: MessageRecord | NoteRecord) -> None:
+        streamed = self._streamed
+        is_reply = isinstance(row, MessageRecord) and row.content.role is Role.ASSISTANT
+        if streamed[:2] != (row.attempt, row.seq) or not is_reply:
+            self.log.add_row(row)
             return
+        assert isinstance(row, MessageRecord)
+        message = row.content
         reasoning, text = message.reasoning[streamed.reasoning :], message.text[streamed.offset :]
         self.log.items += [Reasoning(reasoning)] if reasoning else []
         self.log.items += [text] if text else []
@@ -126,10 +168,10 @@ class TurnFollower:
     async def wait_for_more(self) -> None:
         seen, count = self.record, len(self.log.items)
         async with self._polling:
-            if self.record is not seen or len(self.log.items) > count:
+            if self.record is not seen or len(self.log.items) > count or self.log.end is not None:
                 return  # The waiter before us has done it.
             if not self._must_read:
-                if self._relay is not None and self._relay.up:
+                if self._relay is not None and self._relay.up and self.record.claim:
                     await self._wait_for_fragments(self._relay)
                 else:
                     with anyio.CancelScope(deadline=self._read_at + self._interval):
@@ -139,23 +181,31 @@ class TurnFollower:
                 await self._read()
 
     async def _wait_for_fragments(self, relay: Relay) -> None:
-        now = anyio.current_time()
-        if self.record.claim and (self._has_gap or now >= self._ask_again_at):
+        time = anyio.current_time()
+        if self.record.claim and (self._has_gap or time >= self._ask_again_at):
             relay.follow(self.record.claim, self, self._has_gap)
-            self._has_gap, self._ask_again_at = False, now + BACKSTOP
+            self._has_gap, self._ask_again_at = False, time + BACKSTOP
         deadline = min(self._ask_again_at, self._read_at + BACKSTOP)
         with anyio.CancelScope(deadline=deadline):
             await self._wakeup.wait()
         self._must_read |= anyio.current_time() >= deadline
 
+    async def read(self) -> None:
+        """Read the turn now."""
+        self._wakeup.notify()  # So that a waiter who holds the lock does not sleep on.
+        async with self._polling:
+            await self._read()
+
     async def _read(self) -> None:
+        if self.log.end is not None:
+            return
         seen, self._must_read = self.record, False
         found = await self._services.storage.turns(self.session.id, seen.number, seen.number)
         self._read_at = anyio.current_time()
         if found:
             self._take_stored(found[0])
         else:
-            self.record = seen._replace(status=TurnStatus.CANCELLED)
+            self.record, self.pending = seen._replace(status=TurnStatus.CANCELLED), []
             self.log.finish(seen.attempt, TurnStatus.CANCELLED, endings.deleted())
         is_quiet = self.record == seen and not seen.cancel_requested
         self._interval = min(self._interval * 1.25, _SLOWEST_POLL) if is_quiet else POLL_INTERVAL
@@ -167,8 +217,6 @@ class TurnFollower:
     async def request_cancel(self) -> None:
         if self.log.end is None:
             session = self.session
-            write = RequestCancel(session.key, session.id, self.record.number)
+            write = RequestCancel(session.key, session.id, self.record.number, now())
             await self._services.submit(write).wait()
-            # The end is near, so whoever waits should stop backing off.
-            self._interval = POLL_INTERVAL
-            self._wakeup.notify()
+            await self.read()

@@ -61,7 +61,9 @@ async def keep_beating(services: Services, reconciler: Reconciler, first_beat: f
     while True:
         await anyio.sleep(BEAT_INTERVAL)
         try:
-            at = (await storage.beat(services.process, SILENCE)).at
+            beat = await storage.beat(services.process, SILENCE)
+            services.peers.update(beat)
+            at = beat.at
             if not streak.extend(at):
                 # Others may have forgotten us, and thrown our notices away.
                 reconciler.schedule_reconcile()

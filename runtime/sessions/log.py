@@ -1,6 +1,6 @@
 """A turn's events, kept once. Readers follow with cursors, so a slow one holds nothing up."""
 
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Sequence
 from typing import NamedTuple
 
 from anyio.lowlevel import checkpoint
@@ -10,7 +10,8 @@ from runtime.errors import too_long
 from runtime.validation import utf8_size
 from runtime.values.events import END, EndEvent, Position
 from runtime.values.messages import PromptMessage, Reply, Role, ToolCall, TurnStatus
-from runtime.values.records import MessageRecord
+from runtime.values.progress import NoteKind
+from runtime.values.records import MessageRecord, NoteRecord, StoredTurn
 
 
 class MessageStart(NamedTuple):
@@ -26,7 +27,14 @@ class Reasoning(NamedTuple):
 
 # A `str` is a piece of text, and a `PromptMessage` a tool's result. Events are made on reading,
 # so that the path of a token creates no object.
-Item = str | MessageStart | Reasoning | ToolCall | PromptMessage
+Item = str | MessageStart | Reasoning | ToolCall | PromptMessage | NoteRecord
+
+_NOTES_WITH_EVENTS = (NoteKind.WAIT, NoteKind.DECISION, NoteKind.RESTART)
+
+
+def rows_with_events(turn: StoredTurn) -> list[MessageRecord | NoteRecord]:
+    notes = [note for note in turn.notes if note.kind in _NOTES_WITH_EVENTS]
+    return sorted([*turn.messages, *notes], key=lambda row: row.seq)
 
 
 class TurnLog:
@@ -37,7 +45,9 @@ class TurnLog:
         "_ended",
         "_more",
         "_room",
+        "awaits_slot",
         "end",
+        "is_left",
         "items",
         "max_bytes",
         "turn",
@@ -47,6 +57,10 @@ class TurnLog:
         self.turn = turn
         self.items: list[Item] = []
         self.end: EndEvent | None = None
+        # Whether its run has stopped, with the turn still open. The rest is then in another log.
+        self.is_left = False
+        # Whether the model call for the current message has yet to start.
+        self.awaits_slot = False
         self.max_bytes = max_bytes
         self._room = max_bytes
         self._draft = 0
@@ -56,6 +70,10 @@ class TurnLog:
     def begin(self, attempt: int, message: int) -> None:
         self.items.append(MessageStart(attempt, message))
         self.seal()
+        self.awaits_slot = True
+
+    def call_started(self) -> None:
+        self.awaits_slot = False
 
     def text(self, piece: str) -> None:
         # This runs for every token, so ASCII is counted without a call.
@@ -91,9 +109,13 @@ class TurnLog:
         self.seal()
         self._more.notify()
 
-    def add_stored(self, rows: Iterable[MessageRecord]) -> None:
-        for row in rows:
+    def add_row(self, row: MessageRecord | NoteRecord) -> None:
+        if isinstance(row, MessageRecord):
             self.add_message(row.attempt, row.seq, row.content)
+        else:
+            self.items += [MessageStart(row.attempt, row.seq), row]
+            self.seal()
+            self._more.notify()
 
     def add_message(self, attempt: int, seq: int, message: PromptMessage) -> None:
         """Add a message that is already stored."""
@@ -110,15 +132,26 @@ class TurnLog:
     def finish(self, attempt: int, status: TurnStatus, outcome: Reply | Exception) -> None:
         reply, error = (outcome, None) if isinstance(outcome, Reply) else (None, outcome)
         self.end = EndEvent(Position(self.turn, attempt, END), status, reply, error)
+        self.is_left = False
         self._ended.notify()
         self._more.notify()
+
+    def leave(self) -> None:
+        self.is_left = True
+        self._ended.notify()
+        self._more.notify()
+
+    @property
+    def is_closed(self) -> bool:
+        return self.end is not None or self.is_left
 
     def wait_for_more(self) -> Awaitable[object]:
         """Await this at once."""
         return self._more.wait()
 
     async def wait_for_end(self) -> None:
-        if self.end is None:
+        """Return when the log has ended, or has been left."""
+        if not self.is_closed:
             await self._ended.wait()
         else:
             await checkpoint()

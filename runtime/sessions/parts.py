@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 from runtime.recall.finder import Finder
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.relay import Relay
+from runtime.sessions.retries import HeldRetries
 from runtime.sessions.services import Services
 from runtime.values.embeddings import Embeddings
 from runtime.values.keys import SessionKey
@@ -24,6 +25,7 @@ class IndexingJob(Protocol):
 class Parts(NamedTuple):
     services: Services
     registry: SessionRegistry
+    retries: HeldRetries
     finder: Finder
     summarizer: SummaryJob
     indexer: IndexingJob

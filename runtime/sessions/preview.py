@@ -8,6 +8,7 @@ from runtime.recall.finder import Finder
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.services import Services
 from runtime.values.keys import SessionKey
+from runtime.values.progress import past_of
 from runtime.values.records import Marks, StoredTurn, message_id
 
 
@@ -26,11 +27,11 @@ async def preview(
         while True:
             first = max(session.last_turn - span + 1, 1)
             stored = await storage.turns(session.id, first, session.last_turn)
-            if first == 1 or shorten([turn.to_past() for turn in stored], reach)[1]:
+            if first == 1 or shorten([past_of(turn) for turn in stored], reach)[1]:
                 break
             span *= 4
 
-    past = [turn.to_past() for turn in stored]
+    past = [past_of(turn) for turn in stored]
     composer = composer_for(frame_of(agent, request.instructions), past, marks, question)
     if agent.recall is not None:
         last = composer.turns[-1].number if composer.turns else 0

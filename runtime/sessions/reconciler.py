@@ -16,18 +16,17 @@ from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.relay import Relay
 from runtime.sessions.services import Services
 from runtime.storage.base import POLL_INTERVAL
-from runtime.storage.writes import End, Inspect
+from runtime.storage.writes import Inspect, Release
 from runtime.values.keys import SessionKey
-from runtime.values.messages import TurnStatus
 from runtime.values.records import Claim, now
 
 # A failed commit can land late, so every session is inspected again at this many heartbeats.
 _REPEATS = 15
 
 
-def releases(claims: Iterable[tuple[SessionKey, Claim]]) -> list[End]:
+def releases(claims: Iterable[tuple[SessionKey, Claim]]) -> list[Release]:
     """The writes that take turns away from runs which no longer exist."""
-    return [End(key, claim, TurnStatus.INTERRUPTED, now()) for key, claim in claims]
+    return [Release(key, claim, now()) for key, claim in claims]
 
 
 class Reconciler:

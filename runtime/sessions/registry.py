@@ -1,7 +1,8 @@
 """Admits turns, starts a task for each, and owns the sessions that are in memory."""
 
 import contextvars
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from anyio.abc import TaskGroup
 
 from runtime.concurrency.wakeup import Wakeup
-from runtime.errors import ClosedError, ConflictError
+from runtime.errors import ClosedError, ConflictError, OverloadedError
 from runtime.recall.finder import Finder
 from runtime.scheduler.admission import Admission
 from runtime.sessions.cache import SessionCache
@@ -18,17 +19,22 @@ from runtime.sessions.run import TurnRun, blocked_claims
 from runtime.sessions.services import Services
 from runtime.sessions.stateless import StatelessRun
 from runtime.storage.base import Write, WriteOutcome
+from runtime.storage.resume_writes import Adopt, Expire, GiveUp, Suspend
 from runtime.storage.writes import Accept, OnBusy, session_busy
 from runtime.values.keys import SessionKey
 from runtime.values.messages import TurnStatus
 from runtime.values.records import Claim, now
+
+_COUNTED: dict[type, str] = {Adopt: "adopted", GiveUp: "given_up", Expire: "expired"}
 
 
 @dataclass(frozen=True, slots=True)
 class RegistryStatistics:
     """The sessions in memory and this process's open turns.
 
-    `loads` counts the turns that had to read their history from storage.
+    `loads` counts the turns that had to read their history from storage. The last five fields
+    count the turns that this process has adopted, handed over at its shutdown, given up, left
+    waiting for a decision, and cancelled because no decision came in time.
     """
 
     sessions: int
@@ -36,6 +42,11 @@ class RegistryStatistics:
     open_turns: int
     loads: int
     evictions: int
+    adopted: int = 0
+    handed_over: int = 0
+    given_up: int = 0
+    waited: int = 0
+    expired: int = 0
 
 
 class SessionRegistry:
@@ -56,13 +67,14 @@ class SessionRegistry:
         self._run_ids = count(1)
         # A turn outlives its caller, so it must not hold on to that request's context variables.
         self._context = contextvars.copy_context()
-        self._closing = False
+        self.is_closing = False
         self._emptied = Wakeup()
+        self._totals: Counter[str] = Counter()
         services.commits.subscribe(self._tell_runs)
 
     def check_open(self) -> None:
         self._services.check_thread()
-        if self._closing:
+        if self.is_closing:
             raise ClosedError
 
     def begin(self, key: SessionKey, request: TurnRequest) -> TurnRun:
@@ -75,29 +87,51 @@ class SessionRegistry:
         queues = request.request_id is None and request.on_busy is not OnBusy.INTERRUPT
         if queues and len(siblings) >= max_open:
             raise session_busy(max_open)
+        resume = services.resume
+        can_resume = resume and services.peers.know_format_2 and request.can_be_rebuilt(resume)
+
+        def accept(claim: Claim) -> Accept:
+            return Accept(
+                key,
+                claim,
+                request.question,
+                request.metadata,
+                request.request_id,
+                request.on_busy,
+                max_open,
+                siblings,
+                now(),
+                resume.name if resume and can_resume else None,
+                request.stored_options() if can_resume else None,
+            )
+
+        return self.start_run(key, request, accept)
+
+    def start_run(
+        self, key: SessionKey, request: TurnRequest, first_write: Callable[[Claim], Write[Any]]
+    ) -> TurnRun:
+        """Start a run with a new claim, or refuse. `first_write` must give a turn that claim."""
+        self.check_open()
+        services = self._services
         self._admission.check(key.tenant)
         self.cache.acquire(key)
         self._admission.enter(key.tenant)
 
         claim = Claim(services.process, next(self._run_ids))
-        accept = Accept(
-            key,
-            claim,
-            request.question,
-            request.metadata,
-            request.request_id,
-            request.on_busy,
-            max_open,
-            siblings,
-            now(),
-        )
-        acceptance = services.commits.submit(accept)
+        acceptance = services.commits.submit(first_write(claim))
         run = TurnRun(services, self.cache, self._finder, key, claim, request, acceptance)
         self.runs[claim] = run
         self._runs_of.setdefault(key, []).append(run)
         self._context.run(self._tasks.start_soon, self._host, run)
         self.run_started.notify()
         return run
+
+    def has_room(self, key: SessionKey) -> bool:
+        try:
+            self._admission.check(key.tenant)
+        except OverloadedError:
+            return False
+        return not self.is_closing and self.cache.has_room(key)
 
     async def _host(self, run: TurnRun) -> None:
         try:
@@ -133,6 +167,20 @@ class SessionRegistry:
     def _tell_runs(self, write: Write[Any], outcome: WriteOutcome) -> None:
         for run in self._runs_of.get(write.key, ()):
             run.observe(outcome.session, outcome.open_turns)
+            # A run that was not accepted when closing began may only now turn out to be resumable.
+            if self.is_closing and run.accepted and run.record.resume is not None:
+                run.hand_over()
+        if outcome.result:
+            self._count(write, outcome.result)
+
+    def _count(self, write: Write[Any], result: Any) -> None:
+        if isinstance(write, Suspend):
+            if result.status is TurnStatus.WAITING:
+                self._totals["waited"] += 1
+            elif result.status.is_open and self.is_closing:
+                self._totals["handed_over"] += 1
+        elif name := _COUNTED.get(type(write)):
+            self._totals[name] += 1
 
     def busy_sessions(self) -> Iterable[SessionKey]:
         return self._runs_of.keys()
@@ -157,9 +205,16 @@ class SessionRegistry:
                     "time. Use `start` and do not wait for it, or use another session."
                 )
 
+    def begin_closing(self) -> None:
+        """Refuse new turns, and hand over the ones that can resume."""
+        self._services.check_thread()
+        self.is_closing = True
+        for run in self.runs.values():
+            if run.accepted and run.record.resume is not None:
+                run.hand_over()
+
     async def drain(self) -> None:
-        """Refuse new turns, and wait until the open ones have ended."""
-        self._closing = True
+        """Wait until every run has ended its turn or left it."""
         while self._admission.total:
             await self._emptied.wait()
 
@@ -172,5 +227,5 @@ class SessionRegistry:
     def statistics(self) -> RegistryStatistics:
         cache = self.cache
         return RegistryStatistics(
-            len(cache), cache.peak, len(self.runs), cache.loads, cache.evictions
+            len(cache), cache.peak, len(self.runs), cache.loads, cache.evictions, **self._totals
         )

@@ -176,12 +176,12 @@ class Relay:
     async def _forward(self, reader: int, run: int, log: TurnLog, forwarding: _Forwarding) -> None:
         while anyio.current_time() < forwarding.until:
             fragments, stored = forwarding.cursor.read()
-            self._send_fragments(reader, run, fragments, stored or log.end is not None)
-            if log.end is not None:
+            self._send_fragments(reader, run, fragments, stored or log.is_closed)
+            if log.is_closed:
                 break
             forwarding.idle = anyio.CancelScope(deadline=forwarding.until)
             await anyio.sleep(_BATCH_INTERVAL)
-            if log.end is None and not forwarding.cursor.is_behind:
+            if not log.is_closed and not forwarding.cursor.is_behind:
                 with forwarding.idle:
                     await log.wait_for_more()
         del self._forwardings[reader, run]

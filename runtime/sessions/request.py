@@ -1,18 +1,22 @@
 """What a caller asks of a turn, checked before anything is stored."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, Self, TypedDict
 
 from runtime.agent.agent import Agent
 from runtime.errors import InvalidInputError
 from runtime.memory.cleaning import is_blank
+from runtime.sessions.resume import Resume
+from runtime.sessions.transcript import metadata_of
 from runtime.storage.writes import OnBusy
 from runtime.validation import check_choice, check_text, encode_metadata
-from runtime.values.keys import check_part
+from runtime.values.keys import SessionKey, check_part
 from runtime.values.limits import Limits, Priority
 from runtime.values.messages import PromptMessage, Role
-from runtime.values.records import Claim
+from runtime.values.records import Claim, StoredTurn
 
 
 class TurnOptions(TypedDict, total=False):
@@ -39,6 +43,56 @@ class TurnRequest:
     context: Any
     # The turns whose tools are waiting for this one.
     blocks: tuple[Claim, ...] = ()
+    # For a request that was rebuilt from storage, this gives the context in place of `context`.
+    make_context: Callable[[SessionKey], Any] | None = None
+    # Whether the caller passed a context, in this process or in the one that accepted the turn.
+    needs_context: bool = False
+
+    def can_be_rebuilt(self, resume: Resume | None) -> bool:
+        """Whether another process like this one could carry the turn on, from storage alone."""
+        has_context = not self.needs_context or (resume is not None and resume.context is not None)
+        return self.agent is None and has_context
+
+    def stored_options(self) -> str:
+        """What a turn that can resume or that waits keeps of its request, as JSON."""
+        options = {
+            "instructions": self.instructions,
+            "priority": None if self.priority is Priority.MEDIUM else self.priority,
+            "needs_context": self.needs_context,
+            "needs_agent": self.agent is not None,
+        }
+        return json.dumps({name: value for name, value in options.items() if value})
+
+    @classmethod
+    def rebuild(
+        cls,
+        turn: StoredTurn,
+        resume: Resume | None,
+        context: Any = None,
+        agent: Agent | None = None,
+    ) -> tuple[Self, str | None]:
+        """Return the request of a stored turn, and the name of an option that it lacks, if any."""
+        options, question = json.loads(turn.record.options or "{}"), turn.messages[0]
+        make_context = None
+        if context is None and resume is not None and (rebuild := resume.context) is not None:
+            metadata = metadata_of(turn.record, question)
+            make_context = partial(_call_with_metadata, rebuild, metadata)
+        request = cls(
+            question.content,
+            agent,
+            options.get("instructions"),
+            None,
+            Priority(options.get("priority", Priority.MEDIUM)),
+            turn.record.request_id,
+            OnBusy.QUEUE,
+            context,
+            make_context=make_context,
+            needs_context=context is not None or "needs_context" in options,
+        )
+        if "needs_agent" in options and agent is None:
+            return request, "agent"
+        lacks_context = request.needs_context and context is None and make_context is None
+        return request, "context" if lacks_context else None
 
     def repeats(self, first: "TurnRequest") -> bool:
         return (self.request_id, self.question) == (first.request_id, first.question)
@@ -68,7 +122,16 @@ class TurnRequest:
             check_choice("on_busy", options.get("on_busy", OnBusy.QUEUE), OnBusy),
             options.get("context"),
             blocks,
+            needs_context=options.get("context") is not None,
         )
+
+
+def _call_with_metadata(
+    rebuild: Callable[[SessionKey, Mapping[str, Any]], Any],
+    metadata: Mapping[str, Any],
+    key: SessionKey,
+) -> Any:
+    return rebuild(key, metadata)
 
 
 def check_agent(agent: Agent | None) -> Agent | None:

@@ -4,7 +4,12 @@
 open one of its session, load the history, call the body, and commit the end.
 
     submitted ──▶ queued ──▶ running ──▶ ending ──▶ ended
+        │           └──────────┴─▶ suspending ──▶ left: the turn stays open, with no claim
         └──▶ refused, or a repeat of another run's turn: `accepted` stays false
+
+The first write is an `Accept`, or an `Adopt` or a `Decide` for a turn that another run has left. A
+run leaves its turn when the turn must wait for a decision, when it is queued behind one that does,
+and, if it can resume, when the runtime closes or storage fails.
 
 Invariants:
 
@@ -22,36 +27,41 @@ Races:
 - Several stops can come together. The first reason stands.
 - A stop can come while a step is being committed. The run waits for that commit before it ends,
   so that it knows which messages the turn has.
-- A commit can fail and still have landed. The run then ends with a `StorageError`, and the
-  `Reconciler` releases the claim if it is still there.
+- A commit can fail and still have landed. The run then stops, and the `Reconciler` releases the
+  claim if it is still there. Readers get a `StorageError`, or follow the turn if it can resume.
 """
 
+import inspect
 import logging
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
+from typing import Any
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from runtime.agent.agent import Agent, frame_of
+from runtime.agent.agent import Agent, frame_of, may_wait
+from runtime.agent.body import TurnSuspended
 from runtime.agent.loop import run_tool_loop
 from runtime.concurrency.cancellation import contain_cancellation
 from runtime.concurrency.wakeup import Wakeup
-from runtime.errors import SessionRuntimeError
+from runtime.errors import SessionRuntimeError, StorageError
 from runtime.memory.composer import Composer
 from runtime.memory.window import reach_of
 from runtime.recall.finder import Finder
 from runtime.sessions import endings
 from runtime.sessions.cache import SessionCache
 from runtime.sessions.context import RunningTurn
-from runtime.sessions.log import TurnLog
+from runtime.sessions.log import TurnLog, rows_with_events
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.run_writes import RunEnded, RunMovedCut
 from runtime.sessions.services import Services
 from runtime.storage.group_commit import Receipt
+from runtime.storage.resume_writes import CountAttempt, Suspend
 from runtime.values.keys import SessionKey
 from runtime.values.messages import NO_USAGE, PromptMessage, Reply, TurnStatus
 from runtime.values.model import Completion
+from runtime.values.progress import Note, NoteKind
 from runtime.values.records import Claim, SessionRecord, StoredTurn, TurnRecord, now
 
 logger = logging.getLogger("runtime")
@@ -59,6 +69,9 @@ logger = logging.getLogger("runtime")
 # The turns that cannot end before the current code does: its own, and those whose tools sent it.
 # It holds claims and not runs, since a kept connection has a copy of its first turn's context.
 blocked_claims: ContextVar[tuple[Claim, ...]] = ContextVar("blocked_claims", default=())
+
+
+_Ending = tuple[TurnStatus, Reply | Exception]
 
 
 class TurnRun:
@@ -76,7 +89,7 @@ class TurnRun:
         key: SessionKey,
         claim: Claim,
         request: TurnRequest,
-        acceptance: Receipt[TurnRecord],
+        acceptance: Receipt[Any],
     ) -> None:
         self.key = key
         self.claim = claim
@@ -94,21 +107,33 @@ class TurnRun:
         self._scope = anyio.CancelScope()
         self._stopped_as: TurnStatus | None = None
         self._deleted = False
+        # Whether this run's attempt is among the turn's `deaths`, in advance.
+        self._is_counted = False
 
     async def run(self) -> None:
-        outcome: Reply | Exception = endings.interrupted()
-        status = TurnStatus.INTERRUPTED
+        ending: _Ending | None = TurnStatus.INTERRUPTED, endings.interrupted()
         try:
-            await self.acceptance.wait()
+            first = await self.acceptance.wait()
             if self.accepted:
-                status, outcome = await self._end(await self._work())
+                self._is_counted = first.resume is not None and first.status is TurnStatus.RUNNING
+                result = await self._work()
+                ending = await (self._suspend if self._must_suspend(result) else self._end)(result)
         except SessionRuntimeError as error:
-            outcome = error
+            # The last commit failed. Whether or not it landed, a turn that can resume goes on.
+            ending = None if self._can_resume else (TurnStatus.INTERRUPTED, error)
         finally:
             self._turn = None  # A handle may keep the run, and should not keep the prompt too.
-            if self.accepted:
-                self.record = self.record._replace(status=status)
-            self.log.finish(self.record.attempt if self.accepted else 0, status, outcome)
+            if ending is None:
+                self.log.leave()
+            elif self.accepted:
+                self.record = self.record._replace(status=ending[0])
+                self.log.finish(self.record.attempt, *ending)
+            else:
+                self.log.finish(0, *ending)
+
+    @property
+    def _can_resume(self) -> bool:
+        return self.accepted and self.record.resume is not None
 
     async def _work(self) -> Completion | Exception | None:
         """Return the reply, the reason why there is none, or None if the run was stopped."""
@@ -118,10 +143,12 @@ class TurnRun:
                 await checkpoint_if_cancelled()
                 while self.record.status is not TurnStatus.RUNNING:
                     await self._changed.wait()
+                if self._can_resume and not self._is_counted:
+                    await self._count_attempt()
                 agent = self._agent = self.request.agent or await self._services.agent_for(self.key)
                 self._turn = await self._prepare(agent)
                 return await run_tool_loop(agent, self._turn)
-        except SessionRuntimeError as error:
+        except (SessionRuntimeError, TurnSuspended) as error:
             return error
         except Exception as error:
             logger.exception("Turn %d of %r failed", self.record.number, self.key)
@@ -130,13 +157,24 @@ class TurnRun:
             blocked_claims.reset(token)
         return None
 
+    async def _count_attempt(self) -> None:
+        receipt = self._services.submit(CountAttempt(self.key, self.claim))
+        with anyio.CancelScope(shield=True):  # A stop must know whether there is a count to undo.
+            self._is_counted = await receipt.wait() is not None
+        await checkpoint_if_cancelled()
+
     async def _prepare(self, agent: Agent) -> RunningTurn:
         """Gather what the body needs: the steps of earlier attempts, the history and recall."""
         services, request, number = self._services, self.request, self.record.number
         earlier: StoredTurn | None = None
         if self.record.size > 1:
             for earlier in await services.storage.turns(self.session.id, number, number):
-                self.log.add_stored(earlier.messages)
+                for row in rows_with_events(earlier):
+                    self.log.add_row(row)
+        context = request.context
+        if request.make_context is not None:
+            context = request.make_context(self.key)
+            context = await context if inspect.isawaitable(context) else context
         tail = await self._cache.load(self.session, number - 1, agent, reach_of(agent.memory))
 
         frame = frame_of(agent, request.instructions)
@@ -151,13 +189,60 @@ class TurnRun:
         if agent.recall is not None:
             asked = request.question.text
             await self._finder.recall(agent.recall, self.key, asked, composer, number - 1)
+        records_starts = self._can_resume or (services.peers.know_format_2 and may_wait(agent))
         return RunningTurn(
-            services, self.session, self.record, self.claim, request, earlier, composer, self.log
+            services,
+            self.session,
+            self.record,
+            request,
+            context,
+            earlier,
+            composer,
+            self.log,
+            records_starts,
         )
 
-    async def _end(
-        self, result: Completion | Exception | None
-    ) -> tuple[TurnStatus, Reply | Exception]:
+    def _must_suspend(self, result: Completion | Exception | None) -> bool:
+        if isinstance(result, Completion) or self._stopped_as is TurnStatus.CANCELLED:
+            return False
+        if isinstance(result, TurnSuspended) or self._stopped_as is TurnStatus.QUEUED:
+            return True
+        return self._can_resume and (result is None or isinstance(result, StorageError))
+
+    async def _suspend(self, result: Completion | Exception | None) -> _Ending | None:
+        """Give up the claim. Return None, unless the turn was cancelled or deleted meanwhile."""
+        self._stopped_as = TurnStatus.QUEUED
+        turn = self._turn
+        if turn is not None:
+            await turn.settle()
+        wait = result.wait if isinstance(result, TurnSuspended) else None
+        lost_storage = isinstance(result, StorageError)
+        if lost_storage:
+            logger.warning("Turn %d of %r will resume: %s", self.record.number, self.key, result)
+        suspend = Suspend(
+            self.key,
+            claim=self.claim,
+            at=now(),
+            options=self.request.stored_options(),
+            usage=turn.unstored_usage if turn else NO_USAGE,
+            began=turn is not None or lost_storage,
+            # A failure of storage counts, or a turn that it cannot hold would be tried for ever.
+            uncount=self._is_counted and not lost_storage,
+            wait=Note(NoteKind.WAIT, wait) if wait else None,
+            wake_at=wait["expires_at"] if wait else None,
+        )
+        record = await self._services.submit(suspend).wait()
+        if record is None:
+            return self._ending_without_claim()
+        self.record = record
+        return None if record.status.is_open else (record.status, endings.to_outcome(record, ""))
+
+    def _ending_without_claim(self) -> _Ending | None:
+        if self._deleted:
+            return TurnStatus.CANCELLED, endings.deleted()
+        return None if self._can_resume else (TurnStatus.INTERRUPTED, endings.interrupted())
+
+    async def _end(self, result: Completion | Exception | None) -> _Ending | None:
         message: PromptMessage | None
         finish_reason = failure = None
         if isinstance(result, Completion):
@@ -165,12 +250,15 @@ class TurnRun:
             finish_reason = result.finish_reason
         else:
             status = self._stopped_as or TurnStatus.FAILED
-            message = None if status is TurnStatus.INTERRUPTED else self.log.draft()
+            message = self.log.draft()
             if status is TurnStatus.FAILED and result is not None:
                 failure = endings.to_failure(result)
         # From here the outcome is the commit's to decide.
         self._stopped_as = status
         turn = self._turn
+        transcript = await turn.settle() if turn else None
+        if status is TurnStatus.CANCELLED and any(each.tool_calls for each in transcript or ()):
+            transcript = None  # Only the stored notes say which of its calls never started.
         end = RunEnded(
             self.key,
             self.claim,
@@ -181,14 +269,12 @@ class TurnRun:
             finish_reason,
             failure,
             agent=self._agent,
-            transcript=await turn.settle() if turn else None,
+            transcript=transcript,
         )
 
         record = await self._services.submit(end).wait()
-        if record is None and self._deleted:
-            return TurnStatus.CANCELLED, endings.deleted()
         if record is None:
-            return TurnStatus.INTERRUPTED, endings.interrupted()
+            return self._ending_without_claim()
         if status is TurnStatus.FAILED and isinstance(result, Exception):
             return status, result
         return status, endings.to_outcome(record, message.text if message else "")
@@ -201,19 +287,26 @@ class TurnRun:
             self.log.turn = record.number
             if record.cancel_requested:
                 self.stop(TurnStatus.CANCELLED)
+            elif open_turns[0].status is TurnStatus.WAITING and self._can_wait_in_storage:
+                self.stop(TurnStatus.QUEUED)
             self._changed.notify()
         elif self.accepted:
             self._deleted |= session is None or session.id != self.session.id
             self.stop(TurnStatus.INTERRUPTED)
 
+    @property
+    def _can_wait_in_storage(self) -> bool:
+        return self.request.can_be_rebuilt(self._services.resume)
+
     def stop(self, status: TurnStatus) -> None:
-        """Stop working, and end as `status`."""
+        """Stop working, and end as `status`. `QUEUED` suspends the turn."""
         if self._stopped_as is None:
             self._stopped_as = status
             self._scope.cancel()
 
-    def wait_for_more(self) -> Awaitable[object]:
-        return self.log.wait_for_more()
-
-    async def wait_for_end(self) -> None:
-        await self.log.wait_for_end()
+    def hand_over(self) -> None:
+        """Suspend a turn that can resume: after its current step, or at once if it has none."""
+        if self._turn is None or self.log.awaits_slot:
+            self.stop(TurnStatus.QUEUED)
+        else:
+            self._turn.hand_over_after_step()

@@ -1,13 +1,16 @@
 """Walk over sessions across scopes. This is for operators' jobs, and never for a request."""
 
 from collections import deque
+from dataclasses import dataclass
 from typing import Self
 
 from runtime.sessions.services import Services
 from runtime.storage.base import Scan
 from runtime.storage.session_writes import Delete
+from runtime.values.events import PendingCall
 from runtime.values.keys import SessionKey
-from runtime.values.records import SessionRecord
+from runtime.values.progress import pending_calls
+from runtime.values.records import SessionRecord, Unclaimed
 
 
 class SessionPages:
@@ -40,6 +43,43 @@ class SessionKeys:
         if not self._keys:
             self._keys.extend(session.key for session in await anext(self._pages))
         return self._keys.popleft()
+
+
+@dataclass(frozen=True, slots=True)
+class WaitingTurn:
+    """A turn that waits for decisions on `calls`. Attach to it with `Session.turn(number)`."""
+
+    key: SessionKey
+    number: int
+    calls: tuple[PendingCall, ...]
+
+
+class WaitingTurns:
+    """In order of key. A session has at most one."""
+
+    def __init__(
+        self, services: Services, owner: tuple[str, ...], after: SessionKey | None
+    ) -> None:
+        self._services = services
+        self._owner = owner
+        self._after = after
+        self._page: deque[Unclaimed] = deque()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> WaitingTurn:
+        while True:
+            storage = self._services.storage
+            if not self._page:
+                self._page.extend(await storage.unclaimed("", self._owner, self._after))
+            if not self._page:
+                raise StopAsyncIteration
+            key, session_id, number, *_ = self._page[0]
+            found = await storage.turns(session_id, number, number)
+            self._after = self._page.popleft().key
+            if found and (calls := pending_calls(found[0])):
+                return WaitingTurn(key, number, tuple(calls))
 
 
 async def erase(services: Services, owner: tuple[str, ...]) -> int:

@@ -13,7 +13,7 @@ from runtime.sessions.parts import Parts
 from runtime.sessions.request import check_agent
 from runtime.sessions.session import Session
 from runtime.sessions.stateless import STATELESS, StatelessRun
-from runtime.sessions.turn import ReplyStream, abandon
+from runtime.sessions.turn import ReplyStream, abandon_call
 from runtime.validation import check_choice, check_count, check_text
 from runtime.values.keys import SessionKey, check_part
 from runtime.values.limits import Priority
@@ -83,7 +83,7 @@ class Scope:
         try:
             yield ReplyStream(self._parts, run)
         finally:
-            await abandon(run)
+            await abandon_call(run)
 
     async def search(
         self, query: str, *, conversation: str | None = None, limit: int = 20

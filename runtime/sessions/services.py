@@ -7,13 +7,26 @@ from typing import TypeVar
 from runtime.agent.agent import Agent, AgentFactory, resolve_agent
 from runtime.agent.caller import ModelCaller, ModelCallResources
 from runtime.errors import ClosedError
+from runtime.sessions.resume import Resume
 from runtime.sessions.store import check_thread
-from runtime.storage.base import Storage, Write
+from runtime.storage.base import Beat, Storage, Write
 from runtime.storage.group_commit import GroupCommit, Receipt
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Limits, Priority
 
 T = TypeVar("T")
+
+
+class Peers:
+    """What the latest heartbeat showed of the processes that share the database."""
+
+    def __init__(self, first_beat: Beat) -> None:
+        self.know_format_2 = False
+        self.update(first_beat)
+
+    def update(self, beat: Beat) -> None:
+        # Until this holds, nothing may be stored that format 1 cannot read.
+        self.know_format_2 = beat.oldest_version >= 2
 
 
 class Services:
@@ -26,7 +39,11 @@ class Services:
         commits: GroupCommit,
         resources: ModelCallResources,
         limits: Limits,
+        resume: Resume | None,
+        peers: Peers,
     ) -> None:
+        self.resume = resume
+        self.peers = peers
         self.agent = agent
         self.commits = commits
         self.process = commits.process

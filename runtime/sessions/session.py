@@ -11,18 +11,18 @@ from runtime.errors import ClosedError, InvalidInputError, NotFoundError, Overlo
 from runtime.memory.message_lists import parse_messages
 from runtime.memory.preview import Preview
 from runtime.sessions import endings
-from runtime.sessions.follower import TurnFollower
 from runtime.sessions.parts import Parts
 from runtime.sessions.preview import preview
 from runtime.sessions.request import TurnOptions, TurnRequest, check_agent
 from runtime.sessions.run import TurnRun, blocked_claims
+from runtime.sessions.source import TurnSource, feed_of
 from runtime.sessions.transcript import to_messages
-from runtime.sessions.turn import Turn, abandon
+from runtime.sessions.turn import Turn, abandon_turn
 from runtime.storage.session_writes import Append, Delete, Rename
 from runtime.validation import check_count, check_text
 from runtime.values.keys import SessionKey
-from runtime.values.messages import Message, Reply
-from runtime.values.records import Claim, SessionRecord, now
+from runtime.values.messages import Message, Reply, TurnStatus
+from runtime.values.records import Claim, SessionRecord, StoredTurn, now
 
 MAX_TITLE_LENGTH = 1000
 
@@ -47,33 +47,47 @@ class Session:
 
     async def send(self, text: str, **options: Unpack[TurnOptions]) -> Reply:
         """Take a turn and return its reply. Cancelling this call cancels a turn that it made."""
-        async with self.stream(text, **options) as turn:
+        async with self._attend(text, options, hold_retry=False) as (turn, is_repeat):
             try:
                 return await turn.result()
             except ClosedError:
-                if not isinstance(turn._feed, TurnFollower):
+                record = turn._feed.feed.record
+                # An interrupted turn with a failure was given up, and would only fail again.
+                if not is_repeat or record.status is not TurnStatus.INTERRUPTED or record.failure:
                     raise
         # It repeated a request whose process then died. Carry that turn on.
-        async with self.stream(text, **options) as turn:
+        async with self._attend(text, options, hold_retry=False) as (turn, _):
             return await turn.result()
 
     @asynccontextmanager
     async def stream(self, text: str, **options: Unpack[TurnOptions]) -> AsyncIterator[Turn]:
         """Take a turn and watch it. Leaving early cancels a turn that this call made."""
-        self._parts.registry.check_may_wait(self._key)
-        run, is_own = await self._begin(text, options, blocked_claims.get())
-        if not is_own:
-            yield Turn(self._parts, run)
-            return
-        try:
-            yield await self._accepted(run)
-        finally:
-            await abandon(run)
+        async with self._attend(text, options, hold_retry=True) as (turn, _):
+            yield turn
 
     async def start(self, text: str, **options: Unpack[TurnOptions]) -> Turn:
         """Start a turn that outlives its caller. Its question is stored when this returns."""
         run, _ = await self._begin(text, options, ())
-        return await self._accepted(run)
+        await run.acceptance.settled()
+        return Turn(self._parts, run) if run.accepted else await self._join(run, hold_retry=True)
+
+    @asynccontextmanager
+    async def _attend(
+        self, text: str, options: TurnOptions, *, hold_retry: bool
+    ) -> AsyncIterator[tuple[Turn, bool]]:
+        """Give the turn, and whether storage found the request to be a repeat."""
+        self._parts.registry.check_may_wait(self._key)
+        run, is_own = await self._begin(text, options, blocked_claims.get())
+        source = TurnSource(self._parts, run)
+        try:
+            await run.acceptance.settled()
+            if run.accepted:
+                yield Turn(self._parts, source), False
+            else:
+                yield await self._join(run, hold_retry), True
+        finally:
+            if is_own:
+                await abandon_turn(self._parts, source)
 
     async def _begin(
         self, text: str, options: TurnOptions, blocks: tuple[Claim, ...]
@@ -90,27 +104,20 @@ class Session:
                 return run, False
             raise
 
-    async def _accepted(self, run: TurnRun) -> Turn:
-        outcome = await run.acceptance.settled()
-        if run.accepted:
-            return Turn(self._parts, run)
-        await run.wait_for_end()  # So that its room is free when the caller tries again.
-        if outcome.error is not None:
-            raise outcome.error
-        # The request is a repeat.
-        turn = outcome.session and await self._attach(outcome.session, outcome.result.number)
-        if turn is None:
+    async def _join(self, run: TurnRun, hold_retry: bool) -> Turn:
+        """For a run that got no turn of its own: raise why, or give the turn that it repeats."""
+        await run.log.wait_for_end()  # So that its room is free when the caller tries again.
+        number = run.acceptance.result().number
+        session = run.acceptance.outcome.session
+        if session is None or (stored := await self._read_turn(session, number)) is None:
             raise endings.deleted()
-        return turn
+        if hold_retry:
+            self._parts.retries.hold(session, stored, run.request)
+        return Turn(self._parts, feed_of(self._parts, session, stored))
 
-    async def _attach(self, session: SessionRecord, number: int) -> Turn | None:
-        parts = self._parts
-        for stored in await self._services.storage.turns(session.id, number, number):
-            run = parts.registry.runs.get(stored.record.claim) if stored.record.claim else None
-            if run and run.accepted:
-                return Turn(parts, run)
-            return Turn(parts, TurnFollower(self._services, parts.relay, session, stored))
-        return None
+    async def _read_turn(self, session: SessionRecord, number: int) -> StoredTurn | None:
+        found = await self._services.storage.turns(session.id, number, number)
+        return found[0] if found else None
 
     async def turn(self, number: int) -> Turn:
         """Attach to a turn, open or ended, whichever process runs it."""
@@ -120,9 +127,9 @@ class Session:
         if (
             session
             and 0 < number <= session.last_turn
-            and (turn := await self._attach(session, number))
+            and (stored := await self._read_turn(session, number))
         ):
-            return turn
+            return Turn(self._parts, feed_of(self._parts, session, stored))
         raise NotFoundError(f"The session has no turn {number}.")
 
     async def history(self, limit: int | None = None, before: int | None = None) -> list[Message]:

@@ -9,6 +9,7 @@ from runtime.errors import WrongThreadError
 from runtime.memory.cleaning import shorten
 from runtime.storage.base import Storage
 from runtime.values.messages import PromptMessage, Role, TurnStatus
+from runtime.values.progress import past_of
 from runtime.values.records import NO_MARKS, Marks, PastTurn, SessionRecord
 
 _MAX_PAGE = 1000
@@ -56,7 +57,7 @@ async def extend_tail(storage: Storage, known: Tail, last: int, reach: int) -> t
         else:
             start = max(first - page, known.last + 1 if first - 1 > known.last else 1)
             stored = await storage.turns(known.session_id, start, first - 1)
-            older, first = [turn.to_past() for turn in stored], start
+            older, first = [past_of(turn) for turn in stored], start
             page, read = min(page * 2, _MAX_PAGE), True
         turns, enough = shorten(older + turns, reach)
         if enough:

@@ -2,9 +2,17 @@
 
 import json
 from collections.abc import Iterable
+from typing import Any
 
 from runtime.values.messages import Message
-from runtime.values.records import StoredTurn, message_id, to_datetime
+from runtime.values.records import MessageRecord, StoredTurn, TurnRecord, message_id, to_datetime
+
+
+def metadata_of(turn: TurnRecord, row: MessageRecord) -> dict[str, Any]:
+    metadata: dict[str, Any] = json.loads(row.metadata) if row.metadata else {}
+    if turn.metadata and row.seq == 0:
+        metadata |= json.loads(turn.metadata)
+    return metadata
 
 
 def to_messages(session_id: int, turns: Iterable[StoredTurn]) -> list[Message]:
@@ -12,9 +20,6 @@ def to_messages(session_id: int, turns: Iterable[StoredTurn]) -> list[Message]:
     for turn in turns:
         record = turn.record
         for row in turn.messages:
-            metadata = json.loads(row.metadata) if row.metadata else {}
-            if record.metadata and row.seq == 0:
-                metadata |= json.loads(record.metadata)
             content = row.content
             messages.append(
                 Message(
@@ -24,7 +29,7 @@ def to_messages(session_id: int, turns: Iterable[StoredTurn]) -> list[Message]:
                     turn=row.turn,
                     status=record.status,
                     created_at=to_datetime(row.created_at),
-                    metadata=metadata,
+                    metadata=metadata_of(record, row),
                     error=record.failure.message if record.failure else None,
                     tool_calls=content.tool_calls,
                     tool_call_id=content.tool_call_id,

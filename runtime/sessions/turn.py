@@ -1,30 +1,50 @@
 """The handles of a reply that is on its way."""
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
 
 import anyio
+from pydantic_core import to_json
 
-from runtime.errors import InvalidInputError
+from runtime.agent.agent import Agent
+from runtime.errors import ClosedError, InvalidInputError, StorageError
 from runtime.pool.dispatcher import Dispatcher
+from runtime.sessions.decisions import Decision, decide
 from runtime.sessions.follower import TurnFollower
 from runtime.sessions.log import TurnLog
 from runtime.sessions.parts import Parts
 from runtime.sessions.readers import EventReader, Feed, TextReader
+from runtime.sessions.request import check_agent
 from runtime.sessions.run import TurnRun
+from runtime.sessions.source import TurnSource
 from runtime.sessions.stateless import StatelessRun
-from runtime.values.events import Event, Position
+from runtime.validation import check_text
+from runtime.values.events import Event, PendingCall, Position
 from runtime.values.messages import Reply, TurnStatus
 
 # How long a caller that leaves waits for the cancellation to be stored.
 _CANCEL_TIMEOUT = 10.0
 
 
-async def abandon(run: TurnRun | StatelessRun) -> None:
+async def abandon_call(run: StatelessRun) -> None:
     """Cancel `run` if it is open, for a caller that may itself be cancelled."""
     if run.log.end is None:
         run.stop(TurnStatus.CANCELLED)
         with anyio.move_on_after(_CANCEL_TIMEOUT, shield=True):
             await run.wait_for_end()
+
+
+async def abandon_turn(parts: Parts, source: TurnSource) -> None:
+    """Cancel an open turn whose caller has left, unless it was we who made the caller leave."""
+    if source.log.end is not None or source.lost_storage:
+        return
+    with anyio.move_on_after(_CANCEL_TIMEOUT, shield=True), suppress(ClosedError, StorageError):
+        feed = source.feed
+        if parts.registry.is_closing and isinstance(feed, TurnRun) and not feed.accepted:
+            await feed.acceptance.settled()
+        if not (parts.registry.is_closing and source.outlives_process):
+            await source.cancel()
 
 
 class _SlotFreeFeed:
@@ -96,10 +116,13 @@ class ReplyStream:
 
 
 class Turn(ReplyStream):
-    """Watches a turn. Its reply is stored before anyone hears that it is whole."""
+    """Watches a turn, whichever process runs it. Its reply is stored before the turn ends."""
 
     __slots__ = ()
-    _feed: TurnRun | TurnFollower
+    _feed: TurnSource
+
+    def __init__(self, parts: Parts, feed: TurnRun | TurnFollower | TurnSource) -> None:
+        super().__init__(parts, feed if isinstance(feed, TurnSource) else TurnSource(parts, feed))
 
     def __repr__(self) -> str:
         return f"<Turn {self.number}, {self.status}>"
@@ -107,23 +130,92 @@ class Turn(ReplyStream):
     def _check_may_wait(self) -> None:
         super()._check_may_wait()
         if self._feed.log.end is None:
-            self._parts.registry.check_may_wait(self._feed.session.key, self.number)
+            self._parts.registry.check_may_wait(self._feed.feed.session.key, self.number)
 
     @property
     def number(self) -> int:
         """Its place in the session, from 1."""
-        return self._feed.record.number
+        return self._feed.feed.record.number
 
     @property
     def status(self) -> TurnStatus:
         """The status when this handle last heard of it."""
-        return self._feed.record.status
+        return self._feed.feed.record.status
 
     async def cancel(self) -> None:
         """Cancel the turn if it is open, and wait until it has ended."""
         self._parts.services.check_thread()
-        if isinstance(self._feed, TurnFollower):
-            await self._feed.request_cancel()
-        else:
-            self._feed.stop(TurnStatus.CANCELLED)
-        await self._feed.wait_for_end()
+        await self._feed.cancel()
+
+    async def pending(self) -> list[PendingCall]:
+        """Return the undecided calls once the turn waits for some, or `[]` once it has ended."""
+        self._check_may_wait()
+        source, watched = self._feed, self._watch()
+        await source.refresh()
+        while source.log.end is None:
+            if isinstance(source.feed, TurnFollower) and source.feed.pending:
+                return list(source.feed.pending)
+            await watched.wait_for_more()
+        return []
+
+    async def approve(
+        self,
+        call_id: str,
+        *,
+        context: Any = None,
+        agent: Agent | None = None,
+        as_user: bool = False,
+    ) -> None:
+        """Let the pending call with this `id` run, with its stored arguments.
+
+        The same decision twice does nothing, and a contrary one raises `ConflictError`. This
+        process carries the turn on after its last decision, with `context` and `agent` if the
+        turn was sent with those. With `as_user`, a call that only the host may decide on raises
+        `NotAllowedError`.
+        """
+        await self._decide(Decision(call_id, "approved", "", False, as_user, context, agent))
+
+    async def deny(
+        self,
+        call_id: str,
+        reason: str = "",
+        *,
+        context: Any = None,
+        agent: Agent | None = None,
+        as_user: bool = False,
+    ) -> None:
+        """Refuse a pending call. The model is told the `reason`. The rest is as for `approve`."""
+        reason = check_text("The reason", reason, self._parts.services.limits.max_message_bytes)
+        await self._decide(Decision(call_id, "denied", reason, True, as_user, context, agent))
+
+    async def answer(
+        self,
+        call_id: str,
+        result: Any,
+        *,
+        is_error: bool = False,
+        context: Any = None,
+        agent: Agent | None = None,
+        as_user: bool = False,
+    ) -> None:
+        """Give the result, as text or JSON, of a call that the client ran. See `approve`."""
+        try:
+            text = result if isinstance(result, str) else to_json(result).decode()
+        except ValueError:
+            raise InvalidInputError(
+                "The result must be a str, or a value that JSON can hold."
+            ) from None
+        text = check_text("The result", text, self._parts.services.limits.max_message_bytes)
+        await self._decide(
+            Decision(call_id, "answered", text, bool(is_error), as_user, context, agent)
+        )
+
+    async def _decide(self, decision: Decision) -> None:
+        self._parts.registry.check_open()
+        check_agent(decision.agent)
+        if not isinstance(decision.call_id, str):
+            raise InvalidInputError("Name the call by its id, as in `turn.approve(call.id)`.")
+        await decide(self._parts, self._feed.feed.session, self.number, decision)
+        # The decision stands, so a failure to read it back must not look like its own.
+        with suppress(ClosedError, StorageError):
+            await self._feed.refresh()

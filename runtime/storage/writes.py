@@ -8,6 +8,7 @@ from runtime.errors import ConflictError, SessionBusyError, TurnCancelledError
 from runtime.storage.base import Write
 from runtime.storage.ledger import Ledger
 from runtime.values.messages import NO_USAGE, PromptMessage, TurnStatus, Usage, fingerprint
+from runtime.values.progress import Note, NoteKind
 from runtime.values.records import Claim, Failure, TurnRecord
 
 
@@ -37,15 +38,18 @@ class Accept(Write[TurnRecord]):
     # This process's other runs in the session.
     siblings: Collection[Claim]
     at: int
+    # Both are set for a turn that can resume.
+    resume: str | None = None
+    options: str | None = None
 
     @property
     def wanted(self) -> str | None:
         return self.request_id
 
     def apply(self, ledger: Ledger) -> TurnRecord:
-        self._interrupt_orphans(ledger)
+        self._release_orphans(ledger)
         earlier = self._earlier_request(ledger)
-        if earlier and (earlier.claim or earlier.status is TurnStatus.COMPLETED):
+        if earlier and (earlier.status.is_open or earlier.status is TurnStatus.COMPLETED):
             return earlier
         self._make_room(ledger)
         if earlier:
@@ -56,14 +60,19 @@ class Accept(Write[TurnRecord]):
         attempt = earlier.attempt + 1 if earlier else 1
         ledger.put(turn._replace(status=TurnStatus.QUEUED, attempt=attempt, claim=self.claim))
         ledger.advance(self.at)
-        return ledger.turns[turn.number]
+        turn = ledger.turns[turn.number]
+        if self.resume is None:
+            return turn
+        # An attempt is counted before it runs. A queued turn counts its own when it starts.
+        deaths = int(turn.status is TurnStatus.RUNNING)
+        return ledger.put(turn._replace(resume=self.resume, options=self.options, deaths=deaths))
 
-    def _interrupt_orphans(self, ledger: Ledger) -> None:
+    def _release_orphans(self, ledger: Ledger) -> None:
         """A retry straight after a failed commit must not join the turn that it left open."""
         for turn in ledger.open_turns():
             claim = turn.claim
             if claim and claim.process == self.claim.process and claim not in self.siblings:
-                End(self.key, claim, TurnStatus.INTERRUPTED, self.at).apply(ledger)
+                Release(self.key, claim, self.at).apply(ledger)
 
     def _earlier_request(self, ledger: Ledger) -> TurnRecord | None:
         if self.request_id is None:
@@ -87,7 +96,7 @@ class Accept(Write[TurnRecord]):
         open_turns = ledger.open_turns()
         if self.on_busy is OnBusy.INTERRUPT:
             for turn in open_turns:
-                ledger.put(turn._replace(cancel_requested=True))
+                _cancel(ledger, turn.number, self.at)
         elif open_turns and self.on_busy is OnBusy.REJECT:
             raise SessionBusyError("The session has an open turn. Wait for it, or let this queue.")
         elif len(open_turns) >= self.max_open:
@@ -111,16 +120,23 @@ class Accept(Write[TurnRecord]):
 
 @dataclass(frozen=True, slots=True)
 class AddStep(Write[TurnRecord | None]):
-    """Add a tool call or result to the turn that has `claim`, or return None if none has it."""
+    """Add a message, a note or both to the turn that has `claim`. Return None if none has it."""
 
     claim: Claim
-    message: PromptMessage
+    message: PromptMessage | None
     usage: Usage
     at: int
+    note: Note | None = None
 
     def apply(self, ledger: Ledger) -> TurnRecord | None:
-        turn = ledger.claimed(self.claim)
-        return turn and ledger.add(ledger.spend(turn, self.usage), self.message, self.at)
+        if (turn := ledger.claimed(self.claim)) is None:
+            return None
+        turn = ledger.spend(turn, self.usage)
+        if self.message is not None:
+            turn = ledger.add(turn, self.message, self.at)
+        if self.note is not None:
+            turn = ledger.note(turn, *self.note, self.at)
+        return turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,31 +157,82 @@ class End(Write[TurnRecord | None]):
             return None
         if self.message is not None:
             turn = ledger.add(turn, self.message, self.at)
-        turn = ledger.put(
-            ledger.spend(turn, self.usage)._replace(
-                status=self.status,
-                claim=None,
-                cancel_requested=False,
-                refused=turn.refused or (self.failure is not None and self.failure.is_refusal),
-                finish_reason=self.finish_reason,
-                failure=self.failure,
-            )
+        turn = ledger.spend(turn, self.usage)
+        return end_turn(ledger, turn, self.status, self.at, self.finish_reason, self.failure)
+
+
+def end_turn(
+    ledger: Ledger,
+    turn: TurnRecord,
+    status: TurnStatus,
+    at: int,
+    finish_reason: str | None = None,
+    failure: Failure | None = None,
+) -> TurnRecord:
+    turn = ledger.put(
+        turn._replace(
+            status=status,
+            claim=None,
+            cancel_requested=False,
+            refused=turn.refused or (failure is not None and failure.is_refusal),
+            finish_reason=finish_reason,
+            failure=failure,
+            resume=None,
+            options=None,
+            deaths=0,
+            wake_at=None,
         )
-        ledger.advance(self.at)
-        return turn
+    )
+    ledger.advance(at)
+    return turn
+
+
+def suspend_turn(ledger: Ledger, turn: TurnRecord, at: int, *, restart: bool) -> TurnRecord:
+    """Leave the turn for adoption. With `restart`, it will go on as a new attempt."""
+    if turn.cancel_requested:
+        return end_turn(ledger, turn, TurnStatus.CANCELLED, at)
+    turn = ledger.put(turn._replace(status=TurnStatus.QUEUED, claim=None))
+    if restart:
+        turn = ledger.note(turn._replace(attempt=turn.attempt + 1), NoteKind.RESTART, {}, at)
+    ledger.advance(at)
+    return turn
+
+
+@dataclass(frozen=True, slots=True)
+class Release(Write[TurnRecord | None]):
+    """Take a turn from a run that is gone. Suspend it if it can resume, or else interrupt it."""
+
+    claim: Claim
+    at: int
+
+    def apply(self, ledger: Ledger) -> TurnRecord | None:
+        if (turn := ledger.claimed(self.claim)) is None:
+            return None
+        if turn.resume is None:
+            return end_turn(ledger, turn, TurnStatus.INTERRUPTED, self.at)
+        return suspend_turn(ledger, turn, self.at, restart=turn.status is TurnStatus.RUNNING)
 
 
 @dataclass(frozen=True, slots=True)
 class RequestCancel(Write[None]):
-    """Ask the turn's process to cancel it. Only that process has the text so far."""
+    """Cancel a turn that no run of ours has."""
 
     session_id: int
     number: int
+    at: int
 
     def apply(self, ledger: Ledger) -> None:
-        turn = ledger.turns.get(self.number)
-        if ledger.session and ledger.session.id == self.session_id and turn and turn.claim:
-            ledger.put(turn._replace(cancel_requested=True))
+        if ledger.session and ledger.session.id == self.session_id:
+            _cancel(ledger, self.number, self.at)
+
+
+def _cancel(ledger: Ledger, number: int, at: int) -> None:
+    turn = ledger.turns.get(number)
+    if turn and turn.claim:
+        # Its own run must end it, since only that run has the text so far.
+        ledger.put(turn._replace(cancel_requested=True))
+    elif turn and turn.status.is_open:
+        end_turn(ledger, turn, TurnStatus.CANCELLED, at)
 
 
 @dataclass(frozen=True, slots=True)

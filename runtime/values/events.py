@@ -3,7 +3,8 @@
 import re
 import sys
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from datetime import datetime
+from typing import Literal, NamedTuple, Self
 
 from runtime.errors import InvalidInputError
 from runtime.values.messages import Reply, ToolCall, TurnStatus
@@ -79,6 +80,56 @@ class ToolResultEvent:
 
 
 @dataclass(frozen=True, slots=True)
+class PendingCall:
+    """A tool call that a turn waits for.
+
+    Attributes:
+        id: Names the call in a decision. It is unique in the session.
+        name: The tool's name.
+        arguments: The JSON text that the model wrote, which is what runs.
+        call_id: The model's own id, as in the `ToolCallEvent`. Models reuse theirs.
+        kind: An "approval" is approved or denied. An "answer" is answered or denied.
+        by: With "user", the session's user may decide as well as the host.
+        expires_at: When the turn is cancelled, if it is still waiting.
+    """
+
+    id: str
+    name: str
+    arguments: str
+    call_id: str
+    kind: Literal["approval", "answer"]
+    by: Literal["host", "user"]
+    expires_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class WaitingEvent:
+    """The turn began to wait for decisions on `calls`. A `DecisionEvent` follows for each."""
+
+    position: Position
+    calls: tuple[PendingCall, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class DecisionEvent:
+    """The pending call `id` has been decided."""
+
+    position: Position
+    id: str
+    decision: Literal["approved", "denied", "answered"]
+
+
+@dataclass(frozen=True, slots=True)
+class RestartEvent:
+    """A new attempt carries the turn on, from its last stored step.
+
+    Discard the text and reasoning that came after the last tool event. They were never stored.
+    """
+
+    position: Position
+
+
+@dataclass(frozen=True, slots=True)
 class EndEvent:
     """The last event. A completed turn has a `reply`, and any other an `error`."""
 
@@ -88,5 +139,14 @@ class EndEvent:
     error: Exception | None
 
 
-Event = TextEvent | ReasoningEvent | ToolCallEvent | ToolResultEvent | EndEvent
+Event = (
+    TextEvent
+    | ReasoningEvent
+    | ToolCallEvent
+    | ToolResultEvent
+    | WaitingEvent
+    | DecisionEvent
+    | RestartEvent
+    | EndEvent
+)
 """Any event of a turn. Each has a `position`, from which a reader can resume."""

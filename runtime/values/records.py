@@ -99,7 +99,7 @@ class TurnRecord(NamedTuple):
     resume: str | None = None
     # JSON from which another process can rebuild the request. Storage does not read it.
     options: str | None = None
-    # The number of its attempts that died with their process.
+    # The attempts that died with their process. One that is running is counted in advance.
     deaths: int = 0
     # When a process should look at it again, while it has no claim.
     wake_at: int | None = None
@@ -172,9 +172,6 @@ class StoredTurn(NamedTuple):
     def notes(self) -> list[NoteRecord]:
         """The notes of every attempt, in order."""
         return [row for row in self.rows if isinstance(row, NoteRecord)]
-
-    def to_past(self) -> "PastTurn":
-        return PastTurn.of(self.record, tuple(row.content for row in self.messages))
 
 
 class PastTurn(NamedTuple):

@@ -39,8 +39,8 @@ async def test_repeated_and_missing_pieces_leave_the_text_whole(autojump_clock):
         await session(one).start("Hi")
         turn = await session(two).turn(1)
         for offset, text in ((0, "ab"), (0, "ab"), (1, "bcd"), (5, "fg")):
-            turn._feed.receive([Fragment(1, 1, offset, 0, False, text)], False)
-        turn._feed.receive([Fragment(2, 1, 4, 0, False, "of another attempt")], False)
+            turn._feed.feed.receive([Fragment(1, 1, offset, 0, False, text)], False)
+        turn._feed.feed.receive([Fragment(2, 1, 4, 0, False, "of another attempt")], False)
         assert [piece async for piece in turn.text()] == ["ab", "cd", "efgh"]
 
 
@@ -64,7 +64,7 @@ async def test_text_that_died_with_its_attempt_is_not_continued_by_the_next(auto
         async with open_runtime(agent, storage=storage) as one:
             await session(one).start("Hi", request_id="r")
             turn = await session(two).turn(1)
-            turn._feed.receive([Fragment(1, 1, 0, 0, False, "Who")], False)
+            turn._feed.feed.receive([Fragment(1, 1, 0, 0, False, "Who")], False)
         await session(two).send("Hi", request_id="r")
         pieces = turn.text()
         assert await anext(pieces) == "Who"

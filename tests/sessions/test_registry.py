@@ -35,7 +35,7 @@ async def test_an_ended_turn_is_freed_without_the_collector_though_its_connectio
         try:
             turn = await session(rt).start("q")
             await turn.result()
-            run = weakref.ref(turn._feed)
+            run = weakref.ref(turn._feed.feed)
             del turn
             await anyio.wait_all_tasks_blocked()
             assert run() is None

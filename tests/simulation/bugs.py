@@ -12,6 +12,7 @@ from runtime.storage.in_memory import MemoryStorage
 from runtime.storage.writes import AddStep
 from runtime.values.messages import NO_USAGE, Reply, TurnStatus
 from runtime.values.model import Completion
+from runtime.values.progress import CallState, progress_of
 from runtime.values.records import now
 
 
@@ -72,13 +73,12 @@ def tool_starts_while_its_call_is_committed(patch):
 
 
 def retry_runs_the_call_that_was_cut_short(patch):
-    async def thorough(agent, turn):
-        answered = {each.tool_call_id for each in turn.messages}
-        calls = [call for each in turn.messages for call in each.tool_calls]
-        await loop._run_round(agent, [c for c in calls if c.id not in answered], turn)
-        return await loop.run_tool_loop(agent, turn)
+    def forgetful(turn):
+        progress = progress_of(turn)
+        calls = [call._replace(state=CallState.NOT_STARTED) for call in progress.open_calls]
+        return progress._replace(open_calls=calls)
 
-    patch.setattr("runtime.sessions.run.run_tool_loop", thorough)
+    patch.setattr("runtime.sessions.context.progress_of", forgetful)
 
 
 def reconciling_ends_before_a_late_commit_lands(patch):

@@ -1,0 +1,60 @@
+"""Carry on a turn that cannot resume, for a caller who repeated its request.
+
+A repeat joins its turn. If another process has that turn, nobody can tell yet whether that process
+is dead. So the repeat is kept here, and is sent again if the turn then ends as interrupted.
+"""
+
+import contextvars
+from contextlib import suppress
+
+from anyio.abc import TaskGroup
+
+from runtime.errors import OverloadedError, SessionRuntimeError
+from runtime.scheduler.admission import Admission
+from runtime.sessions.follower import ExpectedRetry, TurnFollower
+from runtime.sessions.registry import SessionRegistry
+from runtime.sessions.request import TurnRequest
+from runtime.sessions.services import Services
+from runtime.values.messages import TurnStatus
+from runtime.values.records import SessionRecord, StoredTurn
+
+
+class HeldRetries:
+    def __init__(self, services: Services, registry: SessionRegistry, tasks: TaskGroup) -> None:
+        self._services = services
+        self._registry = registry
+        self._tasks = tasks
+        self._context = contextvars.copy_context()
+        self._admission = Admission(services.limits)
+        self._held: dict[tuple[int, int], ExpectedRetry] = {}
+
+    def get(self, session_id: int, number: int) -> ExpectedRetry | None:
+        return self._held.get((session_id, number))
+
+    def hold(self, session: SessionRecord, turn: StoredTurn, request: TurnRequest) -> None:
+        """Keep `request` until the turn ends, if there is a need and there is room."""
+        record = turn.record
+        is_foreign = record.claim is not None and record.claim.process != self._services.process
+        if not is_foreign or record.resume is not None or self.get(session.id, record.number):
+            return
+        with suppress(OverloadedError):  # Joining a turn is never refused.
+            self._admission.check(session.key.tenant)
+            self._admission.enter(session.key.tenant)
+            retry = self._held[session.id, record.number] = ExpectedRetry(record.attempt)
+            self._context.run(self._tasks.start_soon, self._watch, session, turn, request, retry)
+
+    async def _watch(
+        self, session: SessionRecord, turn: StoredTurn, request: TurnRequest, retry: ExpectedRetry
+    ) -> None:
+        try:
+            with suppress(SessionRuntimeError):  # The turn then stays as it ended.
+                follower = TurnFollower(self._services, None, session, turn)
+                await follower.wait_for_end()
+                record = follower.record
+                if (record.status, record.attempt) == (TurnStatus.INTERRUPTED, retry.attempt):
+                    await self._registry.begin(session.key, request).acceptance.wait()
+                    return
+            retry.is_coming = False
+        finally:
+            del self._held[session.id, turn.record.number]
+            self._admission.leave(session.key.tenant)
