@@ -1,10 +1,14 @@
 """What many tests need to say."""
 
+import inspect
 import json
+from collections import Counter
+from contextlib import asynccontextmanager
 
 import anyio
 
-from runtime import StorageError
+from runtime import Limits, StorageError, open_runtime
+from runtime.storage.base import Storage
 from runtime.storage.in_memory import MemoryStorage
 from runtime.values.messages import ToolCall
 
@@ -76,3 +80,42 @@ def dialogue(count, first=1):
 
 def call(name, call_id="c1", text=None, /, **arguments):
     return ToolCall(call_id, name, json.dumps(arguments) if text is None else text)
+
+
+@Storage.register
+class Connection:
+    """One process's way to a shared storage, which can be cut."""
+
+    def __init__(self, storage, oldest_version=None):
+        self.is_cut = False
+        self.oldest_version = oldest_version
+        self.calls = Counter()
+        self._storage = storage
+
+    def __getattr__(self, name):
+        found = getattr(self._storage, name)
+        if not inspect.iscoroutinefunction(found) or name == "wait_for_notice":
+            return found
+
+        async def call(*args, **kwargs):
+            if self.is_cut:
+                raise StorageError("The connection is cut.")
+            self.calls[name] += 1
+            result = await found(*args, **kwargs)
+            if name == "beat" and self.oldest_version:
+                return result._replace(oldest_version=self.oldest_version)
+            return result
+
+        return call
+
+
+@asynccontextmanager
+async def crashing(agent, storage, **options):
+    """A runtime that storage never hears from again once the block is left."""
+    connection = Connection(storage)
+    limits = Limits(shutdown_grace=0)
+    async with open_runtime(agent, storage=connection, limits=limits, **options) as rt:
+        try:
+            yield rt
+        finally:
+            connection.is_cut = True

@@ -2,7 +2,6 @@
 
 import hashlib
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from runtime.agent.agent import Agent
@@ -11,7 +10,7 @@ from runtime.errors import ConflictError, InvalidInputError, NotAllowedError, No
 from runtime.sessions.parts import Parts
 from runtime.sessions.request import TurnRequest
 from runtime.storage.resume_writes import Decide
-from runtime.values.messages import PromptMessage, Role, TurnStatus
+from runtime.values.messages import PromptMessage, Role
 from runtime.values.progress import Note, NoteKind, pending_calls
 from runtime.values.records import SessionRecord, StoredTurn, now
 

@@ -55,7 +55,7 @@ async def test_turns_left_after_the_grace_or_a_cancellation_are_interrupted(sqli
                 scope.cancel()
     with pytest.raises(ClosedError, match="interrupted"):
         await turn.result()
-    assert await stored(sqlite) == (["q1", "q2"], ["interrupted"] * 2)
+    assert await stored(sqlite) == (["q1", "half", "q2"], ["interrupted"] * 2)
 
 
 async def test_two_runtimes_share_nothing():

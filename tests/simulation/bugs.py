@@ -2,7 +2,6 @@
 
 import trio
 
-from runtime.agent import loop
 from runtime.memory import cleaning
 from runtime.sessions.context import RunningTurn
 from runtime.sessions.reconciler import Reconciler
