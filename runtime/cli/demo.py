@@ -1,6 +1,13 @@
-"""`demo`: several tenants talk at once under constant eviction, across a restart."""
+"""`demo`: several tenants talk at once under constant eviction, across a `kill -9`."""
 
+import json
+import os
+import subprocess
+import sys
+import time
 from argparse import Namespace
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from tempfile import TemporaryDirectory
 
@@ -9,7 +16,15 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress
 from rich.table import Table
 
-from runtime import Agent, InvalidInputError, Limits, OpenAIChat, open_runtime
+from runtime import (
+    Agent,
+    InvalidInputError,
+    Limits,
+    OpenAIChat,
+    Runtime,
+    Session,
+    open_runtime,
+)
 from runtime.cli.audit import Witness, WitnessedModel
 from runtime.cli.terminal import one_line, open_console
 from runtime.testing import ScriptedModel
@@ -23,8 +38,8 @@ _TENANTS = {
     "umbrella": ("Simon", "Tessa", "Ursula", "Victor", "Wendy", "Xavier"),
 }
 _SYSTEM = "You are a helpful assistant. Answer in one short sentence."
-_BEFORE_RESTART = ("My name is {name}.", "My order number is {order}.")
-_AFTER_RESTART = ("What is my name?",)
+_STATEMENTS = ("My name is {name}.", "My order number is {order}.")
+_QUESTION = "What is my name?"
 _MAX_SESSIONS = 8
 _AT_ONCE = 6  # Below the cap, since a busy session is never evicted.
 _MAX_TOKENS = 32
@@ -36,6 +51,16 @@ class _Customer:
     name: str
     order: int
     witness: Witness = field(default_factory=Witness)
+
+    def session(self, rt: Runtime) -> Session:
+        key = self.key
+        return rt.scope(key.tenant, key.user, key.source).session(key.conversation)
+
+    def hear(self, reply: str) -> None:
+        transcript = self.witness.transcript
+        if self.witness.prompts < sum(role == "user" for role, _ in transcript):
+            self.witness.lost.append(f"{transcript[-1][1]!r} never reached its model")
+        transcript.append(("assistant", reply))
 
     @property
     def last_reply(self) -> str:
@@ -66,9 +91,10 @@ def run(args: Namespace) -> int:
     )
     with TemporaryDirectory() as folder:
         storage = f"sqlite:///{folder}/demo.db"
-        anyio.run(_talk, console, model, storage, customers, _BEFORE_RESTART)
-        console.print("Closed the runtime, and reopened it on the same SQLite file.")
-        anyio.run(_talk, console, model, storage, customers, _AFTER_RESTART)
+        anyio.run(_talk, console, model, storage, customers)
+        console.print("Closed the runtime. A child process opens the same SQLite file.")
+        _ask_in_a_child_and_kill_it(console, storage, customers)
+        anyio.run(_recover, console, model, storage, customers)
     return _report(console, customers)
 
 
@@ -80,60 +106,115 @@ def _script(prompt: Prompt) -> str:
     return next(told, "I do not know.").replace("My", "Your", 1)
 
 
-async def _talk(
-    console: Console,
-    model: Model,
-    storage: str,
-    customers: list[_Customer],
-    questions: tuple[str, ...],
-) -> None:
-    """Open a runtime, have everyone ask each question, and check what it stored."""
+@asynccontextmanager
+async def _open(
+    console: Console, model: Model, storage: str, customers: list[_Customer], turns: int
+) -> AsyncIterator[tuple[Runtime, Callable[[], None]]]:
+    """Give a runtime, and a function that counts a turn. Afterwards, check what it stored."""
     agents = {
         customer.key: Agent(WitnessedModel(model, _SYSTEM, customer.witness), system=_SYSTEM)
         for customer in customers
     }
-    limits = Limits(max_sessions=_MAX_SESSIONS)
-    at_once = anyio.Semaphore(_AT_ONCE)
+    limits = Limits(max_sessions=_MAX_SESSIONS, max_concurrency=_AT_ONCE)
     progress = Progress(
         BarColumn(16), MofNCompleteColumn(), "turns  {task.description}", console=console
     )
-    bar = progress.add_task("", total=len(customers) * len(questions))
+    bar = progress.add_task("", total=turns)
+
+    def count_turn() -> None:
+        cache = rt.statistics().registry
+        state = f"{cache.sessions} in memory, {cache.loads} loads, {cache.evictions} evictions"
+        progress.update(bar, advance=1, description=state)
+
+    async with open_runtime(agents.__getitem__, storage=storage, limits=limits, resume=True) as rt:
+        with progress:
+            yield rt, count_turn
+        for customer in customers:
+            history = await customer.session(rt).history()
+            customer.witness.compare("the history", [(m.role, m.text) for m in history])
+
+
+async def _talk(console: Console, model: Model, storage: str, customers: list[_Customer]) -> None:
+    """Have everyone give their name and their order number."""
+    at_once = anyio.Semaphore(_AT_ONCE)
 
     async def converse(customer: _Customer) -> None:
-        key, witness = customer.key, customer.witness
-        chat = rt.scope(tenant=key.tenant, user=key.user, source=key.source).session(
-            key.conversation
-        )
-        for question in questions:
-            text = question.format(name=customer.name, order=customer.order)
-            prompts = witness.prompts
-            witness.transcript.append(("user", text))
+        for statement in _STATEMENTS:
+            text = statement.format(name=customer.name, order=customer.order)
+            customer.witness.transcript.append(("user", text))
             async with at_once:
-                reply = await chat.send(text)
-            witness.transcript.append(("assistant", reply.text))
-            if witness.prompts == prompts:
-                witness.lost.append(f"{text!r} never reached its model")
-            cache = rt.statistics().registry
-            state = f"{cache.sessions} in memory, {cache.loads} loads, {cache.evictions} evictions"
-            progress.update(bar, advance=1, description=state)
-        async with at_once:
-            witness.compare("the history", [(m.role, m.text) for m in await chat.history()])
+                customer.hear((await customer.session(rt).send(text)).text)
+            count_turn()
 
-    async with open_runtime(agents.__getitem__, storage=storage, limits=limits) as rt:
-        with progress:
-            async with anyio.create_task_group() as tasks:
-                for customer in customers:
-                    tasks.start_soon(converse, customer)
+    turns = len(customers) * len(_STATEMENTS)
+    async with (
+        _open(console, model, storage, customers, turns) as (rt, count_turn),
+        anyio.create_task_group() as tasks,
+    ):
+        for customer in customers:
+            tasks.start_soon(converse, customer)
+
+
+def _ask_in_a_child_and_kill_it(console: Console, storage: str, customers: list[_Customer]) -> None:
+    keys = [(c.key.tenant, c.key.user, c.key.source, c.key.conversation) for c in customers]
+    with subprocess.Popen(
+        [
+            sys.executable,
+            "-P",
+            "-m",
+            "runtime.cli.demo_child",
+            storage,
+            _QUESTION,
+            json.dumps(keys),
+        ],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},  # The same library as ours.
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,  # Ctrl-C is for us, and we then kill the child.
+    ) as child:
+        assert child.stdout is not None
+        try:
+            has_accepted = bool(child.stdout.readline())
+        finally:
+            child.kill()
+    if not has_accepted:
+        raise ChildProcessError("The demo's child process ended before it had stored its turns.")
+    for customer in customers:
+        customer.witness.transcript.append(("user", _QUESTION))
+    console.print(f"It accepted {_QUESTION!r} in every session. Its model never answers.")
+    console.print(f"kill -9 {child.pid}", style="bold")
+    console.print("Opened a new runtime with resume=True. Nobody asks again.")
+
+
+async def _recover(
+    console: Console, model: Model, storage: str, customers: list[_Customer]
+) -> None:
+    """Only watch, while the runtime finishes the dead process's turns by itself."""
+
+    async def watch(customer: _Customer) -> None:
+        turn = await customer.session(rt).turn(len(_STATEMENTS) + 1)
+        customer.hear((await turn.result()).text)
+        count_turn()
+
+    began = time.monotonic()
+    async with (
+        _open(console, model, storage, customers, len(customers)) as (rt, count_turn),
+        anyio.create_task_group() as tasks,
+    ):
+        for customer in customers:
+            tasks.start_soon(watch, customer)
+    adopted, seconds = rt.statistics().registry.adopted, time.monotonic() - began
+    console.print(f"It adopted {adopted} turns, and finished them in {seconds:.1f} s.")
 
 
 def _report(console: Console, customers: list[_Customer]) -> int:
-    table = Table("Tenant", "User", "Said their name is", _AFTER_RESTART[-1])
+    table = Table("Tenant", "User", "Said their name is", _QUESTION)
     for customer in customers[: 2 * len(_TENANTS)]:
         key = customer.key
         table.add_row(key.tenant, key.user, customer.name, one_line(customer.last_reply))
     console.print("", table)
     recalled = sum(c.name.lower() in c.last_reply.lower() for c in customers)
-    console.print(f"{recalled} of {len(customers)} sessions recalled their name after the restart.")
+    console.print(f"{recalled} of {len(customers)} sessions recalled their name after the crash.")
 
     for customer in customers:
         for kind, faults in (

@@ -1,4 +1,7 @@
 import re
+import shutil
+import signal
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -35,6 +38,29 @@ def test_the_demo_passes_under_eviction_and_says_its_model_is_scripted(capsys):
     assert re.search(r"[1-9]\d* evictions", out)
     assert "24 of 24 sessions recalled" in out
     assert "OK: 72 prompts sent, 0 crossed, 0 lost." in out
+
+
+def test_the_demo_kills_a_child_of_its_own_and_finishes_that_childs_turns(monkeypatch, capsys):
+    children, popen = [], subprocess.Popen
+
+    def start(*arguments, **options):
+        children.append(popen(*arguments, **options))
+        return children[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", start)
+    assert main(["demo"]) == 0
+    [child] = children
+    assert child.returncode == -signal.SIGKILL
+    out = capsys.readouterr().out
+    assert f"kill -9 {child.pid}" in out
+    assert "adopted 24 turns" in out
+
+
+def test_a_child_that_cannot_start_gives_one_line(monkeypatch, capsys):
+    monkeypatch.setattr("sys.executable", shutil.which("false"))
+    assert main(["demo"]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert "child process ended" in line
 
 
 def test_a_crossed_message_fails_the_demo(monkeypatch, capsys):
