@@ -25,7 +25,7 @@ from runtime.jobs.summarizer import Summarizer
 from runtime.pool.dispatcher import open_dispatcher
 from runtime.pool.pool import TaskPool
 from runtime.recall.finder import Finder
-from runtime.sessions.heartbeat import keep_beating, retire
+from runtime.sessions.heartbeat import Heartbeat, retire
 from runtime.sessions.parts import Parts
 from runtime.sessions.reconciler import Reconciler
 from runtime.sessions.registry import SessionRegistry
@@ -97,7 +97,7 @@ async def _serve(
         make_connections(limits.max_concurrency, fast) as connections,
         open_dispatcher(limits) as dispatcher,
         open_call_limits(sidecar, limits, dispatcher.slots) as call_limits,
-        _open_commits(storage) as (commits, first_beat),
+        _open_commits(storage, limits.max_silence) as (commits, first_beat),
     ):
         resources = ModelCallResources(dispatcher, connections, limits.max_concurrency, call_limits)
         services = Services(agent, storage, commits, resources, limits, resume, Peers(first_beat))
@@ -117,12 +117,14 @@ async def _serve(
             registry = SessionRegistry(services, finder, runs, tasks)
             reconciler = Reconciler(services, registry, relay)
             tasks.start_soon(reconciler.run)
-            tasks.start_soon(keep_beating, services, reconciler, first_beat.at)
+            heartbeat = Heartbeat(services, reconciler, tasks)
+            tasks.start_soon(heartbeat.run, first_beat)
 
             retries = HeldRetries(services, registry, tasks)
             parts = Parts(services, registry, retries, finder, summarizer, indexer, relay)
             adopter = Adopter(actors, parts, tasks)
             try:
+                await heartbeat.release_dead(first_beat.dead)
                 await host.serve(Runtime(parts, TaskPool(dispatcher), actors, portal))
 
                 registry.begin_closing()
@@ -144,11 +146,13 @@ async def _serve(
 
 
 @asynccontextmanager
-async def _open_commits(storage: Storage) -> AsyncIterator[tuple[GroupCommit, Beat]]:
+async def _open_commits(
+    storage: Storage, silence: float
+) -> AsyncIterator[tuple[GroupCommit, Beat]]:
     """Join the database as a new process. Give its commits, and its first beat."""
     commits = GroupCommit(storage, secrets.randbits(63))
     try:
-        first_beat = await storage.beat(commits.process)
+        first_beat = await storage.beat(commits.process, silence)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(commits.run)
             try:

@@ -20,7 +20,7 @@ from runtime.storage.writes import Inspect, Release
 from runtime.values.keys import SessionKey
 from runtime.values.records import Claim, now
 
-# A failed commit can land late, so every session is inspected again at this many heartbeats.
+# A failed commit can land late, so every session is inspected again this many times, 2 s apart.
 _REPEATS = 15
 
 
@@ -47,7 +47,7 @@ class Reconciler:
         self._wakeup.notify()
 
     def repeat_if_due(self) -> None:
-        """The heartbeat calls this after each beat that reached storage."""
+        """The heartbeat calls this about every two seconds, after a beat that reached storage."""
         if self._repeats_left:
             self._repeats_left -= 1
             self._inspect_all = True

@@ -94,6 +94,11 @@ class Beat(NamedTuple):
     at: float
     # The lowest format version among the processes that have not retired or been forgotten.
     oldest_version: int
+    # The least and the greatest silence that those processes have declared.
+    shortest_silence: float
+    longest_silence: float
+    # What `Storage.dead_processes` would answer.
+    dead: Sequence[int] = ()
 
 
 class Migration(NamedTuple):
@@ -173,6 +178,15 @@ class Storage(ABC):
     async def beat(self, process: int, silence: float = DEFAULT_SILENCE) -> Beat:
         """Record that `process` is alive, and may be forgotten after `silence` seconds."""
 
+    @property
+    def detects_deaths(self) -> bool:
+        """Whether `dead_processes` can ever list one."""
+        return False
+
+    async def dead_processes(self) -> Sequence[int]:
+        """List the processes that have surely ended, and are neither retired nor forgotten."""
+        return ()
+
     @abstractmethod
     async def claims_of(self, process: int) -> list[tuple[SessionKey, Claim]]:
         """List the open turns that `process` owns."""
@@ -217,7 +231,7 @@ class Storage(ABC):
 
     @abstractmethod
     async def retire(self, process: int) -> None:
-        """Forget `process`, which is closing."""
+        """Forget `process`, which is closing or dead."""
 
     @abstractmethod
     async def take_lease(self, name: str, process: int, tick: float | None = None) -> bool:

@@ -84,6 +84,7 @@ class MemoryStorage(Storage):
         self._unclaimed = _UnclaimedIndex()
         # For each process, the time after which it may be forgotten.
         self._alive_until: dict[int, float] = {}
+        self._silences: dict[int, float] = {}
         self._notices: dict[int, set[SessionKey]] = {}
         self._leases: dict[str, int] = {}
         self._ticks: dict[str, float] = {}
@@ -186,7 +187,9 @@ class MemoryStorage(Storage):
         await checkpoint()
         now = anyio.current_time()
         self._alive_until[process] = now + silence
-        return Beat(now, FORMAT_VERSION)
+        self._silences[process] = silence
+        self._silences = {each: self._silences[each] for each in self._alive_until}
+        return Beat(now, FORMAT_VERSION, min(self._silences.values()), max(self._silences.values()))
 
     def _all_claims(self) -> list[tuple[SessionKey, Claim]]:
         return [(key, claim) for key, claims in self._claims.items() for claim in claims]

@@ -258,6 +258,15 @@ class StorageConformance:
             assert await storage.claims_of(owner) == []
             await storage.retire(owner)
 
+    async def test_a_beat_shows_the_silences_that_processes_declared(self, world: _World) -> None:
+        one, two = secrets.randbits(63), secrets.randbits(63)
+        async with open_storage(world.url) as storage:
+            await storage.beat(one, 0.75)
+            beat = await storage.beat(two, 86_400.5)
+            await storage.retire(one)
+            await storage.retire(two)
+        assert (beat.shortest_silence, beat.longest_silence) == (0.75, 86_400.5)
+
     async def test_a_job_has_one_process_at_a_time_and_each_tick_once(self, world: _World) -> None:
         name, one, two = world.tenant, secrets.randbits(63), secrets.randbits(63)
         tick = 1_800_000_000.25

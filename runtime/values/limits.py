@@ -52,6 +52,7 @@ class Limits(ValidatedModel):
         max_reply_bytes: The size of a turn's text and reasoning.
         max_indexed_passages: Passages that the search indexes hold in memory.
         shutdown_grace: Seconds that open turns get to finish when the runtime closes.
+        max_silence: Seconds without a heartbeat after which others take this process for dead.
         tenants: The weight and rate limits of particular tenants, by name.
         default_tenant: The weight and rate limits of each other tenant.
     """
@@ -65,5 +66,6 @@ class Limits(ValidatedModel):
     max_reply_bytes: PositiveInt = 4 * _MIB
     max_indexed_passages: PositiveInt = 200_000
     shutdown_grace: NonNegativeFloat = 10.0
+    max_silence: float = Field(default=10.0, ge=0.5)
     tenants: Mapping[str, TenantLimit] = Field(default_factory=dict)
     default_tenant: TenantLimit = TenantLimit()

@@ -1,4 +1,4 @@
-"""A real process, a real `kill -9`, and the real ten seconds of the heartbeat."""
+"""A real process, and a real `kill -9`."""
 
 import sys
 

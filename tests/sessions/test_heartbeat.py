@@ -7,6 +7,7 @@ import trio
 from runtime import (
     Agent,
     ClosedError,
+    InvalidInputError,
     Limits,
     SessionBusyError,
     StorageError,
@@ -16,7 +17,7 @@ from runtime import (
 from runtime.storage.base import DEFAULT_SILENCE
 from runtime.storage.writes import Accept, End
 from runtime.testing import ScriptedModel
-from tests.kit import FlakyStorage, first_piece, once, session, statuses, texts
+from tests.kit import Connection, FlakyStorage, first_piece, once, session, statuses, texts
 
 pytestmark = pytest.mark.trio
 
@@ -166,3 +167,53 @@ async def test_a_process_keeps_beating_while_its_commit_is_blocked(autojump_cloc
         last_beat = storage._alive_until[live._services.process] - DEFAULT_SILENCE
         storage.hold.set()
         assert anyio.current_time() - last_beat <= 2
+
+
+@pytest.mark.parametrize(("declared", "of_peer"), [(1, 1), (1, 60), (60, 1), (60, 60)])
+async def test_a_process_is_given_up_after_the_silence_that_it_declared(
+    declared, of_peer, autojump_clock
+):
+    storage = FlakyStorage()
+    async with (
+        runtime(storage, [[anyio.Event()]], max_silence=declared) as paused,
+        runtime(storage, max_silence=of_peer) as live,
+    ):
+        await session(paused).start("q1")
+        await anyio.sleep(70)
+        silence(storage, paused)
+        began = anyio.current_time()
+        await session(live).send("q2")
+        assert 0.8 * declared <= anyio.current_time() - began <= 1.3 * declared
+
+
+@pytest.mark.parametrize("outage", [1.5, 4, 100])
+@pytest.mark.parametrize(("first_back", "last_back"), [(60, 1), (1, 60)])
+async def test_an_outage_does_not_make_processes_of_different_silences_interrupt_each_other(
+    first_back, last_back, outage, autojump_clock
+):
+    storage = FlakyStorage()
+    async with (
+        runtime(storage, [[300, "a"]], max_silence=last_back) as slow,
+        runtime(storage, max_silence=first_back),
+    ):
+        turn = await session(slow).start("q")
+        await anyio.sleep(70.1)
+        storage.down, resumed = True, silence(storage, slow)
+        await anyio.sleep(outage)
+        storage.down = False
+        await anyio.sleep(0.7 * last_back)
+        resumed.set()
+        assert (await turn.result()).text == "a"
+
+
+async def test_a_long_silence_still_beats_as_often_as_format_1_expects(autojump_clock):
+    storage = Connection(FlakyStorage())
+    async with runtime(storage, max_silence=600):
+        await anyio.sleep(21)
+    assert storage.calls["beat"] == 11
+
+
+@pytest.mark.parametrize("seconds", [0, 0.1, -1, float("inf"), float("nan")])
+async def test_a_silence_that_no_heartbeat_could_keep_is_refused(seconds):
+    with pytest.raises(InvalidInputError, match="max_silence"):
+        Limits(max_silence=seconds)

@@ -182,8 +182,10 @@ class RedisStorage(Storage):
         return found[: scan.limit]
 
     async def beat(self, process: int, silence: float = DEFAULT_SILENCE) -> Beat:
-        at, oldest_version = await self._run("beat", process, FORMAT_VERSION, silence)
-        return Beat(float(at), oldest_version)
+        at, oldest_version, shortest, longest = await self._run(
+            "beat", process, FORMAT_VERSION, silence, DEFAULT_SILENCE
+        )
+        return Beat(float(at), oldest_version, float(shortest), float(longest))
 
     async def claims_of(self, process: int) -> list[tuple[SessionKey, Claim]]:
         return _claims(process, await self._run("claims_of", process))

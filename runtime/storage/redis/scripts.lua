@@ -113,14 +113,19 @@ return unclaimed_entries(redis.call('ZRANGEBYLEX', P .. 'queue:' .. ARGV[1], ARG
 return unclaimed_entries(redis.call('ZRANGEBYSCORE', P .. 'wakes', '-inf', ARGV[1], 'LIMIT', 0, ARGV[2]))
 
 --- beat
--- Arguments: the process, its format version and its silence. Returns the time and the oldest version.
+-- Arguments: the process, its format version, its silence, and that of a process that declares none.
+-- Returns the time, the oldest version, and the shortest and the longest silence.
 local t, oldest = now(), tonumber(ARGV[2])
+local shortest, longest = tonumber(ARGV[3]), tonumber(ARGV[3])
 redis.call('ZADD', P .. 'beats', t, ARGV[1])
 redis.call('HSET', P .. 'processes', ARGV[1], ARGV[2] .. ' ' .. ARGV[3])
 for _, process in ipairs(redis.call('ZRANGE', P .. 'beats', 0, -1)) do
-  oldest = math.min(oldest, (declared(process)))
+  local version, silence = declared(process)
+  silence = silence or tonumber(ARGV[4])
+  oldest, shortest, longest = math.min(oldest, version), math.min(shortest, silence), math.max(longest, silence)
 end
-return {t, oldest}
+-- Redis would cut a number down to an integer.
+return {t, oldest, tostring(shortest), tostring(longest)}
 
 --- claims_of
 return redis.call('HGETALL', P .. 'claims:' .. ARGV[1])

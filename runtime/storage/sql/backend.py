@@ -24,6 +24,7 @@ from runtime.storage.encoding import path_range, to_key
 from runtime.storage.sql import batch, leases, liveness, reads, vectors
 from runtime.storage.sql.database import Database
 from runtime.storage.sql.migrations import migrate
+from runtime.storage.sql.process_locks import ProcessLocks
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Usage
@@ -61,6 +62,8 @@ class SqlStorage(Storage):
         # A native asyncio cancellation frees the limiter while its thread reads on. This does not.
         self._reading = threading.Semaphore(READERS)
         self._closed = False
+        self._locks = database.locks
+        self._may_have_stale_locks = True
 
     def _run(self, engine: Engine, commits: bool, work: Callable[[Connection], T]) -> T:
         """Run `work` again if it surely had no effect: it lost a race, or its connection."""
@@ -153,10 +156,37 @@ class SqlStorage(Storage):
         await self._read(self._database.scrub)
 
     async def beat(self, process: int, silence: float = DEFAULT_SILENCE) -> Beat:
-        work = partial(liveness.beat, process=process, silence=silence, clock=self._database.clock)
-        return await anyio.to_thread.run_sync(
-            self._run, self._database.writer, True, work, limiter=self._beater
-        )
+        return await anyio.to_thread.run_sync(self._beat, process, silence, limiter=self._beater)
+
+    def _beat(self, process: int, silence: float) -> Beat:
+        database = self._database
+        work = partial(liveness.beat, process=process, silence=silence, clock=database.clock)
+        beat = self._run(database.writer, True, work)
+        if self._locks is None:
+            return beat
+        # The row comes before the file, so a file that is listed and then has no row is stale.
+        self._locks.hold(process)
+        if self._may_have_stale_locks:
+            self._remove_stale_locks(self._locks)
+            self._may_have_stale_locks = False
+        return beat._replace(dead=self._run(database.reader, False, self._find_dead))
+
+    def _remove_stale_locks(self, locks: ProcessLocks) -> None:
+        with_files = locks.with_files()
+        for each in with_files - self._run(self._database.reader, False, liveness.known_processes):
+            locks.remove(each)
+
+    @property
+    def detects_deaths(self) -> bool:
+        return self._locks is not None
+
+    async def dead_processes(self) -> Sequence[int]:
+        return await self._read(self._find_dead)
+
+    def _find_dead(self, connection: Connection) -> Sequence[int]:
+        if self._locks is None:
+            return ()
+        return list(filter(self._locks.has_died, liveness.known_processes(connection)))
 
     async def claims_of(self, process: int) -> list[tuple[SessionKey, Claim]]:
         return await self._read(liveness.claims_of, process)
@@ -165,6 +195,10 @@ class SqlStorage(Storage):
         # Nearly always nobody is silent, and a read waits for no paused process's locks.
         if await self._read(liveness.has_leftovers, now):
             await self._write(liveness.forget_silent, now)
+            if self._locks:
+                await anyio.to_thread.run_sync(
+                    self._remove_stale_locks, self._locks, limiter=self._beater
+                )
         return await self._read(liveness.claims_of_forgotten)
 
     async def unclaimed(
@@ -196,6 +230,8 @@ class SqlStorage(Storage):
 
     async def retire(self, process: int) -> None:
         await self._write(liveness.retire, process)
+        if self._locks:
+            await anyio.to_thread.run_sync(self._locks.remove, process, limiter=self._beater)
 
     async def take_lease(self, name: str, process: int, tick: float | None = None) -> bool:
         return await self._write(leases.take, name, process, tick)

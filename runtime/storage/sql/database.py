@@ -10,6 +10,7 @@ from sqlalchemy import ColumnElement, Connection, Engine, create_engine
 
 from runtime.errors import StorageError
 from runtime.storage.base import POLL_INTERVAL
+from runtime.storage.sql.process_locks import ProcessLocks
 
 # A server ends a transaction that is idle for this long, so a paused process frees its locks.
 IDLE_TIMEOUT = 5
@@ -26,6 +27,8 @@ class Database(ABC):
     clock: ColumnElement[float]
     concurrent_writers: bool = True
     wakes_waiters: bool = False
+    # Only a database whose processes all share one kernel has these.
+    locks: ProcessLocks | None = None
 
     def prepare(self, connection: Connection) -> None:  # noqa: B027
         """Set the database up, once it is known not to come from a newer version."""
@@ -65,6 +68,8 @@ class Database(ABC):
     def dispose(self) -> None:
         self.reader.dispose()
         self.writer.dispose()
+        if self.locks:
+            self.locks.close()
 
 
 def server_engines(url: str, connect: Callable[[bool], Any]) -> Iterator[Engine]:

@@ -14,7 +14,14 @@ _CLAIMS = select(sessions.c.path, turns.c.process, turns.c.run).join_from(
 _NOTICES = select(notices.c.id, notices.c.path).where(notices.c.process == bindparam("process"))
 _LIVING = select(processes.c.id)
 _PEERS = processes.alias("peers")
-_OLDEST_VERSION = select(func.min(func.coalesce(_PEERS.c.version, 1))).scalar_subquery()
+_OF_PEERS = [
+    select(each).scalar_subquery()
+    for each in (
+        func.min(func.coalesce(_PEERS.c.version, 1)),
+        func.min(func.coalesce(_PEERS.c.silence, DEFAULT_SILENCE)),
+        func.max(func.coalesce(_PEERS.c.silence, DEFAULT_SILENCE)),
+    )
+]
 _SILENCE = func.coalesce(processes.c.silence, DEFAULT_SILENCE)
 _LEFTOVERS = {
     processes: processes.c.beat_at + _SILENCE < bindparam("now"),
@@ -26,7 +33,7 @@ _HAS_LEFTOVERS = select(or_(*(exists().where(each) for each in _LEFTOVERS.values
 
 def beat(connection: Connection, process: int, silence: float, clock: ColumnElement[float]) -> Beat:
     values = {"beat_at": clock, "version": FORMAT_VERSION, "silence": silence}
-    answer = processes.c.beat_at, _OLDEST_VERSION
+    answer = processes.c.beat_at, *_OF_PEERS
     mine = processes.c.id == process
     update = processes.update().where(mine).values(values)
     if connection.dialect.update_returning:
@@ -38,6 +45,10 @@ def beat(connection: Connection, process: int, silence: float, clock: ColumnElem
     if not is_known:
         connection.execute(processes.insert().values(id=process, **values))
     return Beat(*connection.execute(select(*answer).where(mine)).one())
+
+
+def known_processes(connection: Connection) -> set[int]:
+    return set(connection.scalars(_LIVING))
 
 
 def _claims(connection: Connection, *where: ColumnElement[bool]) -> list[tuple[SessionKey, Claim]]:

@@ -12,6 +12,7 @@ from sqlalchemy.exc import OperationalError
 from runtime.errors import InvalidInputError, StorageError
 from runtime.storage.base import RolledBackError
 from runtime.storage.sql.database import Database
+from runtime.storage.sql.process_locks import ProcessLocks
 
 LOCK_TIMEOUT = 5.0
 
@@ -49,6 +50,7 @@ class Sqlite(Database):
             )
         self._path = Path(location[1:]).expanduser().absolute()
         self.name = f"The SQLite file {self._path}"
+        self.locks = ProcessLocks(self._path)
         self.reader = self.writer = create_engine(
             "sqlite://", creator=self._connect, poolclass=QueuePool, hide_parameters=True
         )
