@@ -8,14 +8,17 @@ from typing import NamedTuple
 
 from runtime.testing.strict import prompt_faults
 from runtime.values.messages import Role, TurnStatus
-from tests.simulation.records import owner_of, words
+from runtime.values.records import MessageRecord
+from tests.simulation.records import INSTRUCTIONS, LOOK, PAY, PICK, label_of, owner_of, words
 
 
 class Line(StrEnum):
     PROMPTS = "no prompt is foreign or invalid"
     ACKS = "nothing acknowledged is lost, doubled or out of order"
-    TOOLS = "no tool call runs twice"
+    TOOLS = "no tool call runs twice unless it is repeatable, or without its approval"
     ENDS = "every turn ends, and nothing is left running"
+    ANSWERS = "every accepted turn that can resume gets its answer"
+    FORMAT = "nothing is stored that a live process of format 1 cannot read"
 
 
 class Violation(NamedTuple):
@@ -27,8 +30,10 @@ def check(records):
     found = {
         Line.PROMPTS: _bad_prompts(records),
         Line.ACKS: (*_bad_acks(records), *_bad_histories(records), *_bad_memories(records)),
-        Line.TOOLS: _repeated_tools(records),
+        Line.TOOLS: (*_bad_tool_runs(records), *_bad_decisions(records)),
         Line.ENDS: _unfinished(records),
+        Line.ANSWERS: _unanswered(records),
+        Line.FORMAT: _unreadable(records),
     }
     return [Violation(line, detail) for line, details in found.items() for detail in details]
 
@@ -66,6 +71,9 @@ def _bad_prompts(records):
         own = seen.session_id, names.get(seen.session_id) or (said and owner_of(said[0]))
         if foreign := [each for each in said if owner_of(each) not in own]:
             yield f"{where} holds another session's {foreign}."
+        is_instructed = any(INSTRUCTIONS in each.text for each in seen.prompt.messages)
+        if is_instructed != (seen.question in records.with_context):
+            yield f"{where} does not have the instructions that its turn was sent with."
 
 
 def _bad_acks(records):
@@ -82,6 +90,8 @@ def _bad_acks(records):
                     yield f"{ack} is not in the history."
                 elif ack.text and ack.text not in records.saved:
                     places.append((ack, place))
+                if place is not None and ack.read not in (None, stored := _shown(turns, ack.turn)):
+                    yield f"A reader of turn {ack.turn} of {name} has {ack.read}, not {stored}."
         for (first, here), (second, there) in permutations(places, 2):
             if first.ended < second.began and here > there:
                 yield f"{first.text} was acknowledged before {second.text}, but comes after it."
@@ -91,6 +101,14 @@ def _bad_acks(records):
         for ack in acks:
             if ack.ended < gone and ack.reply in texts:
                 yield f"{ack} outlived the deletion of its session."
+
+
+def _shown(turns, number):
+    """The words of a turn after its question, in the order in which they are stored."""
+    texts = []
+    for message in turns.get(number, [])[1:]:
+        texts += [message.text, *(call.arguments for call in message.tool_calls)]
+    return words(" ".join(texts))
 
 
 def _place(ack, history, turns):
@@ -173,14 +191,66 @@ def _expected(turns, current, refused):
     return expected
 
 
-def _repeated_tools(records):
-    for names in zip(*records.tool_runs, strict=True):
+def _bad_tool_runs(records):
+    runs = records.tool_runs
+    # A repeatable call may run again, but only as the same call.
+    counted = [run[:2] for run in runs if run.tool != LOOK]
+    counted += sorted({run[:2] for run in runs if run.tool == LOOK})
+    for names in zip(*counted, strict=True):
         yield from (f"{name} ran {n} times." for name, n in Counter(names).items() if n > 1)
+
+    contexts = {label_of(question): question for question in records.with_context}
+    for run in runs:
+        if run.context != contexts.get(label_of(run.job)):
+            yield f"{run.job} ran with the context {run.context}."
     for history in filter(None, records.histories.values()):
-        stored = {call.id for message in history for call in message.tool_calls}
-        for run in records.tool_runs:
-            if owner_of(run.job) == _session_id(history) and run.call_id not in stored:
+        stored = {call.id: call for message in history for call in message.tool_calls}
+        for run in runs:
+            if owner_of(run.job) != _session_id(history):
+                continue
+            if run.call_id not in stored:
                 yield f"{run.job} ran with no stored call, so a retry would run it again."
+            elif words(stored[run.call_id].arguments) != [run.job]:
+                yield f"{run.job} ran in place of the stored arguments."
+
+    told = [each for seen in records.prompts for each in seen.prompt.messages]
+    told += [each for history in records.histories.values() for each in history]
+    not_run = {each.tool_call_id for each in told if "not run" in each.text}
+    yield from (f"{r.job} ran, but is said not to have." for r in runs if r.call_id in not_run)
+
+
+def _bad_decisions(records):
+    winners = {}
+    for verdict in records.verdicts:
+        if verdict.won and verdict.is_forbidden:
+            yield f"A user decided on {verdict.job}, which is the host's to decide."
+        if (
+            verdict.won
+            and winners.setdefault(verdict.call_id, verdict.decision) != verdict.decision
+        ):
+            yield f"Two contrary decisions on {verdict.job} both won."
+
+    # The decisions that won, or that may have.
+    standing = [
+        each
+        for each in records.verdicts
+        if each.won is not False and winners.get(each.call_id, each.decision) == each.decision
+    ]
+    for run in records.tool_runs:
+        approvals = (each for each in standing if each[:3] == (run.call_id, run.job, "approve"))
+        if run.tool == PAY and not any(each.began < run.at for each in approvals):
+            yield f"{run.job} ran before any approval of it had won."
+
+    for history in filter(None, records.histories.values()):
+        results = {each.tool_call_id: each.text for each in history if each.role is Role.TOOL}
+        for call in (call for message in history for call in message.tool_calls):
+            result = results.get(call.id, "")
+            stored = "deny" if "was denied" in result else result if call.name == PICK else ""
+            if stored == "deny" or words(stored):
+                if not any((each.call_id, each.decision) == (call.id, stored) for each in standing):
+                    yield f"The result of {call.id} is from a decision that did not win."
+            elif winners.get(call.id, "approve") != "approve":
+                yield f"The decision that won on {call.id} is not its result."
 
 
 def _unfinished(records):
@@ -189,3 +259,63 @@ def _unfinished(records):
         for number, turn in _turns(history).items():
             if turn[0].status.is_open:
                 yield f"Turn {number} of {name} is still {turn[0].status}."
+
+
+def _unanswered(records):
+    for question, count in Counter(records.kills).items():
+        if count > records.max_attempts:
+            yield f"{question} killed {count} processes, and should have been given up before."
+    for name, history in records.histories.items():
+        turns = _turns(history)
+        for number, turn in turns.items():
+            question = turn[0].text
+            if question not in records.resumable or question in records.not_resumable:
+                continue
+            if not _has_answer_or_excuse(records, name, turns, number):
+                yield f"{question} has no answer. It is {turn[0].status}: {turn[0].error}"
+
+
+def _has_answer_or_excuse(records, name, turns, number):
+    turn = turns[number]
+    question, error = turn[0].text, turn[0].error or ""
+    match turn[0].status:
+        case TurnStatus.COMPLETED:
+            is_reply = turn[-1].role is Role.ASSISTANT and not turn[-1].tool_calls
+            return is_reply or (len(turn) == 1 and question in records.saved)
+        case TurnStatus.FAILED:
+            return question in records.failed or question in records.refused
+        case TurnStatus.CANCELLED if "nobody decided" in error:
+            decided = {each.call_id for each in records.verdicts if each.won}
+            calls = [call for message in turn for call in message.tool_calls]
+            return any(call.name in (PAY, PICK) and call.id not in decided for call in calls)
+        case TurnStatus.CANCELLED:
+            later = (each[0].text for n, each in turns.items() if n > number)
+            is_interrupted = any(each in records.interrupting for each in later)
+            return is_interrupted or not {question, (name, number)}.isdisjoint(records.cancelled)
+        case TurnStatus.INTERRUPTED if "given up" in error:
+            return _lost_attempts(records, _session_id(turn), number) >= records.max_attempts
+    return False
+
+
+def _lost_attempts(records, session_id, number):
+    """Count the attempts during which their process died or lost its storage."""
+    return sum(
+        any(
+            each.process == attempt.process
+            and each.began < attempt.ended
+            and each.ended > attempt.began
+            for each in records.mishaps
+        )
+        for attempt in records.attempts
+        if attempt[:2] == (session_id, number)
+    )
+
+
+def _unreadable(records):
+    for row in records.rows_beside_format_1:
+        if not isinstance(row, MessageRecord):
+            yield f"Format 1 cannot read {row}."
+    for turn in records.turns_beside_format_1:
+        is_unclaimed = turn.status.is_open and turn.claim is None
+        if is_unclaimed or turn.resume or turn.options or turn.deaths or turn.wake_at:
+            yield f"Format 1 would misread {turn}."

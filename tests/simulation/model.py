@@ -1,27 +1,47 @@
-"""The model and the tool of one process."""
+"""The model and the tools of one process."""
 
 import json
 import zlib
 from contextvars import ContextVar
+from datetime import timedelta
 
-from runtime import Agent, ModelError, RollingSummary, SlidingWindow, Tool, ToolContext, ToolError
+from runtime import (
+    Agent,
+    Approval,
+    ModelError,
+    RollingSummary,
+    SlidingWindow,
+    Tool,
+    ToolContext,
+    ToolError,
+)
 from runtime.values.messages import PromptMessage, Role, ToolCall, Usage
 from runtime.values.model import Completion, Endpoint
-from tests.simulation.records import Seen, ToolRun, owner_of, word, words
+from tests.simulation.records import (
+    LOOK,
+    PAY,
+    PICK,
+    WORK,
+    Seen,
+    ToolRun,
+    label_of,
+    owner_of,
+    word,
+    words,
+)
 
 _USAGE = Usage(3, 2)
-# The tool is made once, as its schema costs as much as a whole seed.
+# The tools are made once, as a schema costs as much as a whole seed.
 current_process = ContextVar("current_process")
 
 
-async def work(job: str, ctx: ToolContext) -> str:
-    """Do a job that must not be done twice."""
+async def _run_tool(name, job, ctx):
     process = current_process.get()
     world = process.world
     if not await process.is_alive():
         raise ToolError("The process is dead.")
-    world.records.tool_runs.append(ToolRun(ctx.call_id, job))
-    world.note("tool", process.name, job)
+    world.records.tool_runs.append(ToolRun(ctx.call_id, job, name, world.tick(), ctx.context))
+    world.note(name, process.name, job)
     world.in_flight += 1
     try:
         world.maybe_strike(process)
@@ -35,24 +55,40 @@ async def work(job: str, ctx: ToolContext) -> str:
         world.in_flight -= 1
 
 
-_TOOLS = [Tool(work, timeout=2)]
+def _tool(name, **options):
+    async def run(job: str, ctx: ToolContext) -> str:
+        """Do a job."""
+        return await _run_tool(name, job, ctx)
+
+    return Tool(run, name=name, timeout=2, **options)
 
 
-def make_agent(process, window, summaries):
-    """With a `window`, the agent forgets. Without, its summaries and digests keep every word."""
+_EXPIRY = timedelta(seconds=4)
+_TOOLS = [
+    _tool(WORK),
+    _tool(LOOK, repeatable=True),
+    _tool(PAY, approval=Approval(expires=_EXPIRY)),
+    Tool.from_schema(PICK, "Ask the client.", {"type": "object"}, expires=_EXPIRY),
+]
+
+
+def make_agent(process):
+    setup = process.world.setup
+    window = setup.window
+    tools = _TOOLS[: 1 if process.is_format_1 else 4 if setup.has_tools_that_wait else 2]
     model = Model(process, whole=not window)
     if window:
         memory = SlidingWindow(window)
     else:
         memory = RollingSummary(
-            model=model if summaries else None,
+            model=model if setup.summaries else None,
             max_messages=4,
             keep_messages=2,
             digest_messages=1000,
             digest_chars=10**6,
             summary_chars=10**6,
         )
-    return Agent(model, tools=_TOOLS, memory=memory, max_parallel_tools=2)
+    return Agent(model, tools=tools, memory=memory, max_parallel_tools=2)
 
 
 class Model:
@@ -88,9 +124,10 @@ class Model:
         if not await self._process.is_alive():
             raise ModelError("The process is dead.", kind="auth")
 
-    def _maybe_fail(self):
+    def _maybe_fail(self, question=None):
         if self._world.happens("failed call", 0.08):
             kind = self._world.random.choice(("unavailable", "rate_limit", "auth"))
+            self._world.records.failed += [question] if question else []
             raise ModelError("The call failed.", kind=kind)
 
     async def _summarize(self, session_id, prompt, sink):
@@ -108,34 +145,42 @@ class Model:
         question = words(messages[asked].text)[-1]
         world.records.prompts.append(Seen(session_id, prompt, question, self._whole))
         world.note("prompt", self._process.name, question)
+        if question == world.killer:
+            world.note("kill", self._process.name)
+            world.records.kills.append(question)
+            self._process.crash()
+            await self._wait(0)
         world.maybe_strike(self._process)
-        self._maybe_fail()
+        self._maybe_fail(question)
         if world.happens("refusal", 0.05):
             world.records.refused.append(question)
             raise ModelError("The prompt was refused.", kind="content_filter")
 
         rounds = sum(bool(each.tool_calls) for each in messages[asked:])
-        calls = self._calls(session_id, question, rounds)
+        calls = self._calls(session_id, question, rounds, prompt.tools)
         text = ""
         for _ in range(world.random.randint(0, 1) + (not calls)):
             await self._wait(0, 0, 0.1, 0.5)
             piece = word(session_id, f"a{world.tick()}")
             sink.text(piece)
             text += piece
+            world.maybe_strike(self._process)
             if world.happens("cut stream", 0.05):
+                world.records.failed.append(question)
                 raise ModelError("The stream was cut.", kind="incomplete")
         await self._wait(0, 0, 0, 0.1)
         message = PromptMessage(Role.ASSISTANT, text, calls)
         return Completion(message, "tool_calls" if calls else "stop", _USAGE)
 
-    def _calls(self, session_id, question, rounds):
+    def _calls(self, session_id, question, rounds, tools):
         plans = ((), (), (), (1,), (2,), (3,), (1, 1))
         plan = plans[zlib.crc32(question.encode()) % len(plans)]
-        label = question[question.index(":") + 1 : -1]
+        label = label_of(question)
+        names = [tool.name for tool in tools for _ in range(3 if tool.name == PAY else 1)]
         return tuple(
             ToolCall(
                 f"c{self._world.tick()}",
-                "work",
+                self._world.random.choice(names),
                 json.dumps({"job": word(session_id, f"{label}.{rounds}.{index}")}),
             )
             for index in range(plan[rounds] if rounds < len(plan) else 0)

@@ -11,8 +11,13 @@ from typing import NamedTuple
 
 from runtime.values.messages import Message, TurnStatus
 from runtime.values.model import Prompt
+from runtime.values.records import MessageRecord, NoteRecord, TurnRecord
 
 _WORD = re.compile(r"<[\w-]+:[\w.]+>")
+
+# The tools. Only `LOOK` is repeatable, `PAY` needs approval, and the client runs `PICK`.
+WORK, LOOK, PAY, PICK = "work", "look", "pay", "pick"
+INSTRUCTIONS = "Mind the context."
 
 
 def word(owner, label):
@@ -25,6 +30,11 @@ def words(text):
 
 def owner_of(word):
     return word[1 : word.index(":")]
+
+
+def label_of(word):
+    """A job has the label of the question that it is for."""
+    return word[word.index(":") + 1 : -1].partition(".")[0]
 
 
 class Seen(NamedTuple):
@@ -50,6 +60,8 @@ class Ack(NamedTuple):
     # Only `COMPLETED` and `CANCELLED` are final.
     status: TurnStatus | None = None
     reply: str | None = None
+    # The words that a reader of the events was left with, once it had applied each restart.
+    read: list[str] | None = None
 
 
 class Deletion(NamedTuple):
@@ -64,6 +76,42 @@ class ToolRun(NamedTuple):
 
     call_id: str
     job: str
+    tool: str = WORK
+    at: float = 0
+    context: str | None = None
+
+
+class Verdict(NamedTuple):
+    """A caller tried to decide on a pending call."""
+
+    call_id: str
+    # The job that the caller was shown.
+    job: str
+    # "approve", "deny", or the word that it gave as an answer.
+    decision: str
+    began: float
+    # None if the caller never heard the outcome.
+    won: bool | None
+    # Whether it was made as the session's user, on a call that is the host's to decide.
+    is_forbidden: bool = False
+
+
+class Attempt(NamedTuple):
+    """A turn was running in one process."""
+
+    session_id: str
+    turn: int
+    process: str
+    began: float
+    ended: float
+
+
+class Mishap(NamedTuple):
+    """A process crashed, got an error from storage, or was taken for dead."""
+
+    process: str
+    began: float
+    ended: float
 
 
 @dataclass
@@ -78,6 +126,27 @@ class Records:
     saved: list[str] = field(default_factory=list)
     # Questions whose callers were told that nothing was stored.
     rejected: list[str] = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)
+    # Questions that were sent with `INSTRUCTIONS`, and with themselves as their context.
+    with_context: list[str] = field(default_factory=list)
+    # Questions that were sent in a way that can resume, and those that were sent or carried on
+    # in a way that cannot. A question that was repeated can be in both.
+    resumable: list[str] = field(default_factory=list)
+    not_resumable: list[str] = field(default_factory=list)
+    # Questions that were sent with `on_busy="interrupt"`.
+    interrupting: list[str] = field(default_factory=list)
+    # Questions whose callers left, and the (session, number) of turns that a caller cancelled.
+    cancelled: list[str | tuple[str, int]] = field(default_factory=list)
+    # Questions for which a model call failed.
+    failed: list[str] = field(default_factory=list)
+    # A question, for each process that it killed. Such a question is sent only once.
+    kills: list[str] = field(default_factory=list)
+    max_attempts: int = 3
+    attempts: list[Attempt] = field(default_factory=list)
+    mishaps: list[Mishap] = field(default_factory=list)
+    # What was stored while a process of format 1 was alive and not forgotten.
+    turns_beside_format_1: list[TurnRecord] = field(default_factory=list)
+    rows_beside_format_1: list[MessageRecord | NoteRecord] = field(default_factory=list)
     # Read once all is quiet, before any runtime closes.
     histories: dict[str, list[Message]] = field(default_factory=dict)
     # Callers, turns, slots and calls that were still there, in words.

@@ -16,7 +16,7 @@ from tests.simulation.process import Process
 from tests.simulation.world import World
 
 # Virtual seconds, once the faults have stopped.
-_PATIENCE = 120
+_PATIENCE = 200
 _END_OF_TIME = 1000
 
 
@@ -56,6 +56,7 @@ def _seeded(world, clock):
         if world.random.random() < 0.9:
             for module in ("sessions.reconciler", "sessions.follower", "storage.base"):
                 patch.setattr(f"runtime.{module}.POLL_INTERVAL", 0.5)
+            patch.setattr("runtime.jobs.adopter.SWEEP_INTERVAL", 2)
         yield
 
 
@@ -79,15 +80,16 @@ def _logged_errors():
 async def _main(world, clock):
     choice = world.random.choice
     names = world.random.sample(sorted(SESSIONS), choice((1, 1, 2, 3)))
-    memory = choice((0, 0, 0, 6)), choice((True, False))
     trio.lowlevel.spawn_system_task(_watchdog, clock)
     async with trio.open_nursery() as world.tasks:
-        for slot in "ABC"[: choice((1, 2, 2, 3))]:
-            world.tasks.start_soon(_keep_up, world, slot, memory)
+        if world.setup.has_format_1:
+            await _start_format_1(world)
+        for slot, resume_name in zip("ABC", world.setup.resume_names, strict=False):
+            world.tasks.start_soon(_keep_up, world, slot, resume_name)
         await _use(world, names)
         await _settle(world)
         for name in names:
-            world.records.histories[name] = await (await connect(world, name)).history()
+            world.records.histories[name] = await (await connect(world, name))[1].history()
         world.over = True
         for process in world.processes:
             process.leave.set()
@@ -103,9 +105,25 @@ async def _watchdog(clock):
     clock.deadline_to_sleep_time = give_up
 
 
-async def _keep_up(world, slot, memory):
+async def _start_format_1(world):
+    """It could not open the database once a newer process had, so it is first and has one life."""
+    process = Process(world, "old", is_format_1=True)
+
+    async def upgrade():
+        await world.dawdle(0.5, 1, 3, 6)
+        world.random.choice((process.leave.set, process.leave.set, process.crash))()
+
+    world.note("format 1")
+    world.calm = True
+    world.tasks.start_soon(process.run)
+    await trio.testing.wait_all_tasks_blocked()
+    world.calm = False
+    world.tasks.start_soon(upgrade)
+
+
+async def _keep_up(world, slot, resume_name):
     for life in count(1):
-        await Process(world, f"{slot}{life}").run(*memory)
+        await Process(world, f"{slot}{life}", resume_name).run()
         if world.over:
             return
         await world.dawdle(0.1, 1)
@@ -116,6 +134,8 @@ async def _use(world, names):
     weights = {
         "ask": choice((1, 6)),
         "retry": choice((2, 8)),
+        "ask_killer": choice((0, 0, 0, 1)) * any(world.setup.resume_names),
+        "deploy": choice((0, 0, 1.5)),
         "append": choice((0, 2)),
         "save_then_ask": choice((0, 1)),
         "attach": choice((0, 2)),
@@ -138,7 +158,7 @@ async def _use(world, names):
 async def _settle(world):
     """Wait for quiet with every runtime still open, since closing would tidy up after a bug."""
     for _ in range(_PATIENCE // 2):
-        if not (busy := _busy(world)) and not world.storage._claims:
+        if not (busy := _busy(world)) and not world.storage.has_open_turns:
             return
         await trio.sleep(2)
     world.records.leftovers += busy

@@ -3,14 +3,41 @@
 import random
 from collections import Counter
 from itertools import count
+from typing import NamedTuple
 
 import trio
 
-from runtime.storage.in_memory import MemoryStorage
 from tests.simulation.records import Records
+from tests.simulation.storage import WatchedStorage
 
 # Longer than the silence after which a process is given up, and shorter.
 _SPELLS = (1, 7, 14, 14)
+
+
+class Setup(NamedTuple):
+    """How a seed's runtimes are opened."""
+
+    # With a window, the agent forgets. Without, its summaries and digests keep every word.
+    window: int
+    summaries: bool
+    # The name under which each of up to three runtimes resumes turns, if it does.
+    resume_names: tuple[str | None, ...]
+    rebuilds_contexts: bool
+    has_tools_that_wait: bool
+    has_format_1: bool
+
+    @classmethod
+    def draw(cls, choice):
+        plain, resuming = (None, None, None), ("app", "app", "app")
+        mixed = choice((("app", None, "app"), ("app", "other", None)))
+        return cls(
+            window=choice((0, 0, 0, 6)),
+            summaries=choice((True, False)),
+            resume_names=choice((plain, plain, resuming, resuming, mixed))[: choice((1, 2, 2, 3))],
+            rebuilds_contexts=choice((True, True, False)),
+            has_tools_that_wait=choice((True, False)),
+            has_format_1=choice((True, *[False] * 7)),
+        )
 
 
 class World:
@@ -20,15 +47,18 @@ class World:
         self.random = random.Random(seed)
         # The nursery that outlives each process.
         self.tasks = None
-        self.storage = MemoryStorage()
-        self.records = Records()
+        self.setup = Setup.draw(self.random.choice)
+        self.storage = WatchedStorage(self)
+        self.records = Records(max_attempts=self.random.choice((1, 2, 3, 3)))
+        # The question that kills each process that answers it, even once the faults have stopped.
+        self.killer = None
         self.trace = []
         self.tally = Counter()
         self.processes = []
         self.tick = count(1).__next__
         self.calm = self.over = False
         self.outage_ends = 0
-        # Model calls, tool calls and late commits.
+        # Model calls, tool calls, late commits and reviewers.
         self.in_flight = 0
         self._rates = {}
         self._strikes_left = self.random.choice((0, 1, 2, 3))
@@ -56,7 +86,7 @@ class World:
         if self.calm or not self._strikes_left or self.random.random() > 0.04:
             return
         self._strikes_left -= 1
-        fault = self.random.choice(("crash", "crash", "restart", "pause", "pause", "outage"))
+        fault = self.random.choice(("crash", "restart", "pause") * 2 + ("outage",))
         self.note(fault, process.name)
         until = trio.current_time() + self.random.choice(_SPELLS)
         if fault == "crash":
