@@ -144,7 +144,8 @@ class RunningTurn:
         """Tools that finish together wake in any order, but readers must get the stored one."""
         while self._submitted and self._submitted[0][1].is_settled:
             step, receipt = self._submitted.popleft()
-            if (record := receipt.outcome.result) is None:
+            # A step that failed may have landed, and a reader who got a later one would skip it.
+            if (record := receipt.outcome.result) is None or not self._is_certain:
                 self._is_certain = False
                 continue
             self._size = record.size

@@ -28,7 +28,7 @@ Races:
 - A stop can come while a step is being committed. The run waits for that commit before it ends,
   so that it knows which messages the turn has.
 - A commit can fail and still have landed. The run then stops, and the `Reconciler` releases the
-  claim if it is still there. Readers get a `StorageError`, or follow the turn if it can resume.
+  claim if it is still there. Readers get a `StorageError`, or follow a turn that may go on.
 """
 
 import inspect
@@ -120,7 +120,9 @@ class TurnRun:
                 ending = await (self._suspend if self._must_suspend(result) else self._end)(result)
         except SessionRuntimeError as error:
             # The last commit failed. Whether or not it landed, a turn that can resume goes on.
-            ending = None if self._can_resume else (TurnStatus.INTERRUPTED, error)
+            # One that was being suspended may go on too, so its readers must ask storage.
+            may_go_on = self._can_resume or self._stopped_as is TurnStatus.QUEUED
+            ending = None if may_go_on else (TurnStatus.INTERRUPTED, error)
         finally:
             self._turn = None  # A handle may keep the run, and should not keep the prompt too.
             if ending is None:

@@ -68,10 +68,14 @@ class Accept(Write[TurnRecord]):
         return ledger.put(turn._replace(resume=self.resume, options=self.options, deaths=deaths))
 
     def _release_orphans(self, ledger: Ledger) -> None:
-        """A retry straight after a failed commit must not join the turn that it left open."""
+        """A retry straight after a failed commit must not join the turn that it left open.
+
+        This write can itself land late, and `siblings` knows nothing of the runs that began since.
+        """
         for turn in ledger.open_turns():
-            claim = turn.claim
-            if claim and claim.process == self.claim.process and claim not in self.siblings:
+            if (claim := turn.claim) is None or claim.process != self.claim.process:
+                continue
+            if claim.run < self.claim.run and claim not in self.siblings:
                 Release(self.key, claim, self.at).apply(ledger)
 
     def _earlier_request(self, ledger: Ledger) -> TurnRecord | None:

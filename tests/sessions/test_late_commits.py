@@ -3,10 +3,12 @@
 import anyio
 import pytest
 
-from runtime import Agent, StorageError, TurnCancelledError, open_runtime
+from runtime import Agent, StorageError, Tool, ToolResultEvent, TurnCancelledError, open_runtime
+from runtime.storage.resume_writes import Suspend
 from runtime.storage.session_writes import Delete
+from runtime.storage.writes import AddStep
 from runtime.testing import ScriptedModel
-from tests.kit import FlakyStorage, once, session
+from tests.kit import FlakyStorage, call, once, session
 
 pytestmark = pytest.mark.trio
 
@@ -28,3 +30,51 @@ async def test_a_queued_turn_hears_of_a_late_commit_by_its_own_process(autojump_
         await storage.commit(behind._services.process, [Delete(chat.key)])
         with anyio.fail_after(3), pytest.raises(TurnCancelledError, match="deleted"):
             await queued.result()
+
+
+async def test_a_late_acceptance_leaves_the_turns_that_began_after_it_alone(autojump_clock):
+    storage, lost, go_on = FlakyStorage(), [], anyio.Event()
+    async with open_runtime(Agent(ScriptedModel([[go_on, "a1"]])), storage=storage) as rt:
+        chat = session(rt)
+        storage.fail = lambda writes: not lost and not lost.extend(writes)
+        with pytest.raises(StorageError):
+            await chat.start("q1", request_id="r1")
+        turn = await chat.start("q1", request_id="r1")
+        await storage.commit(rt._services.process, lost)
+        go_on.set()
+        assert (await turn.result()).text == "a1"
+
+
+async def test_a_reader_misses_no_result_whose_commit_was_uncertain(autojump_clock):
+    async def wait(seconds: int) -> str:
+        await anyio.sleep(seconds)
+        return f"waited {seconds}"
+
+    def has_first_result(writes):
+        steps = (each.message for each in writes if isinstance(each, AddStep))
+        return any(step and step.text == "waited 1" for step in steps)
+
+    storage = FlakyStorage()
+    storage.lose_answer = has_first_result
+    model = ScriptedModel([[call("wait", "c1", seconds=1), call("wait", "c2", seconds=2)], "a1"])
+    async with open_runtime(Agent(model, tools=[wait]), storage=storage, resume=True) as rt:
+        turn = await session(rt).start("q1")
+        results = [each.text async for each in turn if isinstance(each, ToolResultEvent)]
+        assert results == ["waited 1", "waited 2"]
+
+
+@pytest.mark.parametrize(("fault", "status"), [("lose_answer", "waiting"), ("fail", "interrupted")])
+async def test_after_an_uncertain_wait_a_handle_tells_what_was_stored(
+    autojump_clock, fault, status
+):
+    async def refund() -> str:
+        return "refunded"
+
+    storage = FlakyStorage()
+    setattr(storage, fault, once(Suspend))
+    agent = Agent(ScriptedModel([call("refund")]), tools=[Tool(refund, approval=True)])
+    async with open_runtime(agent, storage=storage) as rt:
+        turn = await session(rt).start("q1")
+        with anyio.fail_after(5):
+            await turn.pending()
+        assert turn.status == (await session(rt).history())[0].status == status
