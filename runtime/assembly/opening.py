@@ -29,6 +29,7 @@ from runtime.sessions.heartbeat import Heartbeat, retire
 from runtime.sessions.parts import Parts
 from runtime.sessions.reconciler import Reconciler
 from runtime.sessions.registry import SessionRegistry
+from runtime.sessions.request import Tune
 from runtime.sessions.resume import Resume, check_resume
 from runtime.sessions.retries import HeldRetries
 from runtime.sessions.run import TurnRun
@@ -55,6 +56,7 @@ def open_runtime(
     retention: timedelta | None = None,
     fast: bool = True,
     resume: bool | Resume = False,
+    tune: Tune | None = None,
 ) -> AbstractAsyncContextManager[Runtime]:
     """Open a runtime on the running event loop, for the length of an `async with`.
 
@@ -62,7 +64,8 @@ def open_runtime(
     With `retention`, sessions that have been idle for that long are deleted. `redis` is the URL
     of a Redis through which processes share live events, wake-ups and rate limits.
     `fast=False` leaves the extra `fast` unused. With `resume`, the turns of a process that dies
-    or closes are finished by another.
+    or closes are finished by another. `tune(agent, sampling)` returns the agent for a turn that
+    was sent with `sampling=`, in whichever process runs it.
 
     Leaving refuses new turns, gives open ones `limits.shutdown_grace` seconds, and ends the rest
     as interrupted. Turns that can resume are handed over instead.
@@ -75,8 +78,10 @@ def open_runtime(
         raise InvalidInputError("retention must be a positive timedelta.")
     if not isinstance(fast, bool):
         raise InvalidInputError("fast must be True or False.")
+    if tune is not None and not callable(tune):
+        raise InvalidInputError("tune must be a function from an Agent and a mapping to an Agent.")
     sidecar = make_sidecar(storage, redis)
-    options = limits or Limits(), retention, fast, check_resume(resume)
+    options = limits or Limits(), retention, fast, check_resume(resume), tune
     return hosted(partial(_serve, agent, storage, sidecar, *options))
 
 
@@ -88,6 +93,7 @@ async def _serve(
     retention: timedelta | None,
     fast: bool,
     resume: Resume | None,
+    tune: Tune | None,
     host: Host[Runtime],
 ) -> None:
     # The project's own tests pass a storage object, to share it or to make it fail.
@@ -100,7 +106,8 @@ async def _serve(
         _open_commits(storage, limits.max_silence) as (commits, first_beat),
     ):
         resources = ModelCallResources(dispatcher, connections, limits.max_concurrency, call_limits)
-        services = Services(agent, storage, commits, resources, limits, resume, Peers(first_beat))
+        peers = Peers(first_beat)
+        services = Services(agent, storage, commits, resources, limits, resume, peers, tune)
         runs: dict[Claim, TurnRun] = {}
         async with (
             open_relay(sidecar, services, runs) as relay,

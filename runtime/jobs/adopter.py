@@ -189,7 +189,8 @@ class Adopter:
             record = turn.record
             if not record.is_suspended or record.resume not in self._names():
                 break
-            request, missing = TurnRequest.rebuild(turn, self._resume)
+            can_tune = self._services.tune is not None
+            request, missing = TurnRequest.rebuild(turn, self._resume, can_tune=can_tune)
             if reason := self._reason_to_give_up(turn, missing):
                 if await self._services.submit(
                     GiveUp(key, session_id, record, reason, now())

@@ -117,7 +117,13 @@ def _request_to_carry_on(
 ) -> tuple[TurnRequest, str | None]:
     """Return the request, and the name under which the turn can resume from now on."""
     resume = parts.services.resume
-    request, missing = TurnRequest.rebuild(turn, resume, decision.context, decision.agent)
+    request, missing = TurnRequest.rebuild(
+        turn, resume, decision.context, decision.agent, can_tune=parts.services.tune is not None
+    )
+    if missing == "sampling":
+        raise InvalidInputError(
+            "The turn was sent with `sampling=`. Decide in a runtime that has `tune=`."
+        )
     if missing:
         raise InvalidInputError(
             f"The turn was sent with `{missing}=`, which is never stored. Pass `{missing}=` with "

@@ -18,6 +18,8 @@ from runtime.values.limits import Limits, Priority
 from runtime.values.messages import PromptMessage, Role
 from runtime.values.records import Claim, StoredTurn
 
+Tune = Callable[[Agent, Mapping[str, Any]], Agent]
+
 
 class TurnOptions(TypedDict, total=False):
     """The options of `send`, `stream` and `start`."""
@@ -29,6 +31,7 @@ class TurnOptions(TypedDict, total=False):
     agent: Agent | None
     instructions: str | None
     metadata: Mapping[str, Any] | None
+    sampling: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +50,8 @@ class TurnRequest:
     make_context: Callable[[SessionKey], Any] | None = None
     # Whether the caller passed a context, in this process or in the one that accepted the turn.
     needs_context: bool = False
+    # What the runtime's `tune` applies to the agent, in whichever process runs the turn.
+    sampling: Mapping[str, Any] | None = None
 
     def can_be_rebuilt(self, resume: Resume | None) -> bool:
         """Whether another process like this one could carry the turn on, from storage alone."""
@@ -60,6 +65,7 @@ class TurnRequest:
             "priority": None if self.priority is Priority.MEDIUM else self.priority,
             "needs_context": self.needs_context,
             "needs_agent": self.agent is not None,
+            "sampling": self.sampling,
         }
         return json.dumps({name: value for name, value in options.items() if value})
 
@@ -70,6 +76,8 @@ class TurnRequest:
         resume: Resume | None,
         context: Any = None,
         agent: Agent | None = None,
+        *,
+        can_tune: bool = False,
     ) -> tuple[Self, str | None]:
         """Return the request of a stored turn, and the name of an option that it lacks, if any."""
         options, question = json.loads(turn.record.options or "{}"), turn.messages[0]
@@ -88,7 +96,10 @@ class TurnRequest:
             context,
             make_context=make_context,
             needs_context=context is not None or "needs_context" in options,
+            sampling=options.get("sampling"),
         )
+        if request.sampling and not can_tune:
+            return request, "sampling"
         if "needs_agent" in options and agent is None:
             return request, "agent"
         lacks_context = request.needs_context and context is None and make_context is None
@@ -123,7 +134,21 @@ class TurnRequest:
             options.get("context"),
             blocks,
             needs_context=options.get("context") is not None,
+            sampling=_check_sampling(options.get("sampling"), limits.max_message_bytes),
         )
+
+
+def _check_sampling(sampling: object, max_bytes: int) -> Mapping[str, Any] | None:
+    """Return it as it comes back from storage, so that every attempt is tuned alike."""
+    if sampling is None:
+        return None
+    try:
+        text = json.dumps(dict(sampling), allow_nan=False) if isinstance(sampling, Mapping) else ""
+        copy: dict[str, Any] = json.loads(text)
+    except (TypeError, ValueError, RecursionError):
+        raise InvalidInputError("sampling must be a mapping of JSON values.") from None
+    check_text("sampling", text, max_bytes)
+    return copy or None
 
 
 def _call_with_metadata(

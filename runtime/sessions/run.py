@@ -147,7 +147,7 @@ class TurnRun:
                     await self._changed.wait()
                 if self._can_resume and not self._is_counted:
                     await self._count_attempt()
-                agent = self._agent = self.request.agent or await self._services.agent_for(self.key)
+                agent = self._agent = await self._services.agent_of_turn(self.key, self.request)
                 self._turn = await self._prepare(agent)
                 return await run_tool_loop(agent, self._turn)
         except (SessionRuntimeError, TurnSuspended) as error:
@@ -184,7 +184,7 @@ class TurnRun:
         _, cut, summary = composer.window
         if cut != tail.marks.cut:
             # Not awaited. If it is lost, the next turn makes a cut of its own.
-            is_own = request.agent is not None
+            is_own = request.agent is not None or request.sampling is not None
             services.submit(
                 RunMovedCut(self.key, self.claim, cut, summary, agent=agent, is_own_agent=is_own)
             )

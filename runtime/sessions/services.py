@@ -6,7 +6,8 @@ from typing import TypeVar
 
 from runtime.agent.agent import Agent, AgentFactory, resolve_agent
 from runtime.agent.caller import ModelCaller, ModelCallResources
-from runtime.errors import ClosedError
+from runtime.errors import ClosedError, InvalidInputError
+from runtime.sessions.request import Tune, TurnRequest
 from runtime.sessions.resume import Resume
 from runtime.sessions.store import check_thread
 from runtime.storage.base import Beat, Storage, Write
@@ -41,7 +42,9 @@ class Services:
         limits: Limits,
         resume: Resume | None,
         peers: Peers,
+        tune: Tune | None = None,
     ) -> None:
+        self.tune = tune
         self.resume = resume
         self.peers = peers
         self.agent = agent
@@ -73,6 +76,17 @@ class Services:
 
     async def agent_for(self, key: SessionKey) -> Agent:
         return await resolve_agent(self.agent, key)
+
+    async def agent_of_turn(self, key: SessionKey, request: TurnRequest) -> Agent:
+        agent = request.agent or await self.agent_for(key)
+        if request.sampling is None:
+            return agent
+        if self.tune is None:
+            raise InvalidInputError("A turn with `sampling` needs a runtime that has `tune=`.")
+        tuned: object = self.tune(agent, request.sampling)
+        if not isinstance(tuned, Agent):
+            raise InvalidInputError(f"tune must return an Agent, not {type(tuned).__name__}.")
+        return tuned
 
     def caller_for(self, key: SessionKey, session_id: int, priority: Priority) -> ModelCaller:
         return ModelCaller(self.resources, key.tenant, key.user, f"{session_id:016x}", priority)
