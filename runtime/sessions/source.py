@@ -61,7 +61,10 @@ class TurnSource:
 
     async def _follow(self) -> None:
         feed = self.feed
-        if self._parts.registry.is_closing and (feed.log.is_left or feed.record.claim is None):
+        # Also if another process has adopted the turn already, or the reader would hold up our
+        # shutdown for as long as that runs it. A cancellation is worth the short wait.
+        goes_on = self.outlives_process and not feed.record.cancel_requested
+        if self._parts.registry.is_closing and (feed.log.is_left or goes_on):
             raise endings.left_open()
         try:
             if isinstance(feed, TurnRun):

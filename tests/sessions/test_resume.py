@@ -406,3 +406,15 @@ async def test_a_retry_that_later_turns_have_overtaken_ends_as_interrupted(autoj
 async def test_wrong_settings_are_refused(options):
     with pytest.raises(InvalidInputError, match=next(iter(options))):
         Resume(**options)
+
+
+async def test_a_closing_process_does_not_go_on_reading_a_turn_that_another_runs(autojump_clock):
+    storage, agent = MemoryStorage(), agent_of(ScriptedModel(delay=FOREVER))
+    async with resuming(agent, storage) as other, resuming(agent, storage) as closing:
+        await session(other).start("Hi")
+        turn = await session(closing).turn(1)
+        closing.begin_shutdown()
+        with anyio.fail_after(1), pytest.raises(ClosedError, match="still open"):
+            await turn.result()
+        await turn.cancel()
+        assert turn.status == "cancelled"
