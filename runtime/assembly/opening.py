@@ -140,6 +140,8 @@ async def _serve(
                 with host.grace(limits.shutdown_grace):
                     await registry.drain()
                     await adopter.drain()
+                    await summarizer.drain()
+                    await indexer.drain()
                     await actors.close()
                     await dispatcher.drain()
                 registry.interrupt_turns()
@@ -148,7 +150,7 @@ async def _serve(
                 await portal.stop(cancel_remaining=True)
             finally:
                 finder.close()
-                registry.cache.clear()
+                registry.close()
             tasks.cancel_scope.cancel()
 
 

@@ -82,6 +82,9 @@ class Indexer:
         """Embed the session's new passages in the background."""
         self._queue.request(_EmbeddingRequest(key, embeddings))
 
+    async def drain(self) -> None:
+        await self._queue.drain()
+
     async def demand(self, key: SessionKey, embeddings: Embeddings) -> None:
         """Return once the session has been embedded, or raise what prevents it."""
         self.request(key, embeddings)  # The request is what gets retried after a failure.

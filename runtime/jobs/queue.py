@@ -15,9 +15,9 @@ All such requests are merged into the one next run. A *demand* is a request whos
 that run and gets its error.
 
 After a background run fails, its key *backs off*. That holds no job, so keys that keep failing
-cannot fill the queue. The delay doubles from 1 s. Up to 32 s the queue retries by itself. After
-that only a sweep, a new request or a demand runs the key again. A run that succeeds ends the
-back-off, and a demand never waits for it.
+cannot fill the queue. The delay doubles from 1 s. Up to 32 s the queue retries by itself, for as
+many of a tenant's keys as that tenant may have jobs. Otherwise only a sweep, a new request or a
+demand runs the key again. A run that succeeds ends the back-off, and a demand never waits for it.
 
 All runs, retries and sweeps are tasks of one actor's instance. An exception from a run is that
 run's failure. An unexpected one from a sweep is a crash: it cancels the runs, and the next instance
@@ -139,6 +139,9 @@ class JobQueue(Generic[R]):
         self._unstarted: deque[_KeyJob[R]] = deque()
         self._job_added = Wakeup()
         self._backoffs: OrderedDict[Hashable, _KeyBackoff[R]] = OrderedDict()
+        self._retries_of_tenant: Counter[str] = Counter()
+        self._demands = 0
+        self._demand_ended = Wakeup()
         self._sweep_wanted = False
         self._sweep_wakeup = Wakeup()
 
@@ -158,7 +161,8 @@ class JobQueue(Generic[R]):
 
     def request(self, request: R) -> None:
         """Ask for a run in the background. If the queue is full or closed, leave it to a sweep."""
-        if not self._join_retry(request):
+        # A run that is under way may succeed and so call off the retry, without having seen this.
+        if request.job_key in self._jobs or not self._join_retry(request):
             self._add_request(request)
 
     async def demand(self, request: R) -> None:
@@ -168,9 +172,19 @@ class JobQueue(Generic[R]):
         """
         run = self._next_run(request)
         run.demand = self._merged(run.demand, request)
-        await run.ended.wait()
+        self._demands += 1
+        try:
+            await run.ended.wait()
+        finally:
+            self._demands -= 1
+            self._demand_ended.notify()
         if run.error is not None:
             raise run.error
+
+    async def drain(self) -> None:
+        """Wait until no caller waits for a run. Closing the supervisor would cancel that run."""
+        while self._demands:
+            await self._demand_ended.wait()
 
     def offer(self, request: R) -> anyio.Event | None:
         """Start a job for a sweep, and return an event that is set when its first run ends.
@@ -242,6 +256,7 @@ class JobQueue(Generic[R]):
                     await self._job_added.wait()
         finally:
             self._backoffs.clear()  # Their retries were tasks of this instance.
+            self._retries_of_tenant.clear()
 
     async def _work(self, job: _KeyJob[R], tasks: TaskGroup) -> None:
         try:
@@ -313,14 +328,17 @@ class JobQueue(Generic[R]):
             return  # This run came early. It does not lengthen the back-off that is under way.
         previous = self._backoffs.get(job_key)
         delay = 2 * previous.delay if previous else _FIRST_DELAY
-        if delay > _MAX_RETRY_DELAY:
+        tenant = request.key.tenant
+        has_too_many = self._retries_of_tenant[tenant] >= self._policy.max_jobs_of_tenant
+        if delay > _MAX_RETRY_DELAY or has_too_many:
             self._back_off(job_key, min(delay, self._policy.max_backoff))
             return
         backoff = self._back_off(job_key, delay)
         # Jitter keeps the keys that failed in one outage from all coming back together.
         backoff.until += delay * random.uniform(0, 0.2)
         backoff.retry = request
-        tasks.start_soon(self._retry_when_due, job_key, backoff)
+        self._retries_of_tenant[tenant] += 1
+        tasks.start_soon(self._retry_when_due, job_key, tenant, backoff)
 
     def _back_off(self, job_key: Hashable, delay: float) -> _KeyBackoff[R]:
         backoff: _KeyBackoff[R] = _KeyBackoff(delay, anyio.current_time() + delay)
@@ -331,8 +349,13 @@ class JobQueue(Generic[R]):
             self._backoffs.popitem(last=False)
         return backoff
 
-    async def _retry_when_due(self, job_key: Hashable, backoff: _KeyBackoff[R]) -> None:
+    async def _retry_when_due(
+        self, job_key: Hashable, tenant: str, backoff: _KeyBackoff[R]
+    ) -> None:
         await anyio.sleep_until(backoff.until)
+        self._retries_of_tenant[tenant] -= 1
+        if not self._retries_of_tenant[tenant]:
+            del self._retries_of_tenant[tenant]
         request, backoff.retry, backoff.until = backoff.retry, None, 0.0
         if request is not None and self._backoffs.get(job_key) is backoff:
             self._add_request(request)

@@ -68,6 +68,9 @@ class Summarizer:
         self._queue.start()
         services.commits.subscribe(self._on_commit)
 
+    async def drain(self) -> None:
+        await self._queue.drain()
+
     async def demand(self, session: SessionRecord) -> None:
         """Summarize all that has left the session's window, or raise what prevents it."""
         await self._queue.demand(_SummaryRequest(session, demanded=True))

@@ -59,7 +59,7 @@ class RunningTurn:
         self._round_seq = self.progress.round_seq
         self._records_starts = records_starts
         self._submitted: deque[tuple[AddStep, Receipt[TurnRecord | None]]] = deque()
-        self._is_certain = True
+        self._messages_match_storage = True
         self._is_handing_over = False
 
     async def ask(self, model: Model | Fallback) -> Completion:
@@ -130,7 +130,7 @@ class RunningTurn:
         if receipt.result() is None:
             raise endings.interrupted()
 
-    async def settle(self) -> tuple[PromptMessage, ...] | None:
+    async def wait_for_pending_steps(self) -> tuple[PromptMessage, ...] | None:
         """Wait for the steps that a stop left on their way. Return the turn's messages.
 
         Return None if a commit failed, since it may have landed all the same.
@@ -138,15 +138,15 @@ class RunningTurn:
         if self._submitted:
             await self._submitted[-1][1].settled()
             self._take_settled_steps()
-        return tuple(self.messages) if self._is_certain else None
+        return tuple(self.messages) if self._messages_match_storage else None
 
     def _take_settled_steps(self) -> None:
-        """Tools that finish together wake in any order, but readers must get the stored one."""
+        """Publish steps in the order of their commits, whichever tool's task wakes first."""
         while self._submitted and self._submitted[0][1].is_settled:
             step, receipt = self._submitted.popleft()
             # A step that failed may have landed, and a reader who got a later one would skip it.
-            if (record := receipt.outcome.result) is None or not self._is_certain:
-                self._is_certain = False
+            if (record := receipt.outcome.result) is None or not self._messages_match_storage:
+                self._messages_match_storage = False
                 continue
             self._size = record.size
             if (message := step.message) is None:

@@ -16,7 +16,8 @@ Invariants:
   outage that silences that process could pass unseen between two of our beats.
 - The pace is never slower than the default's. A process of format 1 can join at any moment, and it
   allows everyone ten seconds.
-- A beat never waits for a commit, which can wait a long time for a paused peer's locks.
+- On a database server a beat never waits for a commit, which can wait a long time for a paused
+  peer's locks. SQLite has one writer at a time, so there it must.
 
 Races:
 

@@ -122,7 +122,7 @@ class SessionRegistry:
         run = TurnRun(services, self.cache, self._finder, key, claim, request, acceptance)
         self.runs[claim] = run
         self._runs_of.setdefault(key, []).append(run)
-        self._context.run(self._tasks.start_soon, self._host, run)
+        self._context.run(self._tasks.start_soon, self._run_and_release, run)
         self.run_started.notify()
         return run
 
@@ -133,7 +133,7 @@ class SessionRegistry:
             return False
         return not self.is_closing and self.cache.has_room(key)
 
-    async def _host(self, run: TurnRun) -> None:
+    async def _run_and_release(self, run: TurnRun) -> None:
         try:
             await run.run()
         finally:
@@ -150,9 +150,9 @@ class SessionRegistry:
         self._admission.check(run.key.tenant)
         self._admission.enter(run.key.tenant)
         self._stateless.add(run)
-        self._context.run(self._tasks.start_soon, self._host_stateless, run)
+        self._context.run(self._tasks.start_soon, self._run_and_release_stateless, run)
 
-    async def _host_stateless(self, run: StatelessRun) -> None:
+    async def _run_and_release_stateless(self, run: StatelessRun) -> None:
         try:
             await run.run()
         finally:
@@ -223,6 +223,11 @@ class SessionRegistry:
             run.stop(TurnStatus.INTERRUPTED)
         for call in self._stateless:
             call.stop(TurnStatus.INTERRUPTED)
+
+    def close(self) -> None:
+        """Refuse new turns even if the runtime was torn down, and free the cache."""
+        self.is_closing = True
+        self.cache.clear()
 
     def statistics(self) -> RegistryStatistics:
         cache = self.cache

@@ -66,8 +66,9 @@ from runtime.values.records import Claim, SessionRecord, StoredTurn, TurnRecord,
 
 logger = logging.getLogger("runtime")
 
-# The turns that cannot end before the current code does: its own, and those whose tools sent it.
-# It holds claims and not runs, since a kept connection has a copy of its first turn's context.
+# To detect deadlocks: the turns that cannot end before the current code does, which are its own
+# and those whose tools sent it. It holds claims, since a pooled connection keeps a copy of this
+# variable and would keep a run alive.
 blocked_claims: ContextVar[tuple[Claim, ...]] = ContextVar("blocked_claims", default=())
 
 
@@ -216,7 +217,7 @@ class TurnRun:
         self._stopped_as = TurnStatus.QUEUED
         turn = self._turn
         if turn is not None:
-            await turn.settle()
+            await turn.wait_for_pending_steps()
         wait = result.wait if isinstance(result, TurnSuspended) else None
         lost_storage = isinstance(result, StorageError)
         if lost_storage:
@@ -258,7 +259,7 @@ class TurnRun:
         # From here the outcome is the commit's to decide.
         self._stopped_as = status
         turn = self._turn
-        transcript = await turn.settle() if turn else None
+        transcript = await turn.wait_for_pending_steps() if turn else None
         if status is TurnStatus.CANCELLED and any(each.tool_calls for each in transcript or ()):
             transcript = None  # Only the stored notes say which of its calls never started.
         end = RunEnded(

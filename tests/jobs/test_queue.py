@@ -215,3 +215,30 @@ async def test_a_run_does_not_see_the_context_of_its_caller():
         who.set("caller")
         await queue.demand(Ask("a"))
     assert seen == ["nobody"]
+
+
+async def test_a_request_during_a_demand_is_not_lost_with_the_retry_that_it_calls_off(
+    autojump_clock,
+):
+    work = Work(0.1, ValueError("down"))
+    async with open_queue(work, requests_wait_for_retry=True) as (queue, _):
+        queue.request(Ask("a", "1"))
+        await anyio.sleep(0.2)
+        work.result = RunResult.DONE
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(queue.demand, Ask("a", "2"))
+            await anyio.sleep(0.05)
+            queue.request(Ask("a", "3"))
+        await anyio.sleep(30)
+    assert work.asked == ["a1", "a2", "a3"]
+
+
+async def test_a_tenants_retries_are_bounded_like_its_jobs(autojump_clock):
+    work = Work(result=ValueError("down"))
+    async with open_queue(work, max_jobs_of_tenant=3) as (queue, _):
+        for number in range(20):
+            queue.request(Ask(f"k{number}"))
+            await anyio.sleep(0.01)
+        queue.request(Ask("other", tenant="quiet"))
+        await anyio.sleep(1.5)
+    assert sorted(work.asked[21:]) == ["k0", "k1", "k2", "other"]

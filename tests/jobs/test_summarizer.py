@@ -1,7 +1,15 @@
 import anyio
 import pytest
 
-from runtime import Agent, InvalidInputError, Limits, ModelError, RollingSummary, open_runtime
+from runtime import (
+    Actor,
+    Agent,
+    InvalidInputError,
+    Limits,
+    ModelError,
+    RollingSummary,
+    open_runtime,
+)
 from runtime.storage.summary_writes import ProposeSummary
 from runtime.testing import ScriptedModel
 from tests.kit import FlakyStorage, dialogue, once, session, texts
@@ -221,3 +229,19 @@ async def test_a_crash_in_a_sweep_restarts_the_summarizer_and_spares_the_runtime
         await cut(session(rt))
         await anyio.sleep(1)
         assert (await session(rt).summary(), rt.statistics().actors.restarts) == ("S", 1)
+
+
+@pytest.mark.trio
+async def test_closing_gives_its_grace_to_a_summary_that_a_caller_waits_for(autojump_clock):
+    writer, heard = ScriptedModel("A summary", delay=1), []
+
+    class Job(Actor):
+        async def receive(self, chat):
+            heard.append(await chat.summarize())
+
+    agent = Agent(ScriptedModel(), memory=RollingSummary(model=writer))
+    async with open_runtime(agent, storage="memory://") as rt:
+        await session(rt).append(dialogue(30))
+        (await rt.actors.spawn(Job)).tell_nowait(session(rt))
+        await writer.wait_for_calls(1)
+    assert heard == ["A summary"]
