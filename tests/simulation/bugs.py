@@ -1,14 +1,18 @@
 """Bugs to plant, two for each line of the checker. Each needs an unlucky order of events."""
 
+from dataclasses import replace
+
 import trio
 
 from runtime.memory import cleaning
 from runtime.sessions.context import RunningTurn
 from runtime.sessions.reconciler import Reconciler
 from runtime.sessions.run import TurnRun
+from runtime.sessions.services import Peers
 from runtime.sessions.store import Tail
 from runtime.storage.in_memory import MemoryStorage
-from runtime.storage.writes import AddStep
+from runtime.storage.resume_writes import Suspend
+from runtime.storage.writes import AddStep, Release
 from runtime.values.messages import NO_USAGE, Reply, TurnStatus
 from runtime.values.model import Completion
 from runtime.values.progress import CallState, progress_of
@@ -92,3 +96,41 @@ def notice_is_lost_between_reading_and_clearing(patch):
         return notices
 
     patch.setattr(MemoryStorage, "take_notices", in_two_steps)
+
+
+def hand_over_counts_as_a_death(patch):
+    apply = Suspend.apply
+    patch.setattr(
+        Suspend, "apply", lambda write, ledger: apply(replace(write, uncount=False), ledger)
+    )
+
+
+def turn_that_dies_in_the_queue_is_interrupted(patch):
+    apply = Release.apply
+
+    def forgetful(write, ledger):
+        if (turn := ledger.claimed(write.claim)) and turn.status is TurnStatus.QUEUED:
+            ledger.put(turn._replace(resume=None))
+        return apply(write, ledger)
+
+    patch.setattr(Release, "apply", forgetful)
+
+
+def later_beats_overlook_format_1(patch):
+    update = Peers.update
+
+    def hasty(peers, beat):
+        update(peers, beat._replace(oldest_version=2) if hasattr(peers, "has_beaten") else beat)
+        peers.has_beaten = True
+
+    patch.setattr(Peers, "update", hasty)
+
+
+def turn_waits_beside_format_1(patch):
+    wait_for = RunningTurn.wait_for
+
+    async def heedless(turn, requests):
+        turn._records_starts = True
+        await wait_for(turn, requests)
+
+    patch.setattr(RunningTurn, "wait_for", heedless)

@@ -14,14 +14,18 @@ SEARCH = 1500
 @pytest.mark.parametrize(
     ("plant", "line", "first"),
     [
-        (bugs.cache_outlives_a_deletion_elsewhere, Line.PROMPTS, 46),
-        (bugs.cancel_between_two_results_leaves_a_call_unanswered, Line.PROMPTS, 11),
-        (bugs.fenced_reply_is_acknowledged, Line.ACKS, 5),
-        (bugs.cache_misses_a_retry_elsewhere, Line.ACKS, 19),
-        (bugs.tool_starts_while_its_call_is_committed, Line.TOOLS, 38),
-        (bugs.retry_runs_the_call_that_was_cut_short, Line.TOOLS, 11),
-        (bugs.reconciling_ends_before_a_late_commit_lands, Line.ENDS, 271),
-        (bugs.notice_is_lost_between_reading_and_clearing, Line.ENDS, 5),
+        (bugs.cache_outlives_a_deletion_elsewhere, Line.PROMPTS, 79),
+        (bugs.cancel_between_two_results_leaves_a_call_unanswered, Line.PROMPTS, 3),
+        (bugs.fenced_reply_is_acknowledged, Line.ACKS, 117),
+        (bugs.cache_misses_a_retry_elsewhere, Line.ACKS, 184),
+        (bugs.tool_starts_while_its_call_is_committed, Line.TOOLS, 135),
+        (bugs.retry_runs_the_call_that_was_cut_short, Line.TOOLS, 39),
+        (bugs.reconciling_ends_before_a_late_commit_lands, Line.ENDS, 63),
+        (bugs.notice_is_lost_between_reading_and_clearing, Line.ENDS, 76),
+        (bugs.hand_over_counts_as_a_death, Line.ANSWERS, 153),
+        (bugs.turn_that_dies_in_the_queue_is_interrupted, Line.ANSWERS, 25),
+        (bugs.later_beats_overlook_format_1, Line.FORMAT, 3),
+        (bugs.turn_waits_beside_format_1, Line.FORMAT, 3),
     ],
 )
 @pytest.mark.slow

@@ -10,9 +10,11 @@ from tests.simulation.run import report, simulate
 
 MIX = {
     *("ask", "retry", "repeat", "append", "save_then_ask", "attach", "cancel", "leave", "delete"),
-    *("eviction", "tool", "stuck tool", "refusal", "cut stream", "failed call"),
+    *("eviction", "work", "stuck tool", "refusal", "cut stream", "failed call"),
     *("slow storage", "failed commit", "uncertain commit", "late commit", "failed read"),
     *("crash", "restart", "pause", "outage", "RequestCancel", "RunMovedCut", "ProposeSummary"),
+    *("adopted", "handed_over", "given_up", "on_resume", "reconnect", "look", "kill", "format 1"),
+    *("waited", "decided", "outvoted", "expired", "pay"),
 }
 
 
