@@ -7,6 +7,8 @@ import statistics
 import subprocess
 import sys
 from contextlib import contextmanager
+from itertools import count
+from tempfile import TemporaryDirectory
 
 import anyio
 
@@ -15,6 +17,7 @@ LOOPS = {
     "uvloop": ("asyncio", {"use_uvloop": True}),
     "trio": ("trio", {}),
 }
+STORAGES = ("sqlite", "postgresql", "mysql", "redis")
 
 
 def parser(description, *, runs):
@@ -36,6 +39,20 @@ def model_server(*options):
             yield process.stdout.readline().strip()
         finally:
             process.terminate()
+
+
+@contextmanager
+def databases_of(kind):
+    """Give a function that makes an empty database and returns its URL, and the server's pid."""
+    if kind == "sqlite":
+        with TemporaryDirectory() as folder:
+            numbers = count()
+            yield lambda: f"sqlite:///{folder}/{next(numbers)}.db", None
+    else:
+        from tests import databases  # Its drivers would weigh on the other benchmarks' processes.
+
+        with databases.running(kind) as server:
+            yield server.new_database, server._process.pid
 
 
 def measure(module, contender, url):

@@ -63,11 +63,16 @@ def python_of(name, loop):
     contender = CONTENDERS[name]
     if not contender.is_peer:
         return sys.executable
+    wanted = [*contender.packages, *(["uvloop"] if loop == "uvloop" else [])]
+    return environment(name, contender.label, wanted)
+
+
+def environment(name, label, wanted):
+    """Give the interpreter of a peer's own environment, with the packages that are `wanted`."""
     folder = ROOT / ".venv-peers" / name
     python, stamp = folder / "bin" / "python", folder / "installed.txt"
-    wanted = [*contender.packages, *(["uvloop"] if loop == "uvloop" else [])]
     if not (stamp.exists() and set(wanted) <= set(stamp.read_text().split())):
-        print(f"Installing {contender.label} into {folder} ...", file=sys.stderr)
+        print(f"Installing {label} into {folder} ...", file=sys.stderr)
         if not (folder / "bin" / "pip").exists():
             venv.create(folder, with_pip=True, symlinks=True)
         install = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
