@@ -129,9 +129,10 @@ async def _serve(
 
             retries = HeldRetries(services, registry, tasks)
             parts = Parts(services, registry, retries, finder, summarizer, indexer, relay)
-            adopter = Adopter(actors, parts, tasks)
             try:
                 await heartbeat.release_dead(first_beat.dead)
+                # Built last, since an adopted turn's tools and `on_resume` may need the handle.
+                adopter = Adopter(actors, parts, tasks)
                 await host.serve(Runtime(parts, TaskPool(dispatcher), actors, portal))
 
                 registry.begin_closing()

@@ -11,7 +11,8 @@ from contextlib import closing, contextmanager
 import anyio
 import pytest
 
-from runtime import Agent, Limits, open_runtime
+from runtime import Agent, Limits, Resume, open_runtime
+from runtime.storage.sql.backend import SqlStorage
 from runtime.storage.urls import open_storage
 from runtime.testing import ScriptedModel
 from tests.kit import session, statuses
@@ -104,6 +105,28 @@ async def test_a_paused_process_is_not_dead(sqlite, anyio_backend):
         pause(paused)
         async with runtime(sqlite) as rt:
             assert await statuses(session(rt)) == ["running"]
+
+
+@pytest.mark.slow
+@real_processes
+async def test_on_resume_is_not_called_before_the_host_has_its_runtime(
+    sqlite, monkeypatch, anyio_backend
+):
+    async def slowly(storage, process):
+        await anyio.sleep(0.5)  # Time enough for a runtime that adopts too early to do so.
+        await retire(storage, process)
+
+    async def on_resume(key, turn):
+        had_runtime.append(rt is not None)
+        called.set()
+
+    with holder(sqlite, "resume") as victim:
+        kill(victim)
+    rt, had_runtime, called, retire = None, [], anyio.Event(), SqlStorage.retire
+    monkeypatch.setattr(SqlStorage, "retire", slowly)
+    async with runtime(sqlite, resume=Resume(on_resume=on_resume)) as rt:
+        await called.wait()
+    assert had_runtime == [True]
 
 
 async def die(url, process):
