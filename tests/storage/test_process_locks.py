@@ -117,14 +117,15 @@ async def test_on_resume_is_not_called_before_the_host_has_its_runtime(
         await retire(storage, process)
 
     async def on_resume(key, turn):
-        had_runtime.append(rt is not None)
+        had_runtime.append(opened.is_set())
         called.set()
 
     with holder(sqlite, "resume") as victim:
         kill(victim)
-    rt, had_runtime, called, retire = None, [], anyio.Event(), SqlStorage.retire
+    had_runtime, opened, called, retire = [], anyio.Event(), anyio.Event(), SqlStorage.retire
     monkeypatch.setattr(SqlStorage, "retire", slowly)
-    async with runtime(sqlite, resume=Resume(on_resume=on_resume)) as rt:
+    async with runtime(sqlite, resume=Resume(on_resume=on_resume)):
+        opened.set()
         await called.wait()
     assert had_runtime == [True]
 
