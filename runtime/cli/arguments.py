@@ -1,6 +1,6 @@
 """The commands and their options."""
 
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 
 from runtime.cli.bench_arguments import add_bench
 from runtime.errors import InvalidInputError
@@ -96,6 +96,12 @@ def _add_serve(serve: ArgumentParser) -> None:
     serve.add_argument("--operator-key", metavar="KEY", help="the key that may read metrics")
     serve.add_argument("--workers", metavar="N", help="processes; default: 1")
     serve.add_argument("--grace", metavar="SECONDS", help="for open turns at SIGTERM; default: 10")
+    serve.add_argument(
+        "--resume", action=BooleanOptionalAction, help="finish turns after a crash or a restart"
+    )
+    serve.add_argument(
+        "--max-silence", metavar="SECONDS", help="until a worker is taken for dead; default: 10"
+    )
 
 
 def _name(text: str) -> str:

@@ -1,16 +1,18 @@
 """`session-runtime serve`: the HTTP API, for those who have no app of their own."""
 
+import multiprocessing
 import os
 import secrets
 import signal
 import socket
 import sys
+import threading
 from argparse import Namespace
 
 import anyio
 
-from runtime import Agent, SessionRuntimeError, open_runtime
-from runtime.testing import ScriptedModel
+from runtime import SessionRuntimeError
+from runtime.storage.urls import open_storage
 
 # After the drain, the seconds that are left for the last bytes to reach slow clients.
 _FLUSH = 2
@@ -49,6 +51,8 @@ def run(args: Namespace) -> int:
     os.environ[HANDOVER] = settings.model_dump_json()
     # uvicorn raises the signal again once it has stopped, but a drain is a success.
     signal.signal(signal.SIGTERM, lambda number, frame: None)
+    if settings.resume and settings.workers > 1:
+        _pass_sigterm_on()
     uvicorn.run(
         "runtime.server.standalone:worker_app",
         factory=True,
@@ -59,6 +63,23 @@ def run(args: Namespace) -> int:
         timeout_graceful_shutdown=_FLUSH,
     )
     return 0
+
+
+def _pass_sigterm_on() -> None:
+    """Tell the workers at once. uvicorn looks at its signals only twice a second."""
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    # This hears every signal, though uvicorn replaces the handlers.
+    signal.set_wakeup_fd(writer.fileno())
+
+    def forward() -> None:
+        with reader, writer:
+            while True:
+                if signal.SIGTERM in reader.recv(64):
+                    for worker in multiprocessing.active_children():
+                        worker.terminate()
+
+    threading.Thread(target=forward, name="pass SIGTERM on", daemon=True).start()
 
 
 def _claim(host: str, port: int) -> int:
@@ -74,5 +95,5 @@ def _claim(host: str, port: int) -> int:
 
 
 async def _prepare(storage: str) -> None:
-    async with open_runtime(Agent(ScriptedModel()), storage=storage):
+    async with open_storage(storage):
         pass

@@ -14,6 +14,7 @@ except ModuleNotFoundError as error:
     ) from None
 from runtime.server.identity import Identity
 from runtime.server.observing import Observation, Observer, Operation, Outcome
+from runtime.server.sampling import with_sampling
 
 __all__ = [
     "ChatApi",
@@ -26,4 +27,5 @@ __all__ = [
     "Tracing",
     "console_router",
     "operator_router",
+    "with_sampling",
 ]

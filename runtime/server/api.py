@@ -8,8 +8,8 @@ from typing import Any, Literal, get_args
 
 from fastapi import APIRouter, Depends, HTTPException
 
-from runtime import Agent, InvalidInputError, Limits, Runtime, SessionKey, open_runtime
-from runtime.server import gateway, openai, search, sessions, turns
+from runtime import Agent, InvalidInputError, Limits, Resume, Runtime, SessionKey, open_runtime
+from runtime.server import decisions, gateway, openai, search, sessions, turns
 from runtime.server.caller import admission
 from runtime.server.errors import ErrorBody
 from runtime.server.observing import Observer
@@ -29,13 +29,14 @@ class ChatApi:
     """Conversations over HTTP, for a FastAPI app. docs/server.md describes the routes.
 
     Give `lifespan` to the app, and include `router` and `probes` in it. `agent`, `storage`,
-    `redis`, `limits` and `retention` are passed to `runtime.open_runtime`.
+    `redis`, `limits`, `retention` and `resume` are passed to `runtime.open_runtime`.
 
     Args:
         identity: A FastAPI dependency that returns the caller's `Identity`, or raises.
         reveal: What users may see besides questions and replies: any of "system", "tools" and
             "reasoning".
-        tune: Returns a copy of an agent with a request's sampling options applied.
+        tune: Returns a copy of an agent with a request's sampling options applied. It is called
+            as the request arrives, and again in each process that runs the turn.
         observers: Functions that are told of each turn, such as `Metrics` and `Tracing`.
         max_body_bytes: A longer request body gets a 413.
     """
@@ -53,6 +54,7 @@ class ChatApi:
         tune: Callable[[Agent, Mapping[str, Any]], Agent] = with_sampling,
         observers: Sequence[Observer] = (),
         max_body_bytes: int = 4 * 1024 * 1024,
+        resume: bool | Resume = False,
     ) -> None:
         if not callable(identity):
             raise InvalidInputError("identity must be a dependency that returns an Identity.")
@@ -63,12 +65,19 @@ class ChatApi:
         if type(max_body_bytes) is not int or max_body_bytes < 1:
             raise InvalidInputError("max_body_bytes must be a whole number, 1 or more.")
         opener = partial(
-            open_runtime, agent, storage=storage, redis=redis, limits=limits, retention=retention
+            open_runtime,
+            agent,
+            storage=storage,
+            redis=redis,
+            limits=limits,
+            retention=retention,
+            tune=tune,
         )
-        opener()  # Checks the arguments now. Nothing opens until it is entered.
+        opener(resume=resume)  # Checks the arguments now. Nothing opens until it is entered.
         self._service = Service(
             agent=agent,
             opener=opener,
+            resume=Resume() if resume is True else resume or None,
             grace=(limits or Limits()).shutdown_grace,
             observers=tuple(observers),
             reveal=frozenset(reveal),
@@ -81,7 +90,7 @@ class ChatApi:
             responses=_ERRORS,
         )
         """The routes of conversations. Each of them requires an identity."""
-        for module in (sessions, search, turns, gateway, openai):
+        for module in (sessions, search, turns, decisions, gateway, openai):
             module.add_routes(self.router)
         self.probes = APIRouter(route_class=route)
         """The routes /health and /ready, which need no identity."""
@@ -96,6 +105,14 @@ class ChatApi:
     def lifespan(self, app: object = None) -> AbstractAsyncContextManager[None]:
         """Give this to the app, or enter it within a lifespan of your own."""
         return self._service.running()
+
+    def begin_shutdown(self) -> None:
+        """Close the streams of waiting turns and, with `resume`, hand turns over and take no more.
+
+        SIGTERM does this by itself, if the server handled that signal when `lifespan` began. Call
+        it if you stop the server in another way, before that drains or drops its requests.
+        """
+        self._service.begin_shutdown()
 
     async def _ready(self) -> dict[str, str]:
         """Whether new turns are taken."""

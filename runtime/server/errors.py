@@ -20,9 +20,11 @@ from runtime import (
     ConflictError,
     InvalidInputError,
     ModelError,
+    NotAllowedError,
     NotFoundError,
     OverloadedError,
     SessionBusyError,
+    SessionRuntimeError,
     StorageError,
     TurnCancelledError,
 )
@@ -67,6 +69,20 @@ class FieldError(InvalidInputError):
         self.param = param
 
 
+class StillOpenError(SessionRuntimeError):
+    """A response cannot go on, though its turn does.
+
+    `can_repeat` says whether the same request again would join the turn, and not start another.
+    """
+
+    def __init__(self, status: int, code: str, why: str, turn: int, can_repeat: bool) -> None:
+        how = ", or repeat the request with its Idempotency-Key" if can_repeat else ""
+        super().__init__(f"{why} Your message is stored as turn {turn}. Read that turn{how}.")
+        self.fault = ApiError(status, code, str(self))
+        self.turn = turn
+        self.can_repeat = can_repeat
+
+
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HTTP_CODES = {
     401: "invalid_api_key",
@@ -78,6 +94,7 @@ _HTTP_CODES = {
 _MAX_FAULTS = 10
 _PASSED_ON = {
     InvalidInputError: (400, "invalid_input"),
+    NotAllowedError: (403, "forbidden"),
     NotFoundError: (404, "not_found"),
     ConflictError: (409, "conflict"),
     TurnCancelledError: (409, "cancelled"),
@@ -104,6 +121,8 @@ INTERNAL = ApiError(500, "internal_error", "The server failed. Its operator can 
 
 def to_api_error(error: Exception) -> ApiError:
     match error:
+        case StillOpenError():
+            return error.fault
         case ModelError():
             return _MODEL[error.kind]
         case ClosedError():
@@ -154,6 +173,10 @@ def to_response(error: Exception) -> Response:
     elif fault.status == 409 or (isinstance(error, ModelError) and not error.retryable):
         # OpenAI's clients would otherwise retry, and so start a cancelled call again.
         headers["x-should-retry"] = "false"
+    if isinstance(error, StillOpenError):
+        headers["x-turn-number"] = str(error.turn)
+        if not error.can_repeat:
+            headers["x-should-retry"] = "false"
     given: Mapping[str, str] = (isinstance(error, HTTPException) and error.headers) or {}
     headers.update({name.lower(): value for name, value in given.items()})
     body = json.dumps({"error": fault.problem.model_dump()})

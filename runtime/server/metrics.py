@@ -90,10 +90,12 @@ class Metrics:
             return
         if end.error is not None and end.status in (None, TurnStatus.FAILED):
             self._errors.labels(error_type(end.error)).inc()
-        if watch.first_text_at is not None:
+        is_timed = route != "resumed"  # Its request came at another time.
+        if is_timed and watch.first_text_at is not None:
             self._first_text.add(route, watch.began, watch.first_text_at)
-        if end.reply is not None:
+        if is_timed and end.reply is not None:
             self._duration.add(route, watch.began, current_time())
+        if end.reply is not None:
             self._tokens.labels(tenant, "input").inc(end.reply.usage.input_tokens)
             self._tokens.labels(tenant, "output").inc(end.reply.usage.output_tokens)
             self._tokens.labels(tenant, "cached").inc(end.reply.usage.cached_tokens)
@@ -124,6 +126,11 @@ class Metrics:
             ("pool_waited_seconds", "Time spent waiting for a slot.", now.pool.waited),
             ("evictions", "Sessions evicted from memory.", now.registry.evictions),
             ("loads", "Turns that read their history from storage.", now.registry.loads),
+            ("turns_adopted", "Turns taken over from another run.", now.registry.adopted),
+            ("turns_handed_over", "Turns handed over at shutdown.", now.registry.handed_over),
+            ("turns_waited", "Waits for a decision that began.", now.registry.waited),
+            ("turns_expired", "Turns that got no decision in time.", now.registry.expired),
+            ("turns_given_up", "Turns that could not be carried on.", now.registry.given_up),
             ("storage_writes", "Writes done.", now.storage.writes),
             ("storage_commits", "Commits that the writes shared.", now.storage.commits),
             ("storage_failures", "Failures of storage.", now.storage.failures),

@@ -1,7 +1,7 @@
 """Observers, and the wrapper through which every route tells them of its turns and calls."""
 
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -12,8 +12,23 @@ from contextlib import (
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, Self
 
-from runtime import EndEvent, Reply, ReplyStream, TextEvent, Turn, TurnStatus
+from runtime import (
+    ClosedError,
+    EndEvent,
+    Event,
+    Reply,
+    ReplyStream,
+    RestartEvent,
+    StorageError,
+    TextEvent,
+    ToolCallEvent,
+    Turn,
+    TurnStatus,
+    WaitingEvent,
+)
+from runtime.server.errors import StillOpenError
 from runtime.server.identity import Identity
+from runtime.server.streaming import first_of
 
 log = logging.getLogger("runtime.server")
 
@@ -23,10 +38,11 @@ class Operation:
     """What an observer is asked to watch: a turn, or a stateless call if `conversation` is None.
 
     `messages` are those that the caller gave, each with `role` and `content`. `model` is None if
-    an agent factory is yet to choose.
+    an agent factory is yet to choose. The route "resumed" is the rest of a turn that this process
+    has adopted or has taken the last decision on, and has no messages.
     """
 
-    route: Literal["turns", "gateway", "openai"]
+    route: Literal["turns", "gateway", "openai", "resumed"]
     identity: Identity
     conversation: str | None
     messages: Sequence[Mapping[str, Any]] = field(repr=False)
@@ -38,6 +54,8 @@ class Operation:
 @dataclass(frozen=True, slots=True)
 class Outcome:
     """How an operation ended. `status` is None if it was refused before it began.
+
+    A `status` that is open is no failure: the turn waits for a decision, or goes on elsewhere.
 
     The text of `error` may come from a provider, so do not show it to users. `repeat` is true if
     the request's `Idempotency-Key` named a turn that had already ended, or that this process was
@@ -69,45 +87,105 @@ That is entered and left in one task, which has the context variables of the req
 
 
 class ObservedReply:
-    """Gives a reply's text in pieces. After the last, there is a `reply` or its error is raised."""
+    """Gives a reply's text in pieces. After the last, there is a `reply` or its error is raised.
+
+    It raises `StillOpenError` where its reader cannot follow a turn: into a wait for a decision,
+    into another process, or past a restart that takes back text which was given. `until_held_up`
+    returns the number of a waiting turn that the turn is queued behind.
+    """
 
     reply: Reply
 
-    def __init__(self, stream: ReplyStream, observations: Sequence[Observation]) -> None:
+    def __init__(
+        self,
+        stream: ReplyStream,
+        observations: Sequence[Observation],
+        until_held_up: Callable[[], Awaitable[int]] | None = None,
+        *,
+        can_repeat: bool = False,
+        is_repeat: bool = False,
+    ) -> None:
         self.stream = stream
+        self.turn = stream if isinstance(stream, Turn) else None
         self.end: EndEvent | None = None
+        self.is_repeat = is_repeat
+        # Whether the turn is meant to go on without this reader.
+        self.is_left_open = False
         self._events = stream.events()
         self._awaiting_first_text = observations
+        self._until_held_up = until_held_up
+        self._can_repeat = can_repeat
+        # Whether text has been given that a restart would take back.
+        self._gave_draft = False
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> str:
-        async for event in self._events:
-            if isinstance(event, TextEvent):
-                for observation in self._awaiting_first_text:
-                    with _logging_failure():
-                        observation.first_text()
-                self._awaiting_first_text = ()
-                return event.text
-            if isinstance(event, EndEvent):
-                self.end = event
-                self.reply = await self.stream.result()
-        raise StopAsyncIteration
+        turn = self.turn
+        while True:
+            try:
+                if turn is not None and turn.status is TurnStatus.QUEUED:
+                    event = await first_of(self._events.__anext__, self._refuse_once_held_up)
+                else:
+                    event = await anext(self._events)
+            except ClosedError as error:
+                raise self._leave(503, "closed", "The server is stopping.") from error
+            except StorageError as error:
+                why = "The server's storage failed."
+                raise self._leave(503, "storage_unavailable", why) from error
+            match event:
+                case TextEvent():
+                    for observation in self._awaiting_first_text:
+                        with _logging_failure():
+                            observation.first_text()
+                    self._awaiting_first_text, self._gave_draft = (), True
+                    return event.text
+                case ToolCallEvent():
+                    self._gave_draft = False
+                case RestartEvent() if self._gave_draft:
+                    why = "The reply was begun again, so discard its text so far."
+                    raise self._leave(503, "restarted", why)
+                # A repeated request also reads the waits that are over.
+                case WaitingEvent() if turn is not None and turn.status is TurnStatus.WAITING:
+                    raise self._leave(409, "waiting", "A tool call waits for a decision.")
+                case EndEvent():
+                    self.end = event
+                    self.reply = await self.stream.result()
 
     async def finish(self) -> Reply:
         async for _ in self:
-            pass
+            self._gave_draft = False
         return self.reply
+
+    async def _refuse_once_held_up(self) -> Event:
+        assert self._until_held_up is not None
+        number = await self._until_held_up()
+        raise self._leave(409, "waiting", f"Turn {number} waits for a decision.")
+
+    def _leave(self, status: int, code: str, why: str) -> StillOpenError:
+        assert self.turn is not None  # A call with no session has its errors in its `EndEvent`.
+        self.is_left_open = True
+        return StillOpenError(status, code, why, self.turn.number, self._can_repeat)
+
+    @property
+    def outcome(self) -> Outcome:
+        number = None if self.turn is None else self.turn.number
+        if (end := self.end) is not None:
+            return Outcome(end.status, end.reply, end.error, number, self.is_repeat)
+        status = TurnStatus.CANCELLED
+        if self.turn is not None and self.is_left_open:
+            is_waiting = self.turn.status is TurnStatus.WAITING
+            status = TurnStatus.WAITING if is_waiting else TurnStatus.QUEUED
+        return Outcome(status, turn=number, repeat=self.is_repeat)
+
+
+Opening = Callable[[Sequence[Observation]], AbstractAsyncContextManager[ObservedReply]]
 
 
 @asynccontextmanager
 async def observed(
-    observers: Sequence[Observer],
-    operation: Operation,
-    opening: AbstractAsyncContextManager[ReplyStream],
-    *,
-    repeat: bool = False,
+    observers: Sequence[Observer], operation: Operation, opening: Opening
 ) -> AsyncIterator[ObservedReply]:
     """Enter `opening`. Each observer's `end` is called once, and no exception is thrown into it."""
     stack = ExitStack()
@@ -118,32 +196,18 @@ async def observed(
     observed_reply: ObservedReply | None = None
     refusal: Exception | None = None
     try:
-        async with opening as stream:
-            if operation.request_id is not None and isinstance(stream, Turn):
-                repeat |= not stream.status.is_open
-            observed_reply = ObservedReply(stream, observations)
+        async with opening(observations) as observed_reply:
             yield observed_reply
     except Exception as error:
         refusal = error
         raise
     finally:
-        outcome = (
-            Outcome(None, error=refusal)
-            if observed_reply is None
-            else _outcome(observed_reply, repeat)
-        )
+        outcome = Outcome(None, error=refusal) if observed_reply is None else observed_reply.outcome
         for observation in observations:
             with _logging_failure():
                 observation.end(outcome)
         with _logging_failure():
             stack.close()
-
-
-def _outcome(observed_reply: ObservedReply, repeat: bool) -> Outcome:
-    number = observed_reply.stream.number if isinstance(observed_reply.stream, Turn) else None
-    if (end := observed_reply.end) is None:
-        return Outcome(TurnStatus.CANCELLED, turn=number, repeat=repeat)
-    return Outcome(end.status, end.reply, end.error, number, repeat)
 
 
 @contextmanager

@@ -59,7 +59,9 @@ async def create_completion(
         messages = [*system, messages[-1]]
     agent = await service.agent_for(caller.identity, conversation)
     if sampling := body.sampling():
-        options["agent"] = agent = service.tune(agent, sampling)
+        # A refusal comes now, before anything is stored. A turn is tuned again where it runs.
+        agent = service.tune(agent, sampling)
+        options |= {"agent": agent} if conversation is None else {"sampling": sampling}
     operation = Operation(
         route="openai",
         identity=caller.identity,

@@ -1,23 +1,27 @@
 """The routes that see across tenants, and so are for the operator alone."""
 
+import base64
 import heapq
+import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, HTTPException, Response
+from fastapi import APIRouter, Depends, HTTPException, Query, Response
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 from pydantic import BaseModel
 
-from runtime import InvalidInputError
+from runtime import InvalidInputError, SessionKey
 from runtime.server.api import ChatApi
-from runtime.server.errors import ErrorBody
+from runtime.server.errors import ErrorBody, FieldError
 from runtime.server.metrics import Metrics
 from runtime.server.route import route_class
+from runtime.server.views import PendingView
 
 _BUSIEST = 8
+_MAX_PAGE = 200
 _MAX_BODY_BYTES = 1024
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -48,6 +52,32 @@ class LiveStatistics(BaseModel):
     duration: Percentiles | None
 
 
+class WaitingEntry(BaseModel):
+    user: str
+    source: str
+    conversation: str
+    number: int
+    pending: list[PendingView]
+
+
+class WaitingPage(BaseModel):
+    turns: list[WaitingEntry]
+    next_after: str | None
+
+
+def _cursor(entry: WaitingEntry) -> str:
+    parts = json.dumps([entry.user, entry.source, entry.conversation], ensure_ascii=False)
+    return base64.urlsafe_b64encode(parts.encode()).decode()
+
+
+def _key_at(tenant: str, cursor: str) -> SessionKey:
+    try:
+        user, source, conversation = json.loads(base64.urlsafe_b64decode(cursor))
+        return SessionKey(tenant, user, source, conversation)
+    except (ValueError, TypeError, RecursionError, InvalidInputError):
+        raise FieldError("after", "Send the `next_after` of a page, or leave it out.") from None
+
+
 @dataclass(frozen=True)
 class _Scrape:
     families: Iterable[Metric]
@@ -65,7 +95,7 @@ def _percentiles(samples: Sequence[float]) -> Percentiles | None:
 
 
 def operator_router(chat: ChatApi, metrics: Metrics, *, operator: Callable[..., Any]) -> APIRouter:
-    """Serve `/metrics`, and the statistics that the console charts.
+    """Serve `/metrics`, the statistics that the console charts, and the list of waiting turns.
 
     `operator` is a FastAPI dependency that returns True for the operator.
     """
@@ -115,5 +145,28 @@ def operator_router(chat: ChatApi, metrics: Metrics, *, operator: Callable[..., 
             first_text=_percentiles(metrics._first_text.recent()),
             duration=_percentiles(metrics._duration.recent()),
         )
+
+    @router.get("/api/v1/operator/waiting")
+    async def list_waiting_turns(
+        tenant: str,
+        user: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=_MAX_PAGE)] = 50,
+        after: str | None = None,
+    ) -> WaitingPage:
+        """A tenant's turns that wait for a decision, whichever process left them waiting."""
+        entries: list[WaitingEntry] = []
+        start = _key_at(tenant, after) if after else None
+        async for turn in chat.runtime.waiting_turns(tenant, user, after=start):
+            if len(entries) == limit:
+                return WaitingPage(turns=entries, next_after=_cursor(entries[-1]))
+            entry = WaitingEntry(
+                user=turn.key.user,
+                source=turn.key.source,
+                conversation=turn.key.conversation,
+                number=turn.number,
+                pending=[PendingView.of(each, chat._service.reveal) for each in turn.calls],
+            )
+            entries.append(entry)
+        return WaitingPage(turns=entries, next_after=None)
 
     return router

@@ -15,7 +15,7 @@ from starlette.types import Message
 
 from runtime import ClosedError, ModelError, SessionRuntimeError, StorageError
 from runtime.server.caller import is_admitted
-from runtime.server.errors import INTERNAL, to_api_error, to_response
+from runtime.server.errors import INTERNAL, StillOpenError, to_api_error, to_response
 from runtime.server.observing import log
 
 _KNOWN = (SessionRuntimeError, RequestValidationError, HTTPException)
@@ -45,6 +45,8 @@ def route_class(max_body_bytes: int) -> type[APIRoute]:
 
 def report(error: Exception) -> None:
     """Log the cause of an error, but not a provider's message, which may quote the prompt."""
+    if isinstance(error, StillOpenError) and isinstance(error.__cause__, StorageError):
+        error = error.__cause__
     if isinstance(error, ModelError):
         log.warning("A model call failed: %s, HTTP status %s.", error.kind, error.status)
     elif isinstance(error, StorageError | ClosedError):

@@ -1,11 +1,17 @@
 """Opens and closes the runtime behind the routes, and starts operations on it.
 
 At shutdown `ready` turns false first, so that new turns are refused. Open responses and then open
-turns share one grace period. A turn that outlives its request is followed by a watcher task, which
-exists only to tell the observers how the turn ended.
+turns share one grace period. With `resume`, the hand-over begins at the server's signal, which
+comes before the server drains or drops its requests.
+
+A turn that outlives its request is followed by a watcher task, which exists only to tell the
+observers how the turn ended. It stops when the turn waits for a decision or leaves this process.
+Whichever process carries the turn on starts another.
 """
 
 import inspect
+import math
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
@@ -13,39 +19,62 @@ from contextlib import (
     contextmanager,
     suppress,
 )
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
-from runtime import Agent, ClosedError, ReplyStream, Runtime, Scope, SessionKey, Turn
+from runtime import (
+    Agent,
+    ClosedError,
+    ReplyStream,
+    Resume,
+    Runtime,
+    Scope,
+    Session,
+    SessionKey,
+    StorageError,
+    Turn,
+    TurnStatus,
+)
 from runtime.server.identity import Identity
-from runtime.server.observing import ObservedReply, Observer, Operation, observed
+from runtime.server.observing import Observation, ObservedReply, Observer, Operation, observed
 from runtime.server.readiness import StorageCheck
 from runtime.server.sampling import Tune
+from runtime.server.signals import on_stop_signal
+from runtime.server.waiting import until_held_up
 
 # The conversation that the runtime names to an agent factory for a call with no session.
 _STATELESS = "(stateless)"
 _PROBE_IDENTITY = Identity("(readiness)", "(readiness)")
 # Seconds that watchers get after the runtime has closed. Their turns have ended, so they are quick.
 _WATCHER_GRACE = 1.0
+# How long a request whose client has left waits for the cancellation to be stored.
+_CANCEL_TIMEOUT = 10.0
 
 
 @dataclass(kw_only=True)
 class Service:
     agent: Agent | Callable[[SessionKey], Any]
-    opener: Callable[[], AbstractAsyncContextManager[Runtime]]
+    opener: Callable[..., AbstractAsyncContextManager[Runtime]]
+    resume: Resume | None
     grace: float
     observers: Sequence[Observer]
     reveal: frozenset[str]
     tune: Tune
 
     ready: bool = field(default=False, init=False)
+    # Set at the first sign of a shutdown.
+    stopping: anyio.Event = field(init=False)
+    _deadline: float = field(default=math.inf, init=False)
     _runtime: Runtime | None = field(default=None, init=False)
     _watchers: TaskGroup = field(init=False)
     _check: StorageCheck | None = field(default=None, init=False)
     _requests: set[object] = field(default_factory=set, init=False)
+    # The turns whose observers are being told of them.
+    _observed_turns: Counter[tuple[SessionKey, int]] = field(default_factory=Counter, init=False)
     # One event for each open response, which is set when that response ends.
     _streams: set[anyio.Event] = field(default_factory=set, init=False)
 
@@ -60,14 +89,20 @@ class Service:
         """Open the runtime. On leaving, open responses and turns get `grace` seconds in all."""
         if self._runtime is not None:
             raise RuntimeError("This ChatApi is already running. Make one for each app.")
+        self.stopping, self._deadline = anyio.Event(), math.inf
+        resume = self.resume
+        if resume and self.observers:
+            resume = replace(resume, on_resume=partial(self._on_resume, resume))
         try:
             async with anyio.create_task_group() as self._watchers:
                 with anyio.CancelScope() as closing:
-                    async with self.opener() as self._runtime:
+                    async with self.opener(resume=resume or False) as self._runtime:
                         self.ready = True
-                        yield
+                        with on_stop_signal(self.begin_shutdown):
+                            yield
+                        self.begin_shutdown()
                         self.ready = False
-                        closing.deadline = anyio.current_time() + self.grace
+                        closing.deadline = min(self._deadline, anyio.current_time() + self.grace)
                         while self._streams:
                             await next(iter(self._streams)).wait()
                 self._watchers.cancel_scope.deadline = anyio.current_time() + _WATCHER_GRACE
@@ -76,6 +111,15 @@ class Service:
             raise group.exceptions[0] from None
         finally:
             self.ready, self._runtime, self._check = False, None, None
+
+    def begin_shutdown(self) -> None:
+        if not self.ready:
+            return
+        self.stopping.set()
+        # With no process to hand turns to, we take them for as long as the server brings them.
+        if self.resume:
+            self.ready, self._deadline = False, anyio.current_time() + self.grace
+            self.runtime.begin_shutdown()
 
     async def storage_answers(self) -> bool:
         if self._check is None or self._check.is_stale:
@@ -108,11 +152,13 @@ class Service:
         self, operation: Operation, **options: Any
     ) -> AbstractAsyncContextManager[ObservedReply]:
         """Run an operation that is cancelled if its caller leaves."""
-        return self._observed(operation, options, attached=True)
+        return observed(self.observers, operation, partial(self._open, operation, options, True))
 
     async def start(self, operation: Operation, **options: Any) -> Turn:
         """Start a turn that outlives the request."""
-        watching = self._observed(operation, options, attached=False)
+        watching = observed(
+            self.observers, operation, partial(self._open, operation, options, False)
+        )
         if self.observers and self.ready:
             turn = await self._watchers.start(_watch, watching)
         else:
@@ -121,45 +167,112 @@ class Service:
         assert isinstance(turn, Turn)
         return turn
 
-    @asynccontextmanager
-    async def _observed(
-        self, operation: Operation, options: dict[str, Any], *, attached: bool
-    ) -> AsyncIterator[ObservedReply]:
+    def observe_the_rest(self, key: SessionKey, turn: Turn) -> None:
+        """Tell the observers of a turn that this process carries on, unless they follow it."""
+        if self.observers:
+            self._watchers.start_soon(self._watch_the_rest, key, turn)
+
+    def _on_resume(self, resume: Resume, key: SessionKey, turn: Turn) -> Any:
+        self.observe_the_rest(key, turn)
+        return resume.on_resume(key, turn) if resume.on_resume else None
+
+    async def _watch_the_rest(self, key: SessionKey, turn: Turn) -> None:
+        @asynccontextmanager
+        async def opening(observations: Sequence[Observation]) -> AsyncIterator[ObservedReply]:
+            with self._observing(key, turn):
+                yield ObservedReply(turn, observations, partial(self.until_held_up, key, turn))
+
+        if (key, turn.number) not in self._observed_turns:
+            identity = Identity(key.tenant, key.user, key.source)
+            operation = Operation(
+                route="resumed",
+                identity=identity,
+                conversation=key.conversation,
+                messages=(),
+                model=None,
+            )
+            await _watch(observed(self.observers, operation, opening))
+
+    async def until_held_up(self, key: SessionKey, turn: Turn) -> int:
+        return await until_held_up(self.runtime, key, turn)
+
+    @contextmanager
+    def _observing(self, key: SessionKey, turn: Turn) -> Iterator[None]:
+        name = key, turn.number
+        self._observed_turns[name] += 1
+        try:
+            yield
+        finally:
+            self._observed_turns[name] -= 1
+            if not self._observed_turns[name]:
+                del self._observed_turns[name]
+
+    @contextmanager
+    def _requesting(self, operation: Operation) -> Iterator[bool]:
+        """Give whether a request with the same `Idempotency-Key` is open in this process."""
         name = (operation.identity, operation.conversation, operation.request_id)
         repeat = name in self._requests
-        if None not in name:
+        if operation.request_id is not None:
             self._requests.add(name)
-        opening = self._open(operation, options, attached=attached)
         try:
-            async with observed(
-                self.observers, operation, opening, repeat=repeat
-            ) as observed_reply:
-                yield observed_reply
+            yield repeat
         finally:
             if not repeat:
                 self._requests.discard(name)
 
     @asynccontextmanager
     async def _open(
-        self, operation: Operation, options: dict[str, Any], *, attached: bool
-    ) -> AsyncIterator[ReplyStream]:
+        self,
+        operation: Operation,
+        options: dict[str, Any],
+        attached: bool,
+        observations: Sequence[Observation],
+    ) -> AsyncIterator[ObservedReply]:
         scope = self.scope(operation.identity)
         if not self.ready:
             raise ClosedError
         if operation.conversation is None:
             async with scope.complete_stream(operation.messages, **options) as stream:
-                yield stream
+                yield ObservedReply(stream, observations)
             return
         session, text = scope.session(operation.conversation), operation.messages[-1]["content"]
-        if attached:
-            async with session.stream(text, request_id=operation.request_id, **options) as turn:
-                yield turn
-        else:
-            yield await session.start(text, request_id=operation.request_id, **options)
+        has_id = operation.request_id is not None
+        with self._requesting(operation) as repeat:
+            # `stream` would cancel even a waiting turn when we leave, so we cancel by ourselves.
+            # Like it, we cancel only a turn that this request began.
+            first_free = await _first_free_number(session) if attached and has_id else 0
+            turn = await session.start(text, request_id=operation.request_id, **options)
+            must_cancel = attached and not repeat and turn.number >= first_free
+            if has_id:
+                repeat |= turn.status not in (TurnStatus.QUEUED, TurnStatus.RUNNING)
+                repeat |= (session.key, turn.number) in self._observed_turns
+            held_up = partial(self.until_held_up, session.key, turn)
+            reply = ObservedReply(turn, observations, held_up, can_repeat=has_id, is_repeat=repeat)
+            with self._observing(session.key, turn):
+                try:
+                    yield reply
+                finally:
+                    is_handed_over = self.resume is not None and not self.ready
+                    reply.is_left_open |= is_handed_over or turn.status is TurnStatus.WAITING
+                    if must_cancel and turn.status.is_open and not reply.is_left_open:
+                        await _cancel(turn)
+
+
+async def _first_free_number(session: Session) -> int:
+    """The lowest number of a turn that a request could begin now. A retry reuses the last one."""
+    last = await session.history(limit=1)
+    return last[0].turn + last[0].status.is_open if last else 1
+
+
+async def _cancel(turn: Turn) -> None:
+    with anyio.move_on_after(_CANCEL_TIMEOUT, shield=True), suppress(ClosedError, StorageError):
+        await turn.cancel()
 
 
 async def _watch(
-    watching: AbstractAsyncContextManager[ObservedReply], *, task_status: TaskStatus[ReplyStream]
+    watching: AbstractAsyncContextManager[ObservedReply],
+    *,
+    task_status: TaskStatus[ReplyStream] = anyio.TASK_STATUS_IGNORED,
 ) -> None:
     async with watching as observed_reply:
         task_status.started(observed_reply.stream)

@@ -31,6 +31,8 @@ class Settings(BaseModel):
     operator_key: str | None = Field(None, repr=False)
     workers: int = Field(1, ge=1)
     grace: float = Field(10, ge=0)
+    resume: bool = False
+    max_silence: float = Field(10, ge=0.5)
 
     @field_validator("key", mode="before")
     @classmethod

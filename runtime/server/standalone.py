@@ -81,7 +81,8 @@ def build_app(settings: Settings) -> FastAPI:
         identity=keys.identify,
         storage=settings.storage,
         redis=settings.redis,
-        limits=Limits(shutdown_grace=settings.grace),
+        resume=settings.resume,
+        limits=Limits(shutdown_grace=settings.grace, max_silence=settings.max_silence),
         # A model's reasoning often quotes its system prompt.
         reveal=() if settings.system else get_args(Private),
         # The echo model ignores sampling options, so that clients which always send them work.

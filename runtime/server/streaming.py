@@ -32,24 +32,34 @@ def frame(data: object, name: str | None = None, event_id: str | None = None) ->
     return f"{head}data: {json.dumps(data, separators=(',', ':'))}\n\n".encode()
 
 
+async def first_of(work: Callable[[], Awaitable[T]], rival: Callable[[], Awaitable[T]]) -> T:
+    """Run both. The first to return or raise decides, and the other is cancelled."""
+    results: list[T | Exception] = []
+
+    async def run(function: Callable[[], Awaitable[T]]) -> None:
+        try:
+            results.append(await function())
+        except Exception as error:
+            results.append(error)  # Raised outside, so that it is not wrapped in a group.
+        tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(run, rival)
+        await run(work)
+    if isinstance(result := results[0], Exception):
+        raise result
+    return result
+
+
 async def while_connected(receive: Receive, work: Callable[[], Awaitable[T]]) -> T:
     """Run `work`. If the client leaves first, cancel it and raise `ClientDisconnect`."""
 
-    async def listen() -> None:
+    async def listen() -> T:
         while (await receive())["type"] != "http.disconnect":
             pass
-        tasks.cancel_scope.cancel()
+        raise ClientDisconnect
 
-    failure: Exception = ClientDisconnect()
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(listen)
-        try:
-            return await work()
-        except Exception as error:
-            failure = error  # Raised outside, so that it is not wrapped in a group.
-        finally:
-            tasks.cancel_scope.cancel()
-    raise failure
+    return await first_of(work, listen)
 
 
 async def _with_checkpoints(pieces: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:

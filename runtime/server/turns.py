@@ -1,27 +1,34 @@
 """The routes of turns that outlive a request, and their resumable events."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Container
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, assert_never
 
 from fastapi import APIRouter, Header, Response
 
 from runtime import (
     ClosedError,
+    DecisionEvent,
+    EndEvent,
     Event,
     InvalidInputError,
     ReasoningEvent,
+    RestartEvent,
+    SessionKey,
     StorageError,
     TextEvent,
     ToolCallEvent,
     ToolResultEvent,
     Turn,
+    TurnStatus,
+    WaitingEvent,
 )
 from runtime.server.caller import Admitted, RequestId, UntilSent
 from runtime.server.errors import FieldError
 from runtime.server.route import report
+from runtime.server.service import Service
 from runtime.server.sessions import SESSION, Question
-from runtime.server.streaming import EventStream, frame, media
-from runtime.server.views import CallView, TurnView
+from runtime.server.streaming import EventStream, first_of, frame, media
+from runtime.server.views import AnyTurnView, CallView, PendingView, TurnView, view_of
 
 
 class NewTurn(Question):
@@ -30,14 +37,15 @@ class NewTurn(Question):
 
 async def start_turn(
     caller: Admitted, conversation: str, body: NewTurn, request_id: RequestId = None
-) -> TurnView:
+) -> AnyTurnView:
     """Store the question and start its turn, which goes on whether or not anyone reads it."""
     operation = caller.question("turns", conversation, body.text, request_id)
-    return await TurnView.of(await caller.service.start(operation, on_busy=body.on_busy))
+    turn = await caller.service.start(operation, on_busy=body.on_busy)
+    return await view_of(turn, caller.service.reveal)
 
 
-async def read_turn(caller: Admitted, conversation: str, number: int) -> TurnView:
-    return await TurnView.of(await caller.session(conversation).turn(number))
+async def read_turn(caller: Admitted, conversation: str, number: int) -> AnyTurnView:
+    return await view_of(await caller.session(conversation).turn(number), caller.service.reveal)
 
 
 async def cancel_turn(caller: Admitted, conversation: str, number: int) -> TurnView:
@@ -54,13 +62,17 @@ async def stream_events(
     number: int,
     after: Annotated[str | None, Header(alias="Last-Event-ID")] = None,
 ) -> Response:
-    """The turn's events: text, reasoning, tool_call, tool_result, and last of all end."""
+    """The turn's events: text, reasoning, tool_call, tool_result, waiting, decision and restart.
+
+    The last is end. If the stream closes before that, ask again with `Last-Event-ID`.
+    """
     service, after = caller.service, after or None
-    turn = await caller.session(conversation).turn(number)
+    session = caller.session(conversation)
+    turn = await session.turn(number)
     if not turn.status.is_open and await anext(_events(turn, after), None) is None:
         return Response(status_code=204)  # This is what stops an EventSource from reconnecting.
     stack.enter_context(service.streaming())
-    return EventStream(_frames(turn, _events(turn, after), service.reveal), service.grace)
+    return EventStream(_frames(service, session.key, turn, _events(turn, after)), service.grace)
 
 
 def _events(turn: Turn, after: str | None) -> AsyncIterator[Event]:
@@ -72,30 +84,57 @@ def _events(turn: Turn, after: str | None) -> AsyncIterator[Event]:
 
 
 async def _frames(
-    turn: Turn, events: AsyncIterator[Event], reveal: Container[str]
+    service: Service, key: SessionKey, turn: Turn, events: AsyncIterator[Event]
 ) -> AsyncGenerator[bytes]:
+    async def close_at_shutdown() -> Event:
+        await service.stopping.wait()
+        await service.until_held_up(key, turn)
+        raise StopAsyncIteration
+
     try:
-        async for event in events:
-            data: dict[str, Any]
-            match event:
-                case TextEvent():
-                    name, data = "text", {"text": event.text}
-                case ReasoningEvent() if "reasoning" in reveal:
-                    name, data = "reasoning", {"text": event.text}
-                case ReasoningEvent():
-                    continue
-                case ToolCallEvent():
-                    name, data = "tool_call", CallView.of(event.call, reveal).model_dump()
-                case ToolResultEvent():
-                    name, text = "tool_result", event.text if "tools" in reveal else None
-                    data = {"call_id": event.call_id, "text": text, "is_error": event.is_error}
-                case _:
-                    name, data = "end", (await TurnView.of(turn)).model_dump(mode="json")
+        while True:
+            # A wait for a decision would outlast any grace.
+            if turn.status in (TurnStatus.WAITING, TurnStatus.QUEUED):
+                event = await first_of(events.__anext__, close_at_shutdown)
+            else:
+                event = await anext(events)
+            if isinstance(event, ReasoningEvent) and "reasoning" not in service.reveal:
+                continue
+            name, data = await _describe(turn, event, service.reveal)
             data["attempt"] = event.position.attempt
             yield frame(data, name, str(event.position))
-    except (ClosedError, StorageError) as error:
-        # It was following another process. With no `end`, the client knows to resume.
+    except (StopAsyncIteration, ClosedError):
+        pass  # If there was no `end`, the client knows to resume.
+    except StorageError as error:
         report(error)
+
+
+async def _describe(turn: Turn, event: Event, reveal: Container[str]) -> tuple[str, dict[str, Any]]:
+    match event:
+        case TextEvent():
+            return "text", {"text": event.text}
+        case ReasoningEvent():
+            return "reasoning", {"text": event.text}
+        case ToolCallEvent():
+            return "tool_call", CallView.of(event.call, reveal).model_dump()
+        case ToolResultEvent():
+            text = event.text if "tools" in reveal else None
+            return "tool_result", {
+                "call_id": event.call_id,
+                "text": text,
+                "is_error": event.is_error,
+            }
+        case WaitingEvent():
+            calls = [PendingView.of(each, reveal).model_dump(mode="json") for each in event.calls]
+            return "waiting", {"calls": calls}
+        case DecisionEvent():
+            return "decision", {"id": event.id, "decision": event.decision}
+        case RestartEvent():
+            return "restart", {}
+        case EndEvent():
+            return "end", (await TurnView.of(turn)).model_dump(mode="json")
+        case _:
+            assert_never(event)
 
 
 def add_routes(router: APIRouter) -> None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Container, Mapping
 from datetime import datetime
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from runtime import Message, PromptMessage, Role, Turn, TurnStatus, Usage, Verdict
+from runtime import Message, PendingCall, PromptMessage, Role, Turn, TurnStatus, Usage, Verdict
 from runtime.server.errors import Problem, to_api_error
+from runtime.server.waiting import pending_now
 
 # Callers get a fixed text, since the stored error may be a provider's and quote the prompt.
 _ERRORS = {
@@ -43,6 +44,26 @@ class CallView(BaseModel):
     @classmethod
     def of(cls, call: Any, reveal: Container[str]) -> Self:
         return cls(id=call.id, name=call.name, arguments=_shown(Role.TOOL, call.arguments, reveal))
+
+
+class PendingView(BaseModel):
+    """A call that a turn waits for. A decision names it by `id`. `call_id` is the model's own."""
+
+    id: str
+    name: str
+    arguments: str | None
+    call_id: str
+    kind: Literal["approval", "answer"]
+    by: Literal["host", "user"]
+    expires_at: datetime
+
+    @classmethod
+    def of(cls, call: PendingCall, reveal: Container[str]) -> Self:
+        view = cls.model_validate(call, from_attributes=True)
+        # Nobody can approve or run a call without seeing it.
+        if call.by != "user":
+            view.arguments = _shown(Role.TOOL, call.arguments, reveal)
+        return view
 
 
 class PromptView(BaseModel):
@@ -129,3 +150,20 @@ class TurnView(BaseModel):
             except Exception as error:
                 problem = to_api_error(error).problem
         return cls(number=turn.number, status=turn.status, reply=reply, error=problem)
+
+
+class WaitingTurnView(TurnView):
+    """A turn that waits also has its undecided calls."""
+
+    pending: list[PendingView]
+
+
+AnyTurnView = WaitingTurnView | TurnView
+
+
+async def view_of(turn: Turn, reveal: Container[str]) -> AnyTurnView:
+    calls = await pending_now(turn)
+    view = await TurnView.of(turn)
+    if view.status is not TurnStatus.WAITING:
+        return view
+    return WaitingTurnView(**dict(view), pending=[PendingView.of(each, reveal) for each in calls])

@@ -12,6 +12,9 @@ BODIES = {
     "Question": {"text": "Hi"},
     "NewTurn": {"text": "Hi"},
     "GatewayQuestion": {"query": "Hi", "session_id": "NAME"},
+    "CallChoice": {"id": "1"},
+    "Denial": {"id": "1"},
+    "CallAnswer": {"id": "1", "result": "Hi"},
     "ChatRequest": asking(),
 }
 
@@ -43,7 +46,7 @@ async def test_no_route_reads_or_changes_anything_without_the_owners_key():
         scope = server.chat.runtime.scope("acme", "ann")
         before = await mine.history(), await scope.sessions()
         document = (await server.http.get("/openapi.json")).json()
-        assert len(requests_of(document, "mine")) == 15  # Search is there twice.
+        assert len(requests_of(document, "mine")) == 18  # Search is there twice.
         del server.http.headers["Authorization"]
 
         async def ask(headers, name, method, path, body):

@@ -229,18 +229,14 @@ export class Pane {
       (this.notice.textContent = up ? "" : "The connection was lost. Reconnecting…");
     for (let view; !signal.aborted && (view = this.#views.find((each) => each.open));) {
       this.composer.show({ busy: true, replying: true });
-      let attempt;
       try {
         for await (const event of api.follow(
           this.conversation,
           view.number,
           signal,
           onConnection,
-        )) {
-          // The turn was started again after a crash, so the text on show is void.
-          if (event.data.attempt !== (attempt ??= event.data.attempt)) return void this.#load();
+        ))
           view.apply(event);
-        }
       } catch (error) {
         return this.#fail(error);
       }

@@ -11,6 +11,9 @@ export class TurnView {
   #tools = new Map();
   #text = null;
   #reasoning = null;
+  #attempt;
+  #pending = [];
+  #waiting = html("p", { class: "waiting muted", role: "status" });
 
   constructor(number) {
     this.number = number;
@@ -21,7 +24,7 @@ export class TurnView {
   static fromMessages(messages) {
     const { turn, status, error } = messages[0];
     const view = new TurnView(turn);
-    const open = status === "queued" || status === "running";
+    const open = ["queued", "running", "waiting"].includes(status);
     for (const message of messages) {
       if (message.role === "user") view.question(message.text);
       else if (!open) view.#stored(message);
@@ -72,11 +75,30 @@ export class TurnView {
   }
 
   apply({ kind, data }) {
+    // A caller's retry begins an attempt with no `restart`.
+    if (kind === "restart" || data.attempt !== this.#attempt) this.#discardDraft();
+    this.#attempt = data.attempt;
     if (kind === "text") this.text(data);
     else if (kind === "reasoning") this.reasoning(data);
     else if (kind === "tool_call") this.toolCall(data);
     else if (kind === "tool_result") this.toolResult(data);
+    else if (kind === "waiting") this.#waitFor(data.calls);
+    else if (kind === "decision") this.#waitFor(this.#pending.filter(({ id }) => id !== data.id));
     else if (kind === "end") this.end(data);
+  }
+
+  // What came after the last tool event is about to be written again.
+  #discardDraft() {
+    this.#text?.remove();
+    this.#reasoning?.parentNode.remove();
+    this.#text = this.#reasoning = null;
+  }
+
+  #waitFor(calls) {
+    this.#pending = calls;
+    if (calls.length === 0) return this.#waiting.remove();
+    const names = calls.map(({ name }) => name).join(", ");
+    this.#add(this.#waiting).textContent = `Waiting for a decision on: ${names}`;
   }
 
   text({ text }) {
@@ -104,6 +126,7 @@ export class TurnView {
   }
 
   end({ status, error }) {
+    this.#waitFor([]);
     this.element.ariaBusy = "false";
     this.element.normalize();
     if (status === "failed") this.#add(html("p", { class: "ending error" }, error.message));

@@ -1,0 +1,83 @@
+"""The routes by which a session's user decides on the calls that a turn waits for."""
+
+from collections.abc import Awaitable, Callable
+
+from fastapi import APIRouter
+from pydantic import JsonValue
+
+from runtime import ClosedError, Turn, TurnStatus
+from runtime.server.caller import Admitted, Caller
+from runtime.server.sessions import SESSION
+from runtime.server.views import AnyTurnView, Body, view_of
+from runtime.server.waiting import pending_now
+
+
+class CallChoice(Body):
+    """`id` is that of a pending call."""
+
+    id: str
+
+
+class Denial(CallChoice):
+    reason: str = ""
+
+
+class CallAnswer(CallChoice):
+    result: JsonValue
+    is_error: bool = False
+
+
+async def approve_call(
+    caller: Admitted, conversation: str, number: int, body: CallChoice
+) -> AnyTurnView:
+    """Let a call run, if it is the user's to decide."""
+    return await _decide(
+        caller, conversation, number, body, lambda turn: turn.approve(body.id, as_user=True)
+    )
+
+
+async def deny_call(caller: Admitted, conversation: str, number: int, body: Denial) -> AnyTurnView:
+    """Refuse a call that is the user's to decide or run. The model is told the reason."""
+    return await _decide(
+        caller,
+        conversation,
+        number,
+        body,
+        lambda turn: turn.deny(body.id, body.reason, as_user=True),
+    )
+
+
+async def answer_call(
+    caller: Admitted, conversation: str, number: int, body: CallAnswer
+) -> AnyTurnView:
+    """Give the result of a call that the client ran."""
+
+    async def answer(turn: Turn) -> None:
+        await turn.answer(body.id, body.result, is_error=body.is_error, as_user=True)
+
+    return await _decide(caller, conversation, number, body, answer)
+
+
+async def _decide(
+    caller: Caller,
+    conversation: str,
+    number: int,
+    call: CallChoice,
+    decide: Callable[[Turn], Awaitable[None]],
+) -> AnyTurnView:
+    service, session = caller.service, caller.session(conversation)
+    turn = await session.turn(number)
+    was_pending = any(each.id == call.id for each in await pending_now(turn))
+    if not service.ready:
+        raise ClosedError  # The last decision would start a run here.
+    await decide(turn)
+    if was_pending and turn.status is not TurnStatus.WAITING:
+        service.observe_the_rest(session.key, turn)
+    return await view_of(turn, service.reveal)
+
+
+def add_routes(router: APIRouter) -> None:
+    turn = f"{SESSION}/turns/{{number}}"
+    router.post(f"{turn}/approve")(approve_call)
+    router.post(f"{turn}/deny")(deny_call)
+    router.post(f"{turn}/answer")(answer_call)
