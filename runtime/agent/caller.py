@@ -17,12 +17,12 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from runtime.agent.call_limits import CallLimits
 from runtime.agent.health import OUTAGES, EndpointHealth
 from runtime.errors import ErrorKind, ModelError
-from runtime.memory.cleaning import is_blank
 from runtime.pool.dispatcher import Dispatcher
 from runtime.scheduler.rates import estimate_tokens
 from runtime.scheduler.retry import Retries
 from runtime.values.fallback import Fallback
 from runtime.values.limits import Priority
+from runtime.values.messages import is_empty
 from runtime.values.model import Completion, Connections, Endpoint, LlmCall, Model, Prompt, Sink
 
 logger = logging.getLogger("runtime")
@@ -185,6 +185,6 @@ class ModelCaller:
             sink.call_started()
             completion = await model.run(call, resources.connections, sink)
             permit.record_completion(completion)
-        if is_blank(completion.message.text) and not completion.message.tool_calls:
+        if is_empty(completion.message):
             raise ModelError("The model's reply was empty.", kind=ErrorKind.INCOMPLETE)
         return completion

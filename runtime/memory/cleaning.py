@@ -1,9 +1,10 @@
 """Gate 3: what of a past turn a later prompt may hold."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from runtime.values.messages import PromptMessage, Role, TurnStatus
+from runtime.values.messages import PromptMessage, Role, TurnStatus, is_empty
 from runtime.values.records import PastTurn
 
 UNKNOWN_OUTCOME = "The outcome of this call is unknown: it may or may not have taken effect."
@@ -14,10 +15,6 @@ class CleanTurn(NamedTuple):
     number: int
     messages: Sequence[PromptMessage]
     withheld: bool = False
-
-
-def is_blank(text: str) -> bool:
-    return not text or text.isspace()
 
 
 def clean_backwards(turns: Sequence[PastTurn], refused: bool = False) -> Iterator[CleanTurn]:
@@ -35,9 +32,9 @@ def clean_backwards(turns: Sequence[PastTurn], refused: bool = False) -> Iterato
 
 
 def well_formed(messages: Sequence[PromptMessage]) -> Sequence[PromptMessage]:
-    """Drop blank and system messages, and follow each tool call with exactly one result."""
+    """Drop empty and system messages, and follow each tool call with exactly one result."""
     for message in messages:
-        if message.tool_calls or message.role not in _SPEAKERS or is_blank(message.text):
+        if message.tool_calls or message.role not in _SPEAKERS or is_empty(message):
             break
     else:
         return messages
@@ -48,7 +45,7 @@ def well_formed(messages: Sequence[PromptMessage]) -> Sequence[PromptMessage]:
             results = _results(messages, index)
             kept.append(message)
             kept += [results.get(call.id) or _unknown(call.id) for call in message.tool_calls]
-        elif message.role in _SPEAKERS and not is_blank(message.text):
+        elif message.role in _SPEAKERS and not is_empty(message):
             kept.append(message)
     return kept
 
@@ -71,8 +68,10 @@ def _unknown(call_id: str) -> PromptMessage:
 
 
 def _is_answered(turn: PastTurn) -> bool:
+    """Whether the turn completed, and its model said something besides calling tools."""
     return turn.status is TurnStatus.COMPLETED and any(
-        message.role is Role.ASSISTANT and not is_blank(message.text) for message in turn.messages
+        message.role is Role.ASSISTANT and not is_empty(replace(message, tool_calls=()))
+        for message in turn.messages
     )
 
 

@@ -4,9 +4,9 @@ from dataclasses import KW_ONLY, dataclass
 
 from runtime.errors import InvalidInputError
 from runtime.memory.budget import TokenBudget
-from runtime.memory.cleaning import is_blank
 from runtime.validation import check_count
 from runtime.values.fallback import Fallback, check_model
+from runtime.values.messages import is_blank
 from runtime.values.model import Model
 
 SUMMARY_PROMPT = (

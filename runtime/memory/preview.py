@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from runtime.memory.cleaning import CleanTurn, is_blank
+from runtime.memory.cleaning import CleanTurn
 from runtime.memory.composer import Composer, Frame
-from runtime.values.messages import PromptMessage, Role, TurnStatus, is_placeholder
+from runtime.values.messages import PromptMessage, Role, TurnStatus, is_empty, is_placeholder
 from runtime.values.records import Marks, PastTurn
 
 
@@ -125,4 +125,4 @@ def _faults(turn: PastTurn, clean: CleanTurn) -> Iterator[tuple[PromptMessage, R
         elif message.role is Role.SYSTEM:
             yield message, Reason.STORED_SYSTEM
         else:
-            yield message, Reason.EMPTY if is_blank(message.text) else Reason.STRAY_RESULT
+            yield message, Reason.EMPTY if is_empty(message) else Reason.STRAY_RESULT

@@ -1,10 +1,8 @@
 """Put a prompt together in the shape that the strictest providers accept."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
-from runtime.memory.cleaning import is_blank
-from runtime.values.messages import PromptMessage, Role
+from runtime.values.messages import PromptMessage, Role, is_blank, merge
 
 
 def arrange(
@@ -15,8 +13,7 @@ def arrange(
     arranged = [PromptMessage(Role.SYSTEM, heading)] if heading else []
     for message in messages:
         if arranged and arranged[-1].role is message.role and message.role is not Role.TOOL:
-            text = "\n\n".join(filter(None, (arranged[-1].text, message.text)))
-            arranged[-1] = replace(message, text=text)
+            arranged[-1] = merge(arranged[-1], message)
         else:
             arranged.append(message)
     return tuple(arranged)

@@ -8,14 +8,13 @@ from typing import Any
 
 from runtime.errors import InvalidInputError
 from runtime.memory.budget import TokenBudget
-from runtime.memory.cleaning import is_blank
 from runtime.memory.composer import Frame
 from runtime.memory.kinds import Memory, RollingSummary, check_memory
 from runtime.memory.message_lists import parse_message
 from runtime.memory.preview import Preview, Reason, Verdict, composer_for, explain
 from runtime.validation import check_choice, check_count, check_text
 from runtime.values.keys import SessionKey
-from runtime.values.messages import PromptMessage, Role, TurnStatus
+from runtime.values.messages import PromptMessage, Role, TurnStatus, is_blank, is_empty
 from runtime.values.records import Marks, PastTurn
 
 Notice = str | re.Pattern[str]
@@ -56,7 +55,7 @@ def build_prompt(
     if not isinstance(key, SessionKey):
         raise InvalidInputError(f"key must be a SessionKey, not {type(key).__name__}.")
     asked = PromptMessage(Role.USER, check_text("question", question, sys.maxsize))
-    if is_blank(asked.text):
+    if is_empty(asked):
         raise InvalidInputError("The question is empty. Give it some text.")
     notices = _check_notices(error_notices)
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from runtime.memory.cleaning import clean_backwards, is_blank
+from runtime.memory.cleaning import clean_backwards
 from runtime.memory.recall import Passage
-from runtime.values.messages import Role, TurnStatus
+from runtime.values.messages import Role, TurnStatus, is_blank
 from runtime.values.progress import past_of
 from runtime.values.records import StoredTurn
 

@@ -8,14 +8,13 @@ from typing import Any, Literal, Self, TypedDict
 
 from runtime.agent.agent import Agent
 from runtime.errors import InvalidInputError
-from runtime.memory.cleaning import is_blank
 from runtime.sessions.resume import Resume
 from runtime.sessions.transcript import metadata_of
 from runtime.storage.writes import OnBusy
 from runtime.validation import check_choice, check_text, encode_metadata
 from runtime.values.keys import SessionKey, check_part
 from runtime.values.limits import Limits, Priority
-from runtime.values.messages import PromptMessage, Role
+from runtime.values.messages import PromptMessage, Role, is_blank
 from runtime.values.records import Claim, StoredTurn
 
 Tune = Callable[[Agent, Mapping[str, Any]], Agent]

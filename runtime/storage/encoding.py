@@ -12,12 +12,13 @@ from runtime.errors import ErrorKind
 from runtime.values.keys import SessionKey
 from runtime.values.messages import (
     NO_USAGE,
-    MessagePart,
     PromptMessage,
     Role,
     ToolCall,
     TurnStatus,
     Usage,
+    part_from_json,
+    part_to_json,
 )
 from runtime.values.records import (
     Claim,
@@ -209,7 +210,7 @@ def _encode_parts(content: PromptMessage) -> list[dict[str, Any]]:
     if content.opaque is not None:
         parts.append({"type": "opaque", "value": dict(content.opaque)})
     if content.parts:
-        parts += [part.to_json() for part in content.parts]
+        parts += map(part_to_json, content.parts)
     return parts
 
 
@@ -228,7 +229,7 @@ def _decode_parts(parts: Sequence[Row]) -> dict[str, Any]:
             case "opaque":
                 fields["opaque"] = part["value"]
             case _:
-                fields["parts"] = (*fields.get("parts", ()), MessagePart.from_json(part))
+                fields["parts"] = (*fields.get("parts", ()), part_from_json(part))
     return fields
 
 

@@ -6,9 +6,10 @@ Subclass `StorageConformance` under a name that begins with `Test`, and give it 
 
 import re
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import anyio
 import pytest
@@ -20,15 +21,16 @@ from runtime.errors import ModelError, SessionBusyError, TurnCancelledError
 from runtime.memory.kinds import RollingSummary, SlidingWindow
 from runtime.memory.recall import Recall
 from runtime.sessions.session import Session
-from runtime.storage.base import Scan
+from runtime.storage.base import FORMAT_VERSION, Scan, Storage, Write
+from runtime.storage.ledger import Ledger
 from runtime.storage.session_writes import Delete
 from runtime.storage.urls import open_storage
 from runtime.storage.writes import Accept, End, OnBusy
 from runtime.testing.model import ScriptedModel
 from runtime.testing.script import ScriptPart, Thought
 from runtime.values.keys import SessionKey
-from runtime.values.messages import PromptMessage, Role, ToolCall, TurnStatus, Usage
-from runtime.values.records import Claim
+from runtime.values.messages import MessagePart, PromptMessage, Role, ToolCall, TurnStatus, Usage
+from runtime.values.records import Claim, NoteRecord, StoredTurn, TurnRecord, Unclaimed
 
 _AWKWARD = "a\0b 订单 😀 \\ ' \" %s ? \u2028 "
 
@@ -40,6 +42,20 @@ class _World:
         self.url = url
         self.tenant = f"conformance-{secrets.token_hex(8)}"
         self.shared = not url.startswith("memory:")
+        self._keys: list[SessionKey] = []
+
+    def key(self, name: str = "chat", user: str = "u", tenant_suffix: str = "") -> SessionKey:
+        self._keys.append(SessionKey(self.tenant + tenant_suffix, user, "default", name))
+        return self._keys[-1]
+
+    @asynccontextmanager
+    async def storage(self) -> AsyncIterator[Storage]:
+        """Open the storage with no runtime. Afterwards, delete the sessions named by `key`."""
+        async with open_storage(self.url) as storage:
+            try:
+                yield storage
+            finally:
+                await storage.commit(0, [Delete(key) for key in self._keys])
 
     @asynccontextmanager
     async def open(self, agent: Agent) -> AsyncIterator[tuple[Runtime, Runtime]]:
@@ -63,6 +79,43 @@ def _questions(count: int) -> list[dict[str, str]]:
 
 async def _texts(chat: Session) -> list[str]:
     return [message.text for message in await chat.history()]
+
+
+@dataclass(frozen=True, slots=True)
+class _SetTurn(Write[None]):
+    """Change the fields of a turn. One that is new begins as a suspended turn with a question."""
+
+    number: int
+    fields: Mapping[str, Any]
+
+    def apply(self, ledger: Ledger) -> None:
+        ledger.ensure_session(0)
+        turn = ledger.turns.get(self.number) or ledger.add(
+            TurnRecord(self.number, TurnStatus.QUEUED, 1), PromptMessage(Role.USER, "password"), 0
+        )
+        ledger.put(turn._replace(**self.fields))
+        ledger.advance(0)
+
+
+@dataclass(frozen=True, slots=True)
+class _AddNoteAndReply(Write[None]):
+    data: Mapping[str, Any]
+    reply: PromptMessage
+
+    def apply(self, ledger: Ledger) -> None:
+        turn = ledger.note(ledger.turns[1], "started", self.data, 7)
+        ledger.add(turn, self.reply, 8)
+
+
+async def _set_turn(storage: Storage, key: SessionKey, number: int, **fields: Any) -> None:
+    (outcome,) = await storage.commit(0, [_SetTurn(key, number, fields)])
+    assert outcome.error is None
+
+
+async def _stored_turns(storage: Storage, key: SessionKey) -> list[StoredTurn]:
+    session = await storage.session(key)
+    assert session is not None
+    return await storage.turns(session.id, 1, session.last_turn)
 
 
 class StorageConformance:
@@ -282,3 +335,153 @@ class StorageConformance:
             await storage.retire(one)
             assert await storage.take_lease(name, two, tick + 1)
             assert await storage.last_tick(name) == tick + 1
+
+    async def test_each_process_is_forgotten_after_the_silence_that_it_declared(
+        self, world: _World
+    ) -> None:
+        brief, patient = Claim(secrets.randbits(63), 1), Claim(secrets.randbits(63), 1)
+        async with world.storage() as storage:
+            await storage.beat(brief.process, 3600)
+            first = await storage.beat(brief.process, 0.25)
+            last = await storage.beat(patient.process, 3600)
+            assert first.at <= last.at
+            assert 1 <= last.oldest_version <= FORMAT_VERSION
+            await _set_turn(storage, world.key("a"), 1, claim=brief)
+            await _set_turn(storage, world.key("b"), 1, claim=patient)
+            # Only a moment ahead, since the database may have other processes that are alive.
+            for now, expected in ((first.at + 0.2, set()), (first.at + 0.3, {brief})):
+                silent = {claim for _, claim in await storage.claims_of_silent(now)}
+                assert silent & {brief, patient} == expected
+            await storage.retire(patient.process)
+
+    async def test_a_turn_keeps_what_it_needs_to_resume_until_that_is_cleared(
+        self, world: _World
+    ) -> None:
+        key = world.key()
+        plain = TurnRecord(1, TurnStatus.QUEUED, attempt=1, size=1)
+        full = plain._replace(resume="😀" * 128, options=_AWKWARD + "\n", deaths=2, wake_at=2**52)
+        async with world.storage() as storage:
+            for record in (full, full._replace(status=TurnStatus.WAITING, wake_at=0), plain):
+                await storage.commit(0, [_SetTurn(key, 1, record._asdict())])
+                assert [turn.record for turn in await _stored_turns(storage, key)] == [record]
+                (outcome,) = await storage.commit(0, [_SetTurn(key, 1, {})])
+                assert outcome.open_turns == [record]
+
+    async def test_a_turn_without_a_claim_holds_back_the_turns_after_it(
+        self, world: _World
+    ) -> None:
+        key, process = world.key(), secrets.randbits(63)
+        async with world.storage() as storage:
+
+            async def state() -> tuple[int, list[str]]:
+                session = await storage.session(key)
+                assert session is not None
+                turns = await _stored_turns(storage, key)
+                return session.head, [turn.record.status for turn in turns]
+
+            await storage.beat(process)
+            await _set_turn(storage, key, 1)
+            await _set_turn(storage, key, 2, claim=Claim(process, 2))
+            assert await state() == (1, ["queued", "queued"])
+            assert await storage.claims_of(process) == [(key, Claim(process, 2))]
+            await _set_turn(storage, key, 1, claim=Claim(process, 1))
+            assert await state() == (1, ["running", "queued"])
+            await _set_turn(storage, key, 1, claim=None, status=TurnStatus.WAITING)
+            assert await state() == (1, ["waiting", "queued"])
+            (retention,) = await storage.commit(0, [Delete(key, idle_before=1)])
+            assert retention.result is False
+            await _set_turn(storage, key, 1, status=TurnStatus.CANCELLED)
+            assert await state() == (2, ["cancelled", "running"])
+            await storage.retire(process)
+
+    async def test_the_unclaimed_index_follows_the_first_open_turn(self, world: _World) -> None:
+        key, queue, claim = world.key(), world.tenant, Claim(secrets.randbits(63), 1)
+        async with world.storage() as storage:
+
+            async def entries() -> list[Unclaimed]:
+                found = [
+                    *await storage.unclaimed(queue),
+                    *await storage.unclaimed("", (world.tenant,)),
+                ]
+                overdue = [each for each in await storage.overdue(9, 100) if each.key == key]
+                assert overdue == [each for each in found if each.wake_at is not None]
+                return found
+
+            await _set_turn(storage, key, 1, claim=claim, resume=queue)
+            await _set_turn(storage, key, 2, resume=queue, deaths=1)
+            assert await entries() == []
+            session = await storage.session(key)
+            assert session is not None
+            await _set_turn(storage, key, 1, claim=None, status=TurnStatus.WAITING, wake_at=5)
+            assert await entries() == [Unclaimed(key, session.id, 1, "", 5, 0)]
+            await _set_turn(storage, key, 1, status=TurnStatus.COMPLETED)
+            assert await entries() == [Unclaimed(key, session.id, 2, queue, None, 1)]
+            await _set_turn(storage, key, 2, claim=claim)
+            assert await entries() == []
+            await _set_turn(storage, key, 2, claim=None, status=TurnStatus.QUEUED, resume=None)
+            assert await entries() == [Unclaimed(key, session.id, 2, "", None, 1)]
+
+            await storage.commit(0, [Delete(key), _SetTurn(key, 1, {"wake_at": 9})])
+            (namesake,) = await entries()
+            assert (namesake.number, namesake.wake_at) == (1, 9)
+            assert namesake.session_id != session.id
+            await storage.commit(0, [Delete(key)])
+            assert await entries() == []
+
+    async def test_unclaimed_turns_are_paged_by_key_and_by_tenant(self, world: _World) -> None:
+        queue = world.tenant
+        a, b, c, d, e = keys = [
+            world.key("c"),
+            world.key("c "),
+            world.key("c", "😀"),
+            world.key("c", tenant_suffix=" "),
+            world.key("c", tenant_suffix="é"),
+        ]
+        async with world.storage() as storage:
+
+            async def listed(**arguments: Any) -> list[SessionKey]:
+                return [each.key for each in await storage.unclaimed(queue, **arguments)]
+
+            await storage.commit(0, [_SetTurn(key, 1, {"resume": queue}) for key in keys[::-1]])
+            await _set_turn(storage, world.key("other"), 1, resume=queue + " ")
+            assert await listed() == keys
+            assert await listed(after=a, limit=2) == [b, c]
+            assert await listed(owner=(a.tenant,)) == [a, b, c]
+            assert await listed(owner=(a.tenant, "u"), after=a) == [b]
+            assert await listed(owner=(d.tenant,), after=a) == [d]
+            assert await listed(after_tenant=a.tenant) == [d, e]
+            assert await listed(after_tenant=a.tenant, after=d) == [e]
+            assert await listed(after_tenant=d.tenant, after=a) == [e]
+            assert await listed(after_tenant=d.tenant, owner=(a.tenant,)) == []
+
+    async def test_overdue_turns_come_earliest_first(self, world: _World) -> None:
+        async with world.storage() as storage:
+            # Times in 1970, so that they come before those of any real turn in the database.
+            for name, wake_at in (("a", 30), ("b", 10), ("c", None), ("d", 20), ("e", 31)):
+                await _set_turn(storage, world.key(name), 1, wake_at=wake_at, resume=name)
+            for now, limit, names in ((30, 9, "bda"), (30, 2, "bd"), (9, 9, "")):
+                found = await storage.overdue(now, limit)
+                assert [each.key.conversation for each in found] == list(names)
+
+    async def test_notes_and_unknown_parts_are_kept_and_notes_are_never_shown(
+        self, world: _World
+    ) -> None:
+        data = {"call": _AWKWARD, "password": [1.5, None]}
+        reply = PromptMessage(Role.ASSISTANT, "a", parts=(MessagePart("hologram", data),))
+        model = ScriptedModel()
+        async with world.open(Agent(model)) as (one, two):
+            key, storage = world.key(), one._services.storage
+            ended = {"status": TurnStatus.COMPLETED}
+            await storage.commit(0, [_SetTurn(key, 1, ended), _AddNoteAndReply(key, data, reply)])
+            (turn,) = await _stored_turns(storage, key)
+            assert turn.notes == [NoteRecord(1, 1, 1, 7, "started", data)]
+            assert ([row.seq for row in turn.messages], turn.record.size) == ([0, 2], 3)
+            assert await _texts(world.chat(two)) == ["password", "a"]
+            for question in ("read from storage", "read from the cache"):
+                await world.chat(two).send(question)
+                assert model.prompts[-1].messages[:2] == (turn.messages[0].content, reply)
+
+            session = await storage.session(key)
+            assert session is not None
+            await world.chat(two).delete()
+            assert await storage.turns(session.id, 1, 9) == []

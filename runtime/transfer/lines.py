@@ -20,7 +20,15 @@ from pydantic import (
 from runtime.errors import ErrorKind
 from runtime.validation import encode_metadata, mend_surrogates
 from runtime.values.keys import SessionKey
-from runtime.values.messages import MessagePart, PromptMessage, Role, ToolCall, TurnStatus, Usage
+from runtime.values.messages import (
+    PromptMessage,
+    Role,
+    ToolCall,
+    TurnStatus,
+    Usage,
+    part_from_json,
+    part_to_json,
+)
 from runtime.values.records import (
     Failure,
     Marks,
@@ -134,7 +142,7 @@ class ExportedMessage(ExportModel):
             is_error=content.is_error,
             reasoning=content.reasoning,
             opaque=None if content.opaque is None else dict(content.opaque),
-            parts=[part.to_json() for part in content.parts],
+            parts=[part_to_json(part) for part in content.parts],
             metadata=json.loads(row.metadata or "{}"),
         )
 
@@ -148,7 +156,7 @@ class ExportedMessage(ExportModel):
             is_error=self.is_error,
             reasoning=self.reasoning,
             opaque=self.opaque,
-            parts=tuple(map(MessagePart.from_json, self.parts)),
+            parts=tuple(map(part_from_json, self.parts)),
         )
         metadata = encode_metadata(self.metadata, sys.maxsize)
         return MessageRecord(turn, seq, self.attempt, to_stamp(self.created_at), content, metadata)

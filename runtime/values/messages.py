@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, Self
+from typing import Any
 
 from runtime.errors import InvalidInputError
 from runtime.values.keys import SessionKey
@@ -88,15 +88,14 @@ class MessagePart:
         if "type" in self.fields:
             raise InvalidInputError("A part cannot have a field named 'type'. Rename the field.")
 
-    def to_json(self) -> dict[str, Any]:
-        """Return the part as one JSON object, with its `type` among its fields."""
-        return {"type": self.type, **self.fields}
 
-    @classmethod
-    def from_json(cls, value: Mapping[str, Any]) -> Self:
-        """Read what `to_json` returned."""
-        fields = dict(value)
-        return cls(fields.pop("type", None), fields)
+def part_to_json(part: MessagePart) -> dict[str, Any]:
+    return {"type": part.type, **part.fields}
+
+
+def part_from_json(value: Mapping[str, Any]) -> MessagePart:
+    fields = dict(value)
+    return MessagePart(fields.pop("type", None), fields)
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,7 +141,7 @@ def fingerprint(question: PromptMessage) -> bytes:
     """Hash a question, to recognize a repeat of it. Hashes are stored, so this must not change."""
     if not question.parts:
         return hashlib.blake2b(question.text.encode(), digest_size=16).digest()
-    content = json.dumps([question.text, *(p.to_json() for p in question.parts)], sort_keys=True)
+    content = json.dumps([question.text, *map(part_to_json, question.parts)], sort_keys=True)
     # `person` keeps it apart from the hash of a plain question whose text is this same JSON.
     return hashlib.blake2b(content.encode(), digest_size=16, person=b"parts").digest()
 

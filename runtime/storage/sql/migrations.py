@@ -3,8 +3,8 @@
 Version N is made from the one before by `upgrade` in `versions/vN.py`.
 """
 
-import time
 from importlib import import_module
+from time import monotonic, sleep
 
 from sqlalchemy import Connection, func, inspect, select
 from sqlalchemy.exc import DBAPIError
@@ -37,7 +37,7 @@ def migrate(connection: Connection, database: Database, create: bool) -> Migrati
     if version == FORMAT_VERSION:
         return Migration(version, FORMAT_VERSION)
 
-    deadline = time.monotonic() + _BUSY_TIMEOUT
+    deadline = monotonic() + _BUSY_TIMEOUT
     while True:
         try:
             return _upgrade(connection, database)
@@ -45,12 +45,12 @@ def migrate(connection: Connection, database: Database, create: bool) -> Migrati
             if not database.table_was_busy(error.orig):
                 raise
         connection.rollback()
-        if time.monotonic() >= deadline:
+        if monotonic() >= deadline:
             raise StorageError(
                 f"{database.name} cannot be migrated while a long transaction, such as a backup, "
                 "is using its tables. Try again when that has ended."
             )
-        time.sleep(_BUSY_PAUSE)
+        sleep(_BUSY_PAUSE)
 
 
 def _upgrade(connection: Connection, database: Database) -> Migration:
