@@ -8,7 +8,7 @@ from typing import Any
 from runtime.agent.tool import Tool
 from runtime.errors import InvalidInputError
 from runtime.memory.budget import TokenBudget
-from runtime.memory.composer import Frame
+from runtime.memory.composer import PromptSettings
 from runtime.memory.kinds import Memory, RollingSummary, check_memory
 from runtime.memory.recall import Recall
 from runtime.validation import check_count, mend_surrogates
@@ -63,10 +63,10 @@ def _by_name(functions: Sequence[Tool | Callable[..., Any]]) -> dict[str, Tool]:
     return toolbox
 
 
-def frame_of(agent: Agent, instructions: str | None) -> Frame:
+def frame_of(agent: Agent, instructions: str | None) -> PromptSettings:
     system = (agent.system, instructions)
     tools = tuple(tool._spec for tool in agent._toolbox.values())
-    return Frame(agent.memory, agent.budget, system, tools, agent.model.max_tokens)
+    return PromptSettings(agent.memory, agent.budget, system, tools, agent.model.max_tokens)
 
 
 def may_wait(agent: Agent) -> bool:

@@ -15,7 +15,7 @@ from runtime.agent.embedding import embed
 from runtime.errors import ErrorKind, ModelError
 from runtime.recall.passages import passages_of
 from runtime.sessions.services import Services
-from runtime.storage.vector_writes import KeepVectors
+from runtime.storage.memory_writes import KeepVectors
 from runtime.values.embeddings import Embeddings, VectorChange, VectorMark, digest, model_id
 from runtime.values.limits import Priority
 from runtime.values.records import SessionRecord, StoredTurn

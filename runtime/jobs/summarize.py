@@ -10,12 +10,12 @@ from runtime.errors import ErrorKind, ModelError
 from runtime.memory.budget import TokenCounter, estimate_tokens
 from runtime.memory.cleaning import CleanTurn, clean_backwards
 from runtime.memory.kinds import RollingSummary
-from runtime.memory.pieces import TranscriptPart, split, summary_prompt
+from runtime.memory.summary_prompt import TranscriptPart, split, summary_prompt
 from runtime.memory.window import reach_of, select
 from runtime.sessions.log import TurnLog
 from runtime.sessions.services import Services
 from runtime.sessions.store import Tail, extend_tail
-from runtime.storage.summary_writes import ProposeSummary
+from runtime.storage.memory_writes import ProposeSummary
 from runtime.values.fallback import Fallback
 from runtime.values.limits import Priority
 from runtime.values.model import Model

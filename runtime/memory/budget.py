@@ -9,8 +9,8 @@ from runtime.validation import check_count, utf8_size
 from runtime.values.messages import PromptMessage
 from runtime.values.model import ToolSpec
 
-# What a chat template puts around a message or a tool.
-_FRAME = 8
+# The tokens that a chat template puts around a message or a tool.
+_TEMPLATE_TOKENS = 8
 
 
 def estimate_tokens(text: str) -> int:
@@ -64,9 +64,9 @@ class TokenCounter:
     def messages(self, messages: Iterable[PromptMessage]) -> int:
         total = 0
         for message in messages:
-            total += _FRAME + self.text(message.text)
+            total += _TEMPLATE_TOKENS + self.text(message.text)
             for call in message.tool_calls:
-                total += _FRAME + self.text(call.name) + self.text(call.arguments)
+                total += _TEMPLATE_TOKENS + self.text(call.name) + self.text(call.arguments)
             if message.opaque:  # Only then is reasoning sent back.
                 total += self.text(message.reasoning)
         return total
@@ -77,4 +77,4 @@ class TokenCounter:
             for tool in tools
         )
         texts = (*filter(None, system), *specs)
-        return _FRAME + sum(_FRAME + self.text(text) for text in texts)
+        return _TEMPLATE_TOKENS + sum(_TEMPLATE_TOKENS + self.text(text) for text in texts)

@@ -9,20 +9,20 @@ from typing import NamedTuple
 from runtime.errors import ErrorKind, ModelError
 from runtime.memory.budget import TokenBudget, TokenCounter, estimate_tokens, prompt_tokens
 from runtime.memory.cleaning import CleanTurn, clean_backwards, well_formed
-from runtime.memory.digest import Notes
+from runtime.memory.digest import Recap
 from runtime.memory.kinds import Memory
 from runtime.memory.prompt import arrange
 from runtime.memory.recall import Found, choose, quote
-from runtime.memory.window import make_notes, newest_within, room_for_notes, select
+from runtime.memory.window import make_recap, newest_within, room_for_recap, select
 from runtime.values.messages import PromptMessage
 from runtime.values.model import Prompt, ToolSpec
 from runtime.values.records import Marks, PastTurn
 
-# The last one sends no history at all.
+# How often a prompt that the server finds too long is shrunk. The last try sends no history.
 MAX_SHRINKS = 4
 
 
-class Frame(NamedTuple):
+class PromptSettings(NamedTuple):
     """The settings that shape a prompt."""
 
     memory: Memory
@@ -41,29 +41,35 @@ class Composer:
     """
 
     def __init__(
-        self, frame: Frame, past: Sequence[PastTurn], marks: Marks, refused: bool = False
+        self,
+        settings: PromptSettings,
+        past: Sequence[PastTurn],
+        marks: Marks,
+        refused: bool = False,
     ) -> None:
-        self._frame = frame
-        self._meter = TokenCounter(frame.budget.count if frame.budget else estimate_tokens)
+        self._settings = settings
+        self._counter = TokenCounter(settings.budget.count if settings.budget else estimate_tokens)
         self._room: int | None = None
-        lasting = None
-        if frame.budget is not None:
-            heading = self._meter.heading(frame.system, frame.tools)
-            self._room = prompt_tokens(frame.budget, frame.reply_cap) - heading
-            # A cut is stored, so what is only this turn's must not bring one about.
-            lasting = self._room + heading - self._meter.heading(frame.system[:1], frame.tools)
+        room_for_cut = None
+        if settings.budget is not None:
+            heading = self._counter.heading(settings.system, settings.tools)
+            self._room = prompt_tokens(settings.budget, settings.reply_cap) - heading
+            # A cut is permanent, so this turn's own instructions must not count toward one.
+            room_for_cut = (
+                self._room + heading - self._counter.heading(settings.system[:1], settings.tools)
+            )
         self._shrinks = 0
         self._offered: tuple[Sequence[Found], int] | None = None
         self.recalled: Sequence[Found] = ()
         self.turns = list(clean_backwards(past, refused))[::-1]
-        self.window = select(frame.memory, self.turns, marks, self._meter, lasting)
+        self.window = select(settings.memory, self.turns, marks, self._counter, room_for_cut)
         self.start = self.window.start
-        self.notes = self._notes(None if self._room is None else self._share(self._room))
+        self.recap = self._recap(None if self._room is None else self._recap_room(self._room))
 
     def shown(self, last_turn: int) -> tuple[int, set[str]]:
         """The first turn that is sent verbatim, and the older texts that are there in full."""
         first = self.turns[self.start].number if self.start < len(self.turns) else last_turn + 1
-        return first, {each.text for each in self.notes.quoted if each.text in self.notes.text}
+        return first, {each.text for each in self.recap.quoted if each.text in self.recap.text}
 
     def offer(self, ranked: Sequence[Found], max_chars: int) -> None:
         """Let the next prompt quote the best of `ranked`, in the room that its history leaves."""
@@ -74,7 +80,7 @@ class Composer:
         current = well_formed(current)
         room = math.inf
         if self._room is not None:
-            room = self._room - self._meter.messages(current)
+            room = self._room - self._counter.messages(current)
             if room < 0:
                 raise ModelError(
                     f"This turn is {-room} tokens over its budget even with no history. "
@@ -82,43 +88,43 @@ class Composer:
                     kind=ErrorKind.CONTEXT_LENGTH,
                 )
             if self._history_tokens() > room:
-                self._squeeze(int(room))
+                self._fit_history(int(room))
             room -= self._history_tokens()
         if self._offered is not None:
-            self.recalled, self._offered = choose(*self._offered, room, self._meter.text), None
+            self.recalled, self._offered = choose(*self._offered, room, self._counter.text), None
         if quoted := quote(self.recalled):
             current = [replace(current[0], text=quoted + current[0].text), *current[1:]]
         history = [message for turn in self.turns[self.start :] for message in turn.messages]
-        system = (*self._frame.system, self.notes.text)
-        return Prompt(arrange(system, (*history, *current)), self._frame.tools)
+        system = (*self._settings.system, self.recap.text)
+        return Prompt(arrange(system, (*history, *current)), self._settings.tools)
 
     def shrink(self) -> bool:
         """Halve the history, which the server found too long. Return False if there is none."""
         tokens = self._history_tokens()
         self._shrinks += 1
-        self._squeeze(tokens // 2 if self._shrinks < MAX_SHRINKS else 0)
+        self._fit_history(tokens // 2 if self._shrinks < MAX_SHRINKS else 0)
         return tokens > 0
 
     def _tokens(self, turn: CleanTurn) -> int:
-        return self._meter.messages(turn.messages)
+        return self._counter.messages(turn.messages)
 
     def _history_tokens(self) -> int:
-        added = self._meter.text(self.notes.text) + self._meter.text(quote(self.recalled))
+        added = self._counter.text(self.recap.text) + self._counter.text(quote(self.recalled))
         return sum(map(self._tokens, self.turns[self.start :])) + added
 
-    def _share(self, room: int) -> int:
-        return room_for_notes(self._frame.memory, room)
+    def _recap_room(self, room: int) -> int:
+        return room_for_recap(self._settings.memory, room)
 
-    def _squeeze(self, room: int) -> None:
+    def _fit_history(self, room: int) -> None:
         self.recalled = ()
-        fits = newest_within(self.turns, room - self._share(room), self._tokens)
+        fits = newest_within(self.turns, room - self._recap_room(room), self._tokens)
         self.start = max(self.start, fits)
-        self.notes = self._notes(room - sum(map(self._tokens, self.turns[self.start :])))
+        self.recap = self._recap(room - sum(map(self._tokens, self.turns[self.start :])))
 
-    def _notes(self, room: int | None) -> Notes:
+    def _recap(self, room: int | None) -> Recap:
         older, chars = self.turns[: self.start], sys.maxsize
         while True:
-            notes = make_notes(self._frame.memory, older, self.window.summary, chars)
-            if room is None or not notes.text or (tokens := self._meter.text(notes.text)) <= room:
-                return notes
-            chars = int(min(chars, len(notes.text)) * 0.9 * max(room, 0) / max(tokens, 1))
+            recap = make_recap(self._settings.memory, older, self.window.summary, chars)
+            if room is None or not recap.text or (tokens := self._counter.text(recap.text)) <= room:
+                return recap
+            chars = int(min(chars, len(recap.text)) * 0.9 * max(room, 0) / max(tokens, 1))

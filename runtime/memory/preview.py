@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from runtime.memory.cleaning import CleanTurn
-from runtime.memory.composer import Composer, Frame
+from runtime.memory.composer import Composer, PromptSettings
 from runtime.values.messages import PromptMessage, Role, TurnStatus, is_empty, is_placeholder
 from runtime.values.records import Marks, PastTurn
 
@@ -80,10 +80,10 @@ def is_unanswered(turn: PastTurn, question: PromptMessage) -> bool:
 
 
 def composer_for(
-    frame: Frame, past: Sequence[PastTurn], marks: Marks, question: PromptMessage
+    settings: PromptSettings, past: Sequence[PastTurn], marks: Marks, question: PromptMessage
 ) -> Composer:
     doubled = bool(past) and is_unanswered(past[-1], question)
-    return Composer(frame, past[:-1] if doubled else past, marks)
+    return Composer(settings, past[:-1] if doubled else past, marks)
 
 
 def explain(
@@ -92,17 +92,17 @@ def explain(
     """Return the prompt, and a reason for each message of `past` in order."""
     earlier = past[: len(composer.turns)]
     messages = composer.compose([question]).messages
-    quoted = set(map(id, composer.notes.quoted))
+    quoted = set(map(id, composer.recap.quoted))
     reasons: list[Reason] = []
     for index, (turn, clean) in enumerate(zip(earlier, composer.turns, strict=True)):
-        for message, fault in _faults(turn, clean):
+        for message, fault in _reasons_left_out(turn, clean):
             if fault is not None:
                 reasons.append(fault)
             elif index >= composer.start:
                 reasons.append(Reason.VERBATIM)
             elif id(message) in quoted:
                 reasons.append(Reason.DIGEST)
-            elif turn.number <= composer.notes.summarized:
+            elif turn.number <= composer.recap.summarized:
                 reasons.append(Reason.SUMMARY)
             else:
                 reasons.append(Reason.BUDGET if index >= composer.window.start else Reason.WINDOW)
@@ -111,7 +111,9 @@ def explain(
     return messages, reasons
 
 
-def _faults(turn: PastTurn, clean: CleanTurn) -> Iterator[tuple[PromptMessage, Reason | None]]:
+def _reasons_left_out(
+    turn: PastTurn, clean: CleanTurn
+) -> Iterator[tuple[PromptMessage, Reason | None]]:
     kept = set(map(id, clean.messages))
     for message in turn.messages:
         if id(message) in kept:

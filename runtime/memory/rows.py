@@ -8,7 +8,7 @@ from typing import Any
 
 from runtime.errors import InvalidInputError
 from runtime.memory.budget import TokenBudget
-from runtime.memory.composer import Frame
+from runtime.memory.composer import PromptSettings
 from runtime.memory.kinds import Memory, RollingSummary, check_memory
 from runtime.memory.message_lists import parse_message
 from runtime.memory.preview import Preview, Reason, Verdict, composer_for, explain
@@ -81,7 +81,7 @@ def build_prompt(
     if cut > len(turns):
         raise InvalidInputError("cut is past the last turn. Begin rows at the same row each time.")
     past = [turn.to_past(number) for number, turn in enumerate(turns, 1)]
-    composer = composer_for(Frame(memory, budget, (system,)), past, Marks(cut), asked)
+    composer = composer_for(PromptSettings(memory, budget, (system,)), past, Marks(cut), asked)
     messages, reasons = explain(composer, past, asked)
     cut = composer.window.cut
     own = (each for turn in turns for each in turn.messages.items())

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from runtime.memory.budget import TokenCounter
 from runtime.memory.cleaning import CleanTurn
-from runtime.memory.digest import Notes, make_digest, quote_summary
+from runtime.memory.digest import Recap, make_digest, quote_summary
 from runtime.memory.kinds import Memory, SlidingWindow
 from runtime.values.records import Marks, Summary
 
 # Of the tokens that the system prompt, tools and reply leave. The rest is for the question.
 _VERBATIM_SHARE = 0.6
-_NOTES_SHARE = 0.25
+_RECAP_SHARE = 0.25
 
 
 class Window(NamedTuple):
@@ -41,23 +41,27 @@ def reach_of(memory: Memory) -> int:
     return memory.max_messages + memory.digest_messages + 1
 
 
-def room_for_notes(memory: Memory, room: int) -> int:
-    return 0 if isinstance(memory, SlidingWindow) else int(room * _NOTES_SHARE)
+def room_for_recap(memory: Memory, room: int) -> int:
+    return 0 if isinstance(memory, SlidingWindow) else int(room * _RECAP_SHARE)
 
 
 def select(
-    memory: Memory, turns: Sequence[CleanTurn], marks: Marks, meter: TokenCounter, room: int | None
+    memory: Memory,
+    turns: Sequence[CleanTurn],
+    marks: Marks,
+    counter: TokenCounter,
+    room: int | None,
 ) -> Window:
     if isinstance(memory, SlidingWindow):
         return Window(newest_within(turns, memory.size - 1, _length), marks.cut)
 
     def tokens(turn: CleanTurn) -> int:
-        return meter.messages(turn.messages)
+        return counter.messages(turn.messages)
 
     held = next((at for at, turn in enumerate(turns) if turn.number > marks.cut), len(turns))
     start = held
     if (most := newest_within(turns, memory.max_messages, _length)) > held:
-        # One turn more than what falls short of `keep_messages`, if `max_messages` allows.
+        # Keep the fewest whole turns that give `keep_messages`, but stay within `max_messages`.
         short = newest_within(turns, memory.keep_messages - 1, _length)
         start = max(short - 1, most) if memory.keep_messages else len(turns)
     if room is not None and room > 0 and sum(map(tokens, turns[start:])) > room * _VERBATIM_SHARE:
@@ -68,12 +72,12 @@ def select(
     return Window(start, turns[start - 1].number, marks.latest)
 
 
-def make_notes(
+def make_recap(
     memory: Memory, older: Sequence[CleanTurn], summary: Summary | None, chars: int
-) -> Notes:
+) -> Recap:
     """Quote the summary, and a digest of what it does not cover, in about `chars`."""
     if isinstance(memory, SlidingWindow):
-        return Notes()
+        return Recap()
     quoted, through = "", 0
     if summary is not None and (text := summary.text[: chars // 2]):
         quoted, through = quote_summary(text), summary.through
@@ -83,4 +87,4 @@ def make_notes(
         memory.digest_message_chars,
         min(memory.digest_chars, chars - len(quoted)),
     )
-    return Notes("\n\n".join(filter(None, (quoted, digest.text))), digest.quoted, through)
+    return Recap("\n\n".join(filter(None, (quoted, digest.text))), digest.quoted, through)

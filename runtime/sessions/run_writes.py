@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from runtime.agent.agent import Agent
-from runtime.storage.summary_writes import MoveCut
+from runtime.storage.memory_writes import MoveCut
 from runtime.storage.writes import End
 from runtime.values.messages import PromptMessage
 

@@ -29,7 +29,7 @@ class Address(NamedTuple):
                 password = options.pop("password", password)
                 return cls(host, parts.port, user, password, unquote(parts.path[1:]), options)
         except ValueError:
-            pass  # Its text quotes the URL, so it must not become the context.
+            pass  # Its text quotes the URL, so the error below must not be chained to it.
         raise InvalidInputError(
             "The storage URL is malformed. Write scheme://user:password@host:port/database, "
             "and percent-encode any /, ?, # or [ in the password."

@@ -74,7 +74,7 @@ class Scan(NamedTuple):
     after: SessionKey | None = None
     limit: int = 500
     idle_before: int | None = None
-    # Only those whose cut is past their latest summary.
+    # Only the sessions that need a new summary, as their cut is past their latest one.
     behind: bool = False
 
     def matches(self, session: SessionRecord) -> bool:
@@ -235,9 +235,9 @@ class Storage(ABC):
 
     @abstractmethod
     async def take_lease(self, name: str, process: int, tick: float | None = None) -> bool:
-        """Let `process` run the job `name`, unless another that has not been given up runs it.
+        """Let `process` run the job `name`, unless a process that is not forgotten holds it.
 
-        With `tick`, also refuse one that is not past the last tick, and record it.
+        With `tick`, refuse unless it is later than the last recorded tick, and then record it.
         """
 
     @abstractmethod

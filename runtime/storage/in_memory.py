@@ -28,7 +28,7 @@ from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Summ
 
 
 @dataclass(slots=True)
-class _Session:
+class _StoredSession:
     record: SessionRecord
     turns: list[StoredTurn] = field(default_factory=list)
     requests: dict[str, int] = field(default_factory=dict)
@@ -78,8 +78,8 @@ class MemoryStorage(Storage):
     """Its clock is the event loop's, so heartbeats follow a virtual clock too."""
 
     def __init__(self) -> None:
-        self._by_key: dict[SessionKey, _Session] = {}
-        self._by_id: dict[int, _Session] = {}
+        self._by_key: dict[SessionKey, _StoredSession] = {}
+        self._by_id: dict[int, _StoredSession] = {}
         self._claims: dict[SessionKey, list[Claim]] = {}
         self._unclaimed = _UnclaimedIndex()
         # For each process, the time after which it may be forgotten.
@@ -126,7 +126,9 @@ class MemoryStorage(Storage):
         if ledger.session is None:
             return
         if ledger.is_new:
-            self._by_key[ledger.key] = self._by_id[ledger.session.id] = _Session(ledger.session)
+            self._by_key[ledger.key] = self._by_id[ledger.session.id] = _StoredSession(
+                ledger.session
+            )
         stored = self._by_key[ledger.key]
         stored.record = ledger.session
         stored.summaries |= ledger.summaries

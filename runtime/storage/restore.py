@@ -13,7 +13,7 @@ from runtime.values.records import Marks, SessionRecord, StoredTurn
 
 @dataclass(frozen=True, slots=True)
 class IfUnchanged(Write[None]):
-    """Apply `writes`, which cannot refuse, if the session is idle and still as it was `seen`."""
+    """Apply `writes` if the session is idle and still equals `seen`. None of them may raise."""
 
     seen: SessionRecord | None
     writes: Sequence[Write[Any]]

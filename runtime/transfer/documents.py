@@ -27,7 +27,7 @@ class Document(NamedTuple):
 
 
 @contextmanager
-def blame(line: int, place: str = "") -> Iterator[None]:
+def errors_at_line(line: int, place: str = "") -> Iterator[None]:
     """Report a value that is refused in this block as the fault of `line`."""
     try:
         yield
@@ -70,7 +70,7 @@ def _parse(text: str, line: int) -> Iterator[Document]:
     while found := _NOT_BLANK.search(text, end):
         line += text.count("\n", start, found.start())
         start = found.start()
-        with blame(line):
+        with errors_at_line(line):
             try:
                 value, end = _DECODER.raw_decode(text, start)
             except json.JSONDecodeError as error:

@@ -7,7 +7,7 @@ from runtime.errors import ConflictError
 from runtime.storage.base import Write
 from runtime.storage.restore import RestoreMarks, RestoreTurns
 from runtime.storage.session_writes import Rename
-from runtime.transfer.documents import BadLineError, Document, blame
+from runtime.transfer.documents import BadLineError, Document, errors_at_line
 from runtime.transfer.lines import FORMAT, VERSION, EndLine, SessionLine, TurnLine
 from runtime.transfer.snapshots import Snapshot
 from runtime.values.keys import SessionKey
@@ -18,23 +18,23 @@ from runtime.values.records import NO_MARKS, NoteRecord, StoredTurn, to_stamp
 class ExportedSession(NamedTuple):
     line: int
     key: SessionKey
-    head: SessionLine
+    session: SessionLine
     turns: list[StoredTurn]
 
     def changes(self, stored: Snapshot | None) -> list[Write[Any]]:
-        key, head = self.key, self.head
+        key, session = self.key, self.session
         writes: list[Write[Any]] = []
         if turns := self._new_turns(stored.turns if stored else []):
-            times = to_stamp(head.created_at), to_stamp(head.updated_at)
-            writes.append(RestoreTurns(key, turns, *times, head.usage.to_usage()))
+            times = to_stamp(session.created_at), to_stamp(session.updated_at)
+            writes.append(RestoreTurns(key, turns, *times, session.usage.to_usage()))
 
         # A title has no time, so only new turns show that the file's is the later one.
         title = stored.session.title if stored else None
-        if head.title is not None and head.title != title and (turns or title is None):
-            writes.append(Rename(key, head.title))
+        if session.title is not None and session.title != title and (turns or title is None):
+            writes.append(Rename(key, session.title))
 
         marks = before = stored.marks if stored else NO_MARKS
-        cut, in_use, latest = head.to_marks()
+        cut, in_use, latest = session.to_marks()
         if cut > marks.cut:
             marks = marks._replace(cut=cut, in_use=in_use or marks.in_use)
         if latest and (marks.latest is None or latest.through > marks.latest.through):
@@ -74,7 +74,7 @@ def is_header(value: Any) -> bool:
 
 
 def read_exported(documents: Iterator[Document]) -> Iterator[ExportedSession]:
-    """That sessions are missing is raised last, once those that are there have been given."""
+    """Yield each session. If some are missing, raise only after yielding those that are there."""
     start: int | None = None  # The first line of an export that is not yet closed.
     count = 0
     gap: BadLineError | None = None
@@ -85,18 +85,18 @@ def read_exported(documents: Iterator[Document]) -> Iterator[ExportedSession]:
                 gap = gap or _cut_off(start)
             start, count = line, 0
         elif _type(value) == "end":
-            with blame(line):
+            with errors_at_line(line):
                 written = EndLine.model_validate(value).sessions
             if written != count:
                 cause = f"The closing line counts {written} sessions, but the export holds {count}"
                 gap = gap or BadLineError(line, f"{cause}. Export again, or mend the count")
             start, count = None, 0
         elif _type(value) == "session":
-            with blame(line):
-                head = SessionLine.model_validate(value)
-                key = head.to_key()
+            with errors_at_line(line):
+                session = SessionLine.model_validate(value)
+                key = session.to_key()
             start, count = start or line, count + 1
-            yield ExportedSession(line, key, head, _read_turns(documents, line, head.turns))
+            yield ExportedSession(line, key, session, _read_turns(documents, line, session.turns))
         else:
             raise BadLineError(line, "A line of type 'session' or 'end' must come here")
     if start is not None:
@@ -136,7 +136,7 @@ def _read_turns(documents: Iterator[Document], start: int, count: int) -> list[S
             raise BadLineError(
                 line, f"Turn {number} of {count} is missing from the session on line {start}"
             )
-        with blame(line):
+        with errors_at_line(line):
             turn = TurnLine.model_validate(value).to_turn()
         if turn.record.number != number:
             raise BadLineError(line, f"Turn {number} must come here, not {turn.record.number}")

@@ -46,7 +46,7 @@ FORMAT = "session-runtime"
 VERSION = 2
 HEADER = {"type": "header", "format": FORMAT, "version": VERSION}
 
-# JSON allows these raw, but they drive terminals, split lines or have no UTF-8.
+# JSON allows these unescaped, but they can control a terminal, split a line, or fail to encode.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
@@ -73,7 +73,7 @@ Tokens = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class ExportModel(BaseModel):
-    # A field that we passed over would be data lost in silence.
+    # An unknown field is refused, since ignoring it would lose data silently.
     model_config = ConfigDict(strict=True, extra="forbid")
 
     def encode(self) -> bytes:

@@ -11,7 +11,7 @@ from runtime.errors import ConflictError
 from runtime.memory.message_lists import parse_message
 from runtime.storage.base import Write
 from runtime.storage.session_writes import Append, Rename
-from runtime.transfer.documents import BadLineError, Document, blame
+from runtime.transfer.documents import BadLineError, Document, errors_at_line
 from runtime.transfer.snapshots import Snapshot
 from runtime.validation import mend_surrogates
 from runtime.values.keys import MAX_PART_LENGTH, SessionKey
@@ -76,7 +76,7 @@ def read_plain(documents: Iterable[Document], to: Destination) -> Iterator[Plain
             said = json.dumps([_said(message.content) for message in each.messages])
             suffix = f"-{hashlib.blake2b(said.encode(), digest_size=8).hexdigest()}"
             name = (to.conversation or "imported")[: MAX_PART_LENGTH - len(suffix)] + suffix
-        with blame(each.line):
+        with errors_at_line(each.line):
             key = SessionKey(to.tenant, to.user, to.source, name)
         yield PlainSession(each.line, key, each.title, each.messages)
 
@@ -122,7 +122,7 @@ def _add(
     place: str,
     name: str | None = None,
 ) -> None:
-    with blame(line, place):
+    with errors_at_line(line, place):
         message = parse_message(value, _MAX_BYTES)
     name = name or _name(value)
     found.setdefault(name, _Conversation(line, name)).messages.append(message)

@@ -40,7 +40,7 @@ async def take_snapshot(storage: Storage, key: SessionKey) -> Snapshot | None:
         if (after := await storage.session(key)) == session:
             break
     else:
-        # It never held still. Marks from a moment later may lie past the turns that we have.
+        # The session changed during every try, so its marks may be past the turns that we read.
         assert session is not None
         if max(marks.cut, marks.latest.through if marks.latest else 0) >= session.last_turn:
             marks = Marks()

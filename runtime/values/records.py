@@ -198,7 +198,7 @@ class Summary(NamedTuple):
 
 
 class Marks(NamedTuple):
-    """A session's cut, the summary that its prompts use, and the one that the next cut takes up."""
+    """A session's cut, the summary that its prompts use, and the one to use after the next cut."""
 
     cut: int = 0
     in_use: Summary | None = None

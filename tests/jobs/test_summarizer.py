@@ -10,7 +10,7 @@ from runtime import (
     RollingSummary,
     open_runtime,
 )
-from runtime.storage.summary_writes import ProposeSummary
+from runtime.storage.memory_writes import ProposeSummary
 from runtime.testing import ScriptedModel
 from tests.kit import FlakyStorage, dialogue, once, session, texts
 

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.anyio
 
 KEY = SessionKey("acme", "u1", "default", "chat")
 OTHER = SessionKey("globex", "用户", "web", "other")
+NOTE_PAST_THE_END = b'{"seq":3,"kind":"started","created_at":"2026-01-01T00:00:00Z"}'
 
 
 def append(messages, key=KEY):
@@ -181,6 +182,9 @@ async def test_a_session_that_changes_during_an_export_is_given_as_of_one_moment
         (b'"number":3', b'"number":4', "line 5: Turn 3 must"),
         (b'"number":6', b'"request_id":"r1","number":6', "line 8: .*request_id"),
         (b'"interrupted"', b'"running"', "line 8: status"),
+        (b'"interrupted"', b'"waiting"', "line 8: status"),
+        (b'"text":"a2"', b'"text":"a2","parts":[{}]', "line 4: A part's type"),
+        (b'"number":3', b'"number":3,"notes":[%b]' % NOTE_PAST_THE_END, "line 5: Each note"),
         (b'"turns":6', b'"turns":7', "line 9: Turn 7 of 7 is missing"),
     ],
 )

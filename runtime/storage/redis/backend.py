@@ -28,19 +28,20 @@ from runtime.storage.base import (
 from runtime.storage.encoding import path_range, to_key, to_path
 from runtime.storage.ledger import Ledger
 from runtime.storage.redis import rows
-from runtime.storage.redis.link import Link, Value, open_link
+from runtime.storage.redis.connection import RedisConnection, Value, open_connection
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
 from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Summary, Unclaimed
 
 logger = logging.getLogger("runtime")
 
-# A slow process would lose every race to a quick one. So after this many it reserves the session,
-# briefly, in case it is then paused. Only the version makes a save safe.
-_FAIR_RACES = 3
+# A slow process would lose every race to a quick one, so after this many tries it reserves the
+# session. A reservation expires soon, in case its holder is paused. It only makes saving fair:
+# what makes it safe is the check of the session's version.
+_TRIES_BEFORE_RESERVING = 3
 _RESERVATION_MS = 1000
 _RESERVED_PAUSE = 0.005
-_PATIENCE = 15.0
+_COMMIT_TIMEOUT = 15.0
 # A script blocks Redis, so none reads more than this many sessions or turns.
 _PAGE = 1000
 
@@ -52,51 +53,54 @@ _SCRIPTS = {name: _COMMON + body for name, body in zip(_parts[::2], _parts[1::2]
 
 @asynccontextmanager
 async def open_redis(url: str, create: bool) -> AsyncIterator[Storage]:
-    async with open_link(url) as link:
-        storage = RedisStorage(link)
-        storage.migration = await _migrate(link, create)
-        await _warn_of_loss(link)
+    async with open_connection(url) as connection:
+        storage = RedisStorage(connection)
+        storage.migration = await _migrate(connection, create)
+        await _warn_of_loss(connection)
         yield storage
 
 
-async def _migrate(link: Link, create: bool) -> Migration:
-    version = int(await link.run(_SCRIPTS["stored_version"]))
+async def _migrate(connection: RedisConnection, create: bool) -> Migration:
+    version = int(await connection.run(_SCRIPTS["stored_version"]))
     if not version and not create:
-        raise no_schema(link.name)
+        raise no_schema(connection.name)
     if version > FORMAT_VERSION:
-        raise newer_schema(link.name, version, FORMAT_VERSION)
+        raise newer_schema(connection.name, version, FORMAT_VERSION)
     for step in range(version + 1, FORMAT_VERSION + 1):
-        await link.run(_SCRIPTS[f"upgrade_to_{step}"])
+        await connection.run(_SCRIPTS[f"upgrade_to_{step}"])
     return Migration(version, FORMAT_VERSION)
 
 
-async def _warn_of_loss(link: Link) -> None:
+async def _warn_of_loss(connection: RedisConnection) -> None:
     try:
         # INFO, since hosted services often forbid CONFIG.
-        info = await link.client.info()
+        info = await connection.client.info()
     except (RedisError, OSError):
         return
     # Our keys never expire, so the `volatile` policies leave them alone.
     if str(info.get("maxmemory_policy")).startswith("allkeys"):
-        logger.warning("%s may evict conversations. Set maxmemory-policy noeviction.", link.name)
+        logger.warning(
+            "%s may evict conversations. Set maxmemory-policy noeviction.", connection.name
+        )
     if not info.get("aof_enabled"):
         logger.warning(
-            "%s can lose accepted messages. Set appendonly yes and appendfsync always.", link.name
+            "%s can lose accepted messages. Set appendonly yes and appendfsync always.",
+            connection.name,
         )
 
 
 class RedisStorage(Storage):
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, connection: RedisConnection) -> None:
+        self._connection = connection
 
     async def _run(self, name: str, *arguments: Value) -> Any:
-        return await self._link.run(_SCRIPTS[name], *arguments, repeatable=name != "save")
+        return await self._connection.run(_SCRIPTS[name], *arguments, repeatable=name != "save")
 
     async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[WriteOutcome]:
         outcomes: dict[int, WriteOutcome] = {}
         todo = dict(enumerate(writes))
-        races, deadline = 0, anyio.current_time() + _PATIENCE
-        while races <= _FAIR_RACES or anyio.current_time() < deadline:
+        races, deadline = 0, anyio.current_time() + _COMMIT_TIMEOUT
+        while races <= _TRIES_BEFORE_RESERVING or anyio.current_time() < deadline:
             batch = list(todo.values())
             ledgers, versions = await self._load(batch)
             outcomes.update(zip(todo, apply_all(ledgers, batch), strict=True))
@@ -106,9 +110,9 @@ class RedisStorage(Storage):
                 commands = rows.commands(ledger, process)
                 words = [word for each in commands for word in (len(each), *each)]
                 # With nothing to save, there may still be a reservation to give up.
-                if words or races > _FAIR_RACES:
+                if words or races > _TRIES_BEFORE_RESERVING:
                     arguments += (to_path(key), versions.get(key, ""), len(words), *words)
-            reserve = _RESERVATION_MS if races >= _FAIR_RACES else 0
+            reserve = _RESERVATION_MS if races >= _TRIES_BEFORE_RESERVING else 0
             stale, reserved = (
                 await self._run("save", process, reserve, *arguments) if arguments else ((), ())
             )
@@ -118,7 +122,9 @@ class RedisStorage(Storage):
                 return [outcomes[index] for index in range(len(writes))]
             if not stale:
                 await anyio.sleep(_RESERVED_PAUSE)
-        raise StorageError(f"{self._link.name} has too many writers to one session. Try again.")
+        raise StorageError(
+            f"{self._connection.name} has too many writers to one session. Try again."
+        )
 
     async def _load(
         self, writes: Sequence[Write[Any]]
@@ -210,7 +216,7 @@ class RedisStorage(Storage):
 
     async def take_notices(self, process: int) -> set[SessionKey]:
         # Not repeated: the caller must hear that notices may have been lost.
-        paths = await self._link.run(_SCRIPTS["take_notices"], process, repeatable=False)
+        paths = await self._connection.run(_SCRIPTS["take_notices"], process, repeatable=False)
         return {to_key(path.decode()) for path in paths}
 
     async def retire(self, process: int) -> None:

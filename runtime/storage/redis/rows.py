@@ -23,7 +23,7 @@ from runtime.storage.encoding import (
     to_path,
 )
 from runtime.storage.ledger import Ledger
-from runtime.storage.redis.link import PREFIX, Value
+from runtime.storage.redis.connection import PREFIX, Value
 from runtime.values.records import MessageRecord, NoteRecord, SessionRecord, TurnRecord, Unclaimed
 
 Command = Sequence[Value]

@@ -1,4 +1,8 @@
-"""Redis beside the record: a way to share things that can all be lost, and that never raises."""
+"""An optional Redis beside the storage, through which processes share limits and send messages.
+
+Everything in it may be lost, so no call here raises. While Redis is down or slow, `tell` drops its
+operation and `ask` returns None.
+"""
 
 import json
 import logging
@@ -11,11 +15,13 @@ from typing import Any
 
 import anyio
 
-from runtime.storage.redis.link import Link, Value, connect
+from runtime.concurrency.wakeup import Wakeup
+from runtime.storage.redis.connection import RedisConnection, Value, connect
 
 logger = logging.getLogger("runtime")
 
-# The longest that a turn waits for Redis. After that nobody waits, until it has answered.
+# The longest that a turn waits for Redis. After one timeout, no turn waits for Redis again
+# until it has answered.
 PATIENCE = 0.3
 RETRY_INTERVAL = 0.5
 _TIMEOUT = 3.0
@@ -26,7 +32,7 @@ _MAX_QUEUE = 20_000
 _SCRIPT = (files(__package__) / "sidecar.lua").read_text("utf-8")
 
 # coredis logs a traceback for each attempt to reach a hung server. A sidecar warns once instead.
-_in_sidecar = ContextVar("in_front", default=False)
+_in_sidecar = ContextVar("in_sidecar", default=False)
 logging.getLogger("coredis").addFilter(lambda record: not _in_sidecar.get())
 
 
@@ -51,18 +57,18 @@ class RedisSidecar:
         self._url = url
         self._queue: deque[_Operation] = deque()
         self._batch: list[_Operation] = []
-        self._queued = anyio.Event()
-        self._tried = anyio.Event()
-        self._connected = self._late = self._warned = False
+        self._queued = Wakeup()
+        self._first_try_ended = anyio.Event()
+        self._connected = self._is_slow = self._warned = False
 
     @property
     def up(self) -> bool:
-        return self._connected and not self._late and len(self._queue) < _MAX_QUEUE
+        return self._connected and not self._is_slow and len(self._queue) < _MAX_QUEUE
 
     def tell(self, *words: Value) -> None:
         if self._connected and len(self._queue) < _MAX_QUEUE:
             self._queue.append((words, None))
-            self._queued.set()
+            self._queued.notify()
 
     async def ask(self, *words: Value) -> Any:
         """Return the operation's result, or None if Redis is down or slow."""
@@ -70,23 +76,23 @@ class RedisSidecar:
             return None
         answer = _Answer()
         self._queue.append((words, answer))
-        self._queued.set()
+        self._queued.notify()
         with anyio.move_on_after(PATIENCE):
             await answer.given.wait()
         if not answer.given.is_set():
-            self._late = True
+            self._is_slow = True
         return answer.value
 
-    def send(self, process: int, *letter: object) -> None:
-        self.tell("send", process, json.dumps(letter, separators=(",", ":")))
+    def send(self, process: int, *message: object) -> None:
+        self.tell("send", process, json.dumps(message, separators=(",", ":")))
 
     @asynccontextmanager
     async def serving(self, process: int, receive: Callable[..., None]) -> AsyncIterator[None]:
-        """Keep connected, and call `receive` with the words of each letter to `process`."""
+        """Keep connected, and call `receive` with the values of each message to `process`."""
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._run, process, receive)
             with anyio.move_on_after(PATIENCE):
-                await self._tried.wait()
+                await self._first_try_ended.wait()
             yield
             await self.ask("ping")  # Its answer follows all that is still queued.
             tasks.cancel_scope.cancel()
@@ -94,50 +100,55 @@ class RedisSidecar:
     async def _run(self, process: int, receive: Callable[..., None]) -> None:
         _in_sidecar.set(True)
         while True:
-            link = connect(self._url)
+            connection = connect(self._url)
             try:
-                async with link.client, anyio.create_task_group() as tasks:
+                async with connection.client, anyio.create_task_group() as tasks:
                     with anyio.fail_after(_TIMEOUT):
                         # A write, since a full or read-only Redis still answers reads.
-                        await link.run(_SCRIPT, 3, "send", process, '["wake"]')
-                    self._connected, self._late = True, False
-                    self._tried.set()
-                    tasks.start_soon(self._listen, link, process, receive)
-                    await self._write(link)
+                        await connection.run(_SCRIPT, 3, "send", process, '["wake"]')
+                    self._connected, self._is_slow = True, False
+                    self._first_try_ended.set()
+                    tasks.start_soon(self._listen, connection, process, receive)
+                    await self._write(connection)
             except Exception as error:
-                self._warn(link, error)
+                self._warn(connection, error)
             finally:
                 self._disconnect()
             await anyio.sleep(RETRY_INTERVAL)
 
-    async def _write(self, link: Link) -> None:
+    async def _write(self, connection: RedisConnection) -> None:
         queue = self._queue
         while True:
-            if not queue:
-                self._queued = anyio.Event()
+            while not queue:
                 await self._queued.wait()
             self._batch = [queue.popleft() for _ in range(min(len(queue), _MAX_BATCH))]
             arguments = [word for words, _ in self._batch for word in (len(words), *words)]
             with anyio.fail_after(_TIMEOUT):
-                values = await link.run(_SCRIPT, *arguments, repeatable=False)
+                values = await connection.run(_SCRIPT, *arguments, repeatable=False)
             for (_, answer), value in zip(self._batch, values, strict=True):
                 if answer is not None:
                     answer.value = value
                     answer.given.set()
-            self._batch, self._late = [], False
+            self._batch, self._is_slow = [], False
 
-    async def _listen(self, link: Link, process: int, receive: Callable[..., None]) -> None:
+    async def _listen(
+        self, connection: RedisConnection, process: int, receive: Callable[..., None]
+    ) -> None:
+        # Released processes share these keys and the field "letter", so the names must stay.
         inbox = f"runtime:front:inbox:{process}"
         after: bytes | str = "0"
         while True:
             with anyio.fail_after(_TIMEOUT):
-                found = await link.client.xread({inbox: after}, count=_MAX_BATCH, block=_BLOCK_MS)
+                found = await connection.client.xread(
+                    {inbox: after}, count=_MAX_BATCH, block=_BLOCK_MS
+                )
             entries = [entry for stream in (found or {}).values() for entry in stream]
             if entries:
                 after = entries[-1].identifier
                 self.tell("read", process, *(entry.identifier for entry in entries))
             else:
-                # After a flush, a clock that went back would give lower ids.
+                # Read from the start again: if Redis was flushed and its clock went back, new
+                # entries have lower ids than the last one that we saw.
                 after = "0"
                 self._warned = False
             for entry in entries:
@@ -145,14 +156,14 @@ class RedisSidecar:
 
     def _disconnect(self) -> None:
         self._connected = False
-        self._tried.set()
+        self._first_try_ended.set()
         for _, answer in (*self._batch, *self._queue):
             if answer is not None:
                 answer.given.set()
         self._batch = []
         self._queue.clear()
 
-    def _warn(self, link: Link, error: BaseException) -> None:
+    def _warn(self, connection: RedisConnection, error: BaseException) -> None:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if not self._warned:
@@ -160,5 +171,5 @@ class RedisSidecar:
             logger.warning(
                 "%s Until it is back, rate limits count for each process, and readers on other "
                 "processes get whole messages.",
-                link.explain(error),
+                connection.explain(error),
             )

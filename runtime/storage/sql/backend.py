@@ -21,7 +21,7 @@ from runtime.storage.base import (
     apply_all,
 )
 from runtime.storage.encoding import path_range, to_key
-from runtime.storage.sql import batch, leases, liveness, reads, vectors
+from runtime.storage.sql import batch, liveness, reads, vectors
 from runtime.storage.sql.database import Database
 from runtime.storage.sql.migrations import migrate
 from runtime.storage.sql.process_locks import ProcessLocks
@@ -52,14 +52,15 @@ class SqlStorage(Storage):
     def __init__(self, database: Database) -> None:
         self._database = database
         # Limiters of our own, so that the host's busy threads cannot hold up a commit.
-        self._committer = anyio.CapacityLimiter(1)
+        self._commit_limiter = anyio.CapacityLimiter(1)
         # A write that waits for a paused process's locks must not stop our heartbeat.
-        self._writer, self._beater = (
-            anyio.CapacityLimiter(1) if database.concurrent_writers else self._committer
+        self._write_limiter, self._heartbeat_limiter = (
+            anyio.CapacityLimiter(1) if database.concurrent_writers else self._commit_limiter
             for _ in range(2)
         )
-        self._readers = anyio.CapacityLimiter(READERS)
-        # A native asyncio cancellation frees the limiter while its thread reads on. This does not.
+        self._read_limiter = anyio.CapacityLimiter(READERS)
+        # A native asyncio cancellation frees the limiter while the thread is still reading. This
+        # semaphore is held by the thread itself, so it counts the connections really in use.
         self._reading = threading.Semaphore(READERS)
         self._closed = False
         self._locks = database.locks
@@ -100,11 +101,11 @@ class SqlStorage(Storage):
             with self._reading:
                 return self._run(self._database.reader, False, lambda each: work(each, *args))
 
-        return await anyio.to_thread.run_sync(read, limiter=self._readers)
+        return await anyio.to_thread.run_sync(read, limiter=self._read_limiter)
 
     async def _write(self, work: Callable[[Connection, *Ts], T], *args: *Ts) -> T:
         write = partial(self._run, self._database.writer, True, lambda each: work(each, *args))
-        return await anyio.to_thread.run_sync(write, limiter=self._writer)
+        return await anyio.to_thread.run_sync(write, limiter=self._write_limiter)
 
     async def migrate(self, create: bool) -> None:
         work = partial(migrate, database=self._database, create=create)
@@ -121,7 +122,7 @@ class SqlStorage(Storage):
             return outcomes
 
         return await anyio.to_thread.run_sync(
-            self._run, self._database.writer, True, work, limiter=self._committer
+            self._run, self._database.writer, True, work, limiter=self._commit_limiter
         )
 
     async def session(self, key: SessionKey) -> SessionRecord | None:
@@ -156,7 +157,9 @@ class SqlStorage(Storage):
         await self._read(self._database.scrub)
 
     async def beat(self, process: int, silence: float = DEFAULT_SILENCE) -> Beat:
-        return await anyio.to_thread.run_sync(self._beat, process, silence, limiter=self._beater)
+        return await anyio.to_thread.run_sync(
+            self._beat, process, silence, limiter=self._heartbeat_limiter
+        )
 
     def _beat(self, process: int, silence: float) -> Beat:
         database = self._database
@@ -197,7 +200,7 @@ class SqlStorage(Storage):
             await self._write(liveness.forget_silent, now)
             if self._locks:
                 await anyio.to_thread.run_sync(
-                    self._remove_stale_locks, self._locks, limiter=self._beater
+                    self._remove_stale_locks, self._locks, limiter=self._heartbeat_limiter
                 )
         return await self._read(liveness.claims_of_forgotten)
 
@@ -231,20 +234,22 @@ class SqlStorage(Storage):
     async def retire(self, process: int) -> None:
         await self._write(liveness.retire, process)
         if self._locks:
-            await anyio.to_thread.run_sync(self._locks.remove, process, limiter=self._beater)
+            await anyio.to_thread.run_sync(
+                self._locks.remove, process, limiter=self._heartbeat_limiter
+            )
 
     async def take_lease(self, name: str, process: int, tick: float | None = None) -> bool:
-        return await self._write(leases.take, name, process, tick)
+        return await self._write(liveness.take_lease, name, process, tick)
 
     async def release_lease(self, name: str, process: int) -> None:
-        await self._write(leases.release, name, process)
+        await self._write(liveness.release_lease, name, process)
 
     async def last_tick(self, name: str) -> float | None:
-        return await self._read(leases.last_tick, name)
+        return await self._read(liveness.last_tick, name)
 
     async def aclose(self) -> None:
         self._closed = True
-        await anyio.to_thread.run_sync(self._dispose, limiter=self._writer)
+        await anyio.to_thread.run_sync(self._dispose, limiter=self._write_limiter)
 
     def _dispose(self) -> None:
         # Callers' reads may still be on their threads, each with a connection.

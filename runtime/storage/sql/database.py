@@ -50,7 +50,7 @@ class Database(ABC):
 
     @abstractmethod
     def explain(self, error: BaseException) -> StorageError:
-        """Name the cause of a driver's error, and the mend."""
+        """Translate a driver's error into one that names the cause and the fix."""
 
     def lost_a_race(self, error: BaseException) -> bool:
         """Whether the transaction was rolled back in favour of another, and can run again."""

@@ -21,9 +21,14 @@ from runtime.storage.sql.database import (
 
 _OPTIONS = {"unix_socket", "ssl_ca", "ssl_cert", "ssl_key", "charset"}
 _RACES = {ER.DUP_ENTRY, ER.LOCK_DEADLOCK}
-_OF_CONTENT = {ER.DUP_ENTRY, ER.DATA_TOO_LONG, ER.NET_PACKET_TOO_LARGE, ER.WARN_DATA_OUT_OF_RANGE}
+_CONTENT_ERRORS = {
+    ER.DUP_ENTRY,
+    ER.DATA_TOO_LONG,
+    ER.NET_PACKET_TOO_LARGE,
+    ER.WARN_DATA_OUT_OF_RANGE,
+}
 # A client can stop between requests, in the middle of one, or in the middle of an answer.
-_SILENCES = ("wait_timeout", "net_read_timeout", "net_write_timeout")
+_IDLE_SETTINGS = ("wait_timeout", "net_read_timeout", "net_write_timeout")
 _MIGRATION_LOCK = func.concat("runtime_", func.md5(func.database()))
 
 
@@ -50,7 +55,7 @@ class Mysql(Database):
         if "ssl_ca" in options:
             settings.update(ssl_verify_cert=True, ssl_verify_identity=True)
         # Only MariaDB can time out a transaction as such. Both can time out an idle connection.
-        idle = "".join(f", {name} = {IDLE_TIMEOUT}" for name in _SILENCES) if writes else ""
+        idle = "".join(f", {name} = {IDLE_TIMEOUT}" for name in _IDLE_SETTINGS) if writes else ""
         return pymysql.connect(
             host=host,
             port=port or 3306,
@@ -85,6 +90,8 @@ class Mysql(Database):
         return _code(error) in _RACES
 
     def explain(self, error: BaseException) -> StorageError:
-        of_content = _code(error) in _OF_CONTENT or not isinstance(error, pymysql.Error | OSError)
-        kind = RolledBackError if of_content else StorageError
+        is_content_error = _code(error) in _CONTENT_ERRORS or not isinstance(
+            error, pymysql.Error | OSError
+        )
+        kind = RolledBackError if is_content_error else StorageError
         return kind(f"{self.name} reported an error: {self._address.redact(error)}.")

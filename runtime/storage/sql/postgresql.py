@@ -24,9 +24,9 @@ from runtime.storage.sql.database import (
 _MIGRATION_LOCK = int.from_bytes(b"runtime_")
 # A unique violation, a serialization failure and a deadlock.
 _RACES = {"23505", "40001", "40P01"}
-# The classes of bad data, broken constraints and a limit passed.
-_OF_CONTENT = ("22", "23", "54")
-# How long to trust LISTEN before looking anyway.
+# The SQLSTATE classes for bad data, a violated constraint and an exceeded limit.
+_CONTENT_ERRORS = ("22", "23", "54")
+# Look for notices after this many seconds even if LISTEN has reported none.
 _BACKSTOP = 1.0
 
 
@@ -42,7 +42,7 @@ class _WholeQueries(psycopg.ClientCursor[Any]):
 
 
 def _drop_if_stuck(context: ExceptionContext) -> None:
-    """After a reset, psycopg may call a connection sound that awaits its answer for ever."""
+    """Drop a connection that psycopg still thinks is healthy, but a reset left mid-query."""
     link = context.connection
     if link is not None and not (context.is_disconnect or link.invalidated or link.closed):
         driver: Any = link.connection.dbapi_connection
@@ -101,9 +101,11 @@ class Postgresql(Database):
         return getattr(error, "sqlstate", None) in _RACES
 
     def explain(self, error: BaseException) -> StorageError:
-        of_content = (getattr(error, "sqlstate", None) or "").startswith(_OF_CONTENT)
+        is_content_error = (getattr(error, "sqlstate", None) or "").startswith(_CONTENT_ERRORS)
         kind = (
-            RolledBackError if of_content or not isinstance(error, psycopg.Error) else StorageError
+            RolledBackError
+            if is_content_error or not isinstance(error, psycopg.Error)
+            else StorageError
         )
         return kind(f"{self.name} reported an error: {self._address.redact(error)}.")
 

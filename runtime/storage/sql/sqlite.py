@@ -26,7 +26,7 @@ _CAUSES = {
     sqlite3.SQLITE_IOERR: "met an I/O error. The disk may be full, over its quota, or failing",
 }
 # A smaller transaction may succeed where one with these codes failed.
-_OF_CONTENT = {sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_TOOBIG, sqlite3.SQLITE_FULL}
+_CONTENT_ERRORS = {sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_TOOBIG, sqlite3.SQLITE_FULL}
 
 
 def _code(error: BaseException | None) -> int:
@@ -93,5 +93,5 @@ class Sqlite(Database):
 
     def explain(self, error: BaseException) -> StorageError:
         code = _code(error)
-        kind = RolledBackError if code in _OF_CONTENT or not code else StorageError
+        kind = RolledBackError if code in _CONTENT_ERRORS or not code else StorageError
         return kind(f"{self.name} {_CAUSES.get(code, f'reported an error: {error}')}.")

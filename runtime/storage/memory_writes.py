@@ -1,15 +1,16 @@
-"""The writes that move a session's cut and its summaries."""
+"""The writes of what is derived from a session's turns: its cut, its summaries and its vectors."""
 
 from dataclasses import dataclass
 
 from runtime.storage.base import Write
 from runtime.storage.ledger import Ledger, SummaryKind
+from runtime.values.embeddings import VectorChange
 from runtime.values.records import Claim, Summary
 
 
 @dataclass(frozen=True, slots=True)
 class MoveCut(Write[bool]):
-    """Store the cut that a running turn made, together with the summary that it took up."""
+    """Store the cut that a running turn made, together with the summary that it now uses."""
 
     claim: Claim
     cut: int
@@ -43,4 +44,18 @@ class ProposeSummary(Write[bool]):
             return False
         ledger.summaries[SummaryKind.LATEST] = self.summary
         ledger.session = session._replace(latest_summary=self.summary.through)
+        return True
+
+
+@dataclass(frozen=True, slots=True)
+class KeepVectors(Write[bool]):
+    """Refused if the session was deleted meanwhile, so that no vector outlives its text."""
+
+    session_id: int
+    change: VectorChange
+
+    def apply(self, ledger: Ledger) -> bool:
+        if ledger.session is None or ledger.session.id != self.session_id:
+            return False
+        ledger.vectors += (self.change,)
         return True

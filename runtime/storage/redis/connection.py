@@ -22,7 +22,7 @@ Value = str | bytes | int | float
 _digest = cache(lambda script: hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest())
 
 
-class Link:
+class RedisConnection:
     def __init__(self, client: "coredis.Redis[bytes]", address: Address) -> None:
         self.client = client
         self.name = f"Redis at {address!r}"
@@ -30,7 +30,10 @@ class Link:
         self._address = address
 
     async def run(self, script: str, *arguments: Value, repeatable: bool = True) -> Any:
-        """Run a Lua script, which names its own keys. A lost answer repeats only a safe one."""
+        """Run a Lua script, which names its own keys.
+
+        If the connection is lost, a `repeatable` script is sent once more.
+        """
         if self.closed:
             raise ClosedError
         try:
@@ -52,8 +55,8 @@ class Link:
         return StorageError(f"{self.name} reported an error: {self._address.redact(error)}.")
 
 
-def connect(url: str) -> Link:
-    """Make a link, which works inside `async with link.client`."""
+def connect(url: str) -> RedisConnection:
+    """Make a connection, which works inside `async with connection.client`."""
     address = Address.parse(url.partition("://")[2])
     if not address.database or address.database.isdecimal():
         with suppress(ValueError, TypeError):  # Their text can quote the URL.
@@ -61,18 +64,18 @@ def connect(url: str) -> Link:
             client = coredis.Redis.from_url(
                 url, retry_policy=NoRetryPolicy(), connect_timeout=TIMEOUT / 2, verify_version=False
             )
-            return Link(client, address)
+            return RedisConnection(client, address)
     raise InvalidInputError("A Redis URL is redis://user:password@host:port/number.")
 
 
 @asynccontextmanager
-async def open_link(url: str) -> AsyncIterator[Link]:
-    link = connect(url)
+async def open_connection(url: str) -> AsyncIterator[RedisConnection]:
+    connection = connect(url)
 
-    async def serve(host: Host[Link]) -> None:
-        async with link.client:
-            await host.serve(link)
-            link.closed = True
+    async def serve(host: Host[RedisConnection]) -> None:
+        async with connection.client:
+            await host.serve(connection)
+            connection.closed = True
 
     async with hosted(serve):
-        yield link
+        yield connection
