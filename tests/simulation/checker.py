@@ -273,6 +273,16 @@ def _unanswered(records):
                 continue
             if not _has_answer_or_excuse(records, name, turns, number):
                 yield f"{question} has no answer. It is {turn[0].status}: {turn[0].error}"
+            # A caller's repeat of a turn that had ended leaves its open calls as they are.
+            if turn[0].status is TurnStatus.COMPLETED and records.resumable.count(question) == 1:
+                yield from _dropped_calls(turn)
+
+
+def _dropped_calls(turn):
+    results = {each.tool_call_id: each.text for each in turn if each.role is Role.TOOL}
+    for call in (call for message in turn for call in message.tool_calls):
+        if call.id not in results or (call.name == LOOK and "is unknown" in results[call.id]):
+            yield f"{turn[0].text} was answered without the result of {call.id}."
 
 
 def _has_answer_or_excuse(records, name, turns, number):

@@ -69,6 +69,7 @@ class Process:
         limits = Limits(
             max_sessions=choice((1, 2, 2, 100)),
             max_concurrency=choice((1, 2, 100)),
+            max_pending=choice((3, 1000, 1000, 1000)),
             max_pending_per_session=choice((3, 32)),
             shutdown_grace=choice((0, 0.5, 10)),
         )

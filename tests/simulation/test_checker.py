@@ -14,6 +14,7 @@ from tests.simulation.records import (
     LOOK,
     PAY,
     PICK,
+    WORK,
     Ack,
     Attempt,
     Deletion,
@@ -176,6 +177,17 @@ GIVEN_UP = {
 def test_a_turn_that_can_resume_needs_an_answer_or_an_excuse(sound, changes):
     assert not complaints(resumable=[Q1], **sound)
     assert f"{Q1} has no answer" in complaints(resumable=[Q1], **sound | changes)
+
+
+def test_a_turn_that_resumes_drops_no_call_that_it_could_run():
+    def found(tool, keep):
+        asked, calls, result = with_call(tool, "The outcome of this call is unknown.")["chat"]
+        turn = [asked, calls, *[result] * keep, history(Q1, A1)["chat"][1]]
+        return complaints(resumable=[Q1], histories={"chat": turn})
+
+    assert not found(WORK, keep=True)
+    assert "without the result of c1" in found(WORK, keep=False)
+    assert "without the result of c1" in found(LOOK, keep=True)
 
 
 @pytest.mark.parametrize(
