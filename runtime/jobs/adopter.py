@@ -106,8 +106,11 @@ class Adopter:
         if isinstance(write, Suspend) and write.began:
             return  # Storage failed or we are closing. Trying at once would only use up attempts.
         candidate = _Candidate(write.key, outcome.session.id, turn.number, turn.deaths)
-        # A dead process's turns come all at once, in no fair order.
-        if isinstance(write, Release) or self._has_backlog or not self._has_room(candidate):
+        # A dead process's turns come all at once, in no fair order, so they are left to a sweep.
+        # But a sweep may never reach one that holds up turns of ours, if those leave no room.
+        is_in_crowd = isinstance(write, Release) or self._has_backlog
+        can_wait = is_in_crowd and not self._registry.has_only_queued_runs(write.key)
+        if can_wait or not self._has_room(candidate):
             self._slow_sweep_at = 0.0
             self._queue.sweep_now()
         else:

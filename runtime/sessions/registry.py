@@ -105,15 +105,22 @@ class SessionRegistry:
                 request.stored_options() if can_resume else None,
             )
 
-        return self.start_run(key, request, accept)
+        self._admission.check(key.tenant)
+        return self._start(key, request, accept)
 
     def start_run(
         self, key: SessionKey, request: TurnRequest, first_write: Callable[[Claim], Write[Any]]
     ) -> TurnRun:
-        """Start a run with a new claim, or refuse. `first_write` must give a turn that claim."""
+        """Carry on a turn that has no claim, or refuse. `first_write` must give it the claim."""
         self.check_open()
+        if not self.has_only_queued_runs(key):
+            self._admission.check(key.tenant)
+        return self._start(key, request, first_write)
+
+    def _start(
+        self, key: SessionKey, request: TurnRequest, first_write: Callable[[Claim], Write[Any]]
+    ) -> TurnRun:
         services = self._services
-        self._admission.check(key.tenant)
         self.cache.acquire(key)
         self._admission.enter(key.tenant)
 
@@ -126,9 +133,20 @@ class SessionRegistry:
         self.run_started.notify()
         return run
 
+    def has_only_queued_runs(self, key: SessionKey) -> bool:
+        """Whether turns of ours wait in the session, for one that does not run here.
+
+        That one is let in even past the limits, since they can free no room until it has ended.
+        """
+        runs = self._runs_of.get(key, ())
+        return bool(runs) and all(
+            run.accepted and run.record.status is TurnStatus.QUEUED for run in runs
+        )
+
     def has_room(self, key: SessionKey) -> bool:
         try:
-            self._admission.check(key.tenant)
+            if not self.has_only_queued_runs(key):
+                self._admission.check(key.tenant)
         except OverloadedError:
             return False
         return not self.is_closing and self.cache.has_room(key)

@@ -233,6 +233,16 @@ class TestOnAVirtualClock:
             with pytest.raises(SessionBusyError):
                 await session(rt, "a").send("now", on_busy="reject")
 
+    async def test_a_process_full_of_turns_behind_a_waiting_one_still_takes_its_decision(
+        self, clock
+    ):
+        shop = Shop()
+        async with shop.open(limits=Limits(max_pending=1)) as rt:
+            turn, pending = await waiting(session(rt))
+            behind = await session(rt).start("hello", context="cannot be stored")
+            await turn.approve(pending.id)
+            assert ((await behind.result()).text, shop.refunds) == ("Said: hello", [40])
+
     async def test_an_idle_process_reads_no_more_for_many_waiting_turns_than_for_one(self, clock):
         async def reads(count):
             connection = Connection(MemoryStorage())

@@ -89,6 +89,20 @@ async def test_after_a_crash_in_a_tool_all_turns_complete_in_order_and_it_ran_on
     assert [texts(prompt)[-1] for prompt in model.prompts[1:]] == ["42", "thanks"]
 
 
+@pytest.mark.parametrize("others", [0, 70])
+async def test_a_process_full_of_turns_behind_a_suspended_one_still_adopts_it(
+    autojump_clock, others
+):
+    storage = MemoryStorage()
+    async with crashing(agent_of(ScriptedModel(delay=FOREVER)), storage, resume=True) as rt:
+        # The session comes last, so that a sweep's first page of the tenant's turns can lack it.
+        for name in [*(f"a{number}" for number in range(others)), "z"]:
+            await session(rt, name).start("first")
+    async with resuming(agent_of(), storage, max_pending=1) as rt:
+        with anyio.fail_after(15):
+            assert (await session(rt, "z").send("second")).turn == 2
+
+
 async def test_a_repeatable_call_runs_again_and_one_that_never_started_runs_for_the_first_time(
     autojump_clock,
 ):
