@@ -100,6 +100,12 @@ def dump(url):
     return "".join(f"{line}\n" for line in lines)
 
 
+def words_in(url, words):
+    """Those of `words` that are anywhere in the database, as text or as bytes."""
+    text = dump(url)
+    return [word for word in words if word in text or word.encode().hex() in text.lower()]
+
+
 def _redis_commands(url):
     for key in sorted(*redis(url, ["KEYS", "*"])):
         kind, time_to_live = redis(url, ["TYPE", key], ["TTL", key])

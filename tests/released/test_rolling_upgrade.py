@@ -4,6 +4,8 @@ import pytest
 
 from tests.released import dumps, shop
 
+RESUMING = "tests.released.resuming_worker"
+
 
 def rows(number, status, texts):
     return [[number, status, text] for text in texts]
@@ -109,3 +111,58 @@ def test_a_released_process_and_a_new_one_share_a_session_through_the_migration(
     assert new.send("chat", "Order alone")[0] == 2
     assert new.history("chat") == answered(1, "Order again") + answered(2, "Order alone")
     assert new.close() == 0
+
+
+def hold(process, name):
+    process.start(name, f"Hold {name}")
+    process.wait_until_held(f"Hold {name}")
+
+
+@pytest.mark.slow
+def test_turns_resume_and_wait_only_once_the_released_process_has_left(
+    database, released_process, new_process
+):
+    old = released_process(database)
+    survivor, closed, killed = (new_process(database, RESUMING) for _ in range(3))
+    hold(closed, "closed")
+    hold(killed, "killed")
+    assert closed.close() == 0
+    killed.kill()
+    with pytest.raises(RuntimeError, match=r"^ConflictError.*earlier release"):
+        survivor.send("refunds", "Order 1")
+    for name in ("closed", "killed"):
+        with pytest.raises(RuntimeError, match=r"^ClosedError.*interrupted"):
+            survivor.reply(name, 1)
+
+    not_run = "This call was not run."
+    histories = {
+        "closed": rows(1, "interrupted", [*shop.tool_round("Hold closed"), "One"]),
+        "killed": rows(1, "interrupted", shop.tool_round("Hold killed")),
+        "refunds": rows(1, "failed", ["Order 1", "Looking", not_run, not_run]),
+    }
+    for name, history in histories.items():
+        assert old.history(name) == survivor.history(name) == history
+        assert old.send(name, "Hello") == [2, "Re: Hello"]
+    # A turn that is open, and one behind it, are also the old process's to read and erase.
+    hold(survivor, "open")
+    survivor.start("open", "Behind")
+    assert old.history("open") == survivor.history("open")
+    words = ["acme", "Hold open", "Looking", "Behind"]
+    assert dumps.words_in(database, words) == words
+    assert old.erase() == 4
+    # Until the new process has heard of it, a notice still names the session.
+    with pytest.raises(RuntimeError, match=r"^TurnCancelledError"):
+        survivor.result("Hold open")
+    assert dumps.words_in(database, words) == []
+    assert old.close() == 0
+
+    survivor.wait_until_the_release_has_left()
+    killed = new_process(database, RESUMING)
+    hold(killed, "resumed")
+    killed.start("refunds", "Order 2")
+    assert survivor.approve_all("refunds", 1) == 2
+    assert survivor.reply("refunds", 1) == "Re: Order 2"
+    killed.kill()
+    survivor.release("Hold resumed")
+    assert survivor.reply("resumed", 1) == "One two"
+    assert survivor.close() == 0

@@ -20,6 +20,10 @@ _PATIENCE = 60
 class Worker:
     """Each public method is an order. Arguments and results are JSON."""
 
+    @staticmethod
+    def open_runtime(model, url):
+        return open_runtime(shop.agent(model), storage=url)
+
     def __init__(self, rt, model, tasks):
         self.rt = rt
         self.scope = rt.scope("acme", "u1")
@@ -57,6 +61,9 @@ class Worker:
 
     async def delete(self, name):
         return await self.scope.session(name).delete()
+
+    async def erase(self):
+        return await self.rt.erase_user("acme", "u1")
 
     async def history(self, name):
         history = await self.scope.session(name).history()
@@ -107,7 +114,7 @@ def _tell(**answer):
 async def _serve(worker_class, url):
     model = shop.Model()
     async with (
-        open_runtime(shop.agent(model), storage=url) as rt,
+        worker_class.open_runtime(model, url) as rt,
         anyio.create_task_group() as tasks,
     ):
         worker = worker_class(rt, model, tasks)
