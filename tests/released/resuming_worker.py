@@ -14,7 +14,7 @@ class Worker(worker.Worker):
         def agent_for(key):
             return checked if key.conversation == "refunds" else shop.agent(model)
 
-        limits = Limits(shutdown_grace=0, max_silence=1)
+        limits = Limits(shutdown_grace=0)
         return open_runtime(agent_for, storage=url, resume=True, limits=limits)
 
     async def wait_until_the_release_has_left(self):

@@ -157,12 +157,12 @@ def test_turns_resume_and_wait_only_once_the_released_process_has_left(
     assert old.close() == 0
 
     survivor.wait_until_the_release_has_left()
-    killed = new_process(database, RESUMING)
-    hold(killed, "resumed")
-    killed.start("refunds", "Order 2")
+    closed = new_process(database, RESUMING)
+    hold(closed, "resumed")
+    closed.start("refunds", "Order 2")
     assert survivor.approve_all("refunds", 1) == 2
     assert survivor.reply("refunds", 1) == "Re: Order 2"
-    killed.kill()
+    assert closed.close() == 0
     survivor.release("Hold resumed")
     assert survivor.reply("resumed", 1) == "One two"
     assert survivor.close() == 0
