@@ -23,4 +23,4 @@ async def _accept(storage: str, question: str, keys: str) -> None:
 
 
 if __name__ == "__main__":
-    anyio.run(_accept, *sys.argv[1:])
+    anyio.run(_accept, sys.argv[1], sys.argv[2], sys.argv[3])
