@@ -262,6 +262,9 @@ def _unfinished(records):
 
 
 def _unanswered(records):
+    for adoption in records.adopted:
+        if adoption not in records.announced:
+            yield f"on_resume was not called for {adoption}."
     for question, count in Counter(records.kills).items():
         if count > records.max_attempts:
             yield f"{question} killed {count} processes, and should have been given up before."

@@ -7,7 +7,7 @@ import trio
 
 from runtime import StorageError
 from runtime.storage.base import RolledBackError, Storage
-from runtime.storage.resume_writes import Suspend
+from runtime.storage.resume_writes import Adopt, Suspend
 from runtime.storage.session_writes import Delete
 from runtime.storage.writes import RequestCancel
 from runtime.values.messages import TurnStatus
@@ -76,6 +76,9 @@ class Link:
         await self._travel()
         if world.happens("uncertain commit", 0.02):
             raise self._failure("The connection was lost after the commit.")
+        for write, outcome in zip(writes, outcomes, strict=True):
+            if isinstance(write, Adopt) and outcome.result and self._process.resume:
+                world.records.adopted.append((self._process.name, write.key, write.seen.number))
         return outcomes
 
     async def _land(self, process, writes, sent):

@@ -61,6 +61,7 @@ class Process:
         return metadata.get("context")
 
     async def _on_resume(self, key, turn):
+        self.world.records.announced.append((self.name, key, turn.number))
         await deliver(self.world, key, turn)
 
     async def run(self):
@@ -71,6 +72,7 @@ class Process:
             max_concurrency=choice((1, 2, 100)),
             max_pending=choice((3, 1000, 1000, 1000)),
             max_pending_per_session=choice((3, 32)),
+            max_silence=10 if self.is_format_1 else choice((6, 10, 10, 10)),
             shutdown_grace=choice((0, 0.5, 10)),
         )
         options = {"storage": Link(world, self), "limits": limits, "resume": self.resume or False}

@@ -141,6 +141,10 @@ class Records:
     failed: list[str] = field(default_factory=list)
     # A question, for each process that it killed. Such a question is sent only once.
     kills: list[str] = field(default_factory=list)
+    # The (process, key, number) of each adoption that a runtime with `on_resume` heard of, and of
+    # each call of that function.
+    adopted: list[tuple] = field(default_factory=list)
+    announced: list[tuple] = field(default_factory=list)
     max_attempts: int = 3
     attempts: list[Attempt] = field(default_factory=list)
     mishaps: list[Mishap] = field(default_factory=list)

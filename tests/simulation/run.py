@@ -57,6 +57,7 @@ def _seeded(world, clock):
             for module in ("sessions.reconciler", "sessions.follower", "storage.base"):
                 patch.setattr(f"runtime.{module}.POLL_INTERVAL", 0.5)
             patch.setattr("runtime.jobs.adopter.SWEEP_INTERVAL", 2)
+            patch.setattr("runtime.sessions.heartbeat.DEATH_CHECK_INTERVAL", 2)
         yield
 
 

@@ -2,6 +2,8 @@
 
 from math import inf
 
+import trio
+
 from runtime.storage.in_memory import MemoryStorage
 from runtime.values.messages import TurnStatus
 from tests.simulation.records import Attempt
@@ -29,7 +31,21 @@ class WatchedStorage(MemoryStorage):
 
     async def beat(self, process, *args, **kwargs):
         beat = await super().beat(process, *args, **kwargs)
+        beat = beat._replace(dead=self._dead())
         return beat._replace(oldest_version=1) if self._has_format_1 else beat
+
+    @property
+    def detects_deaths(self):
+        return self._world.setup.detects_deaths
+
+    async def dead_processes(self):
+        await trio.lowlevel.checkpoint()
+        return self._dead()
+
+    def _dead(self):
+        known = self._alive_until if self.detects_deaths else ()
+        crashed = (each for each in known if self.processes[each].has_crashed)
+        return [each for each in crashed if not self.processes[each].is_format_1]
 
     async def claims_of_silent(self, now):
         claims = await super().claims_of_silent(now)

@@ -74,6 +74,7 @@ def faults(**changes):
         ({"acks": [Ack("chat", 1, 2, Q1, 1, DONE, A1, ["<id:lost>", A1])]}, "A reader of turn 1"),
         ({"acks": [Ack("chat", 1, 2, Q1, 1, DONE, A1, [])]}, "A reader of turn 1"),
         ({"kills": [Q1] * 4}, "killed 4 processes"),
+        ({"adopted": [("A1", "key", 1)], "announced": [("B1", "key", 1)]}, "on_resume was not"),
     ],
 )
 def test_a_broken_rule_is_named(changes, complaint):

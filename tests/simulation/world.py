@@ -25,6 +25,8 @@ class Setup(NamedTuple):
     rebuilds_contexts: bool
     has_tools_that_wait: bool
     has_format_1: bool
+    # Whether storage knows at once that a process has crashed, as SQLite does.
+    detects_deaths: bool
 
     @classmethod
     def draw(cls, choice):
@@ -37,6 +39,7 @@ class Setup(NamedTuple):
             rebuilds_contexts=choice((True, True, False)),
             has_tools_that_wait=choice((True, False)),
             has_format_1=choice((True, *[False] * 7)),
+            detects_deaths=choice((True, False, False)),
         )
 
 
