@@ -1,5 +1,7 @@
 """A released process and a new one share a database, which the new one migrates."""
 
+import time
+
 import pytest
 
 from tests.released import dumps, shop
@@ -124,6 +126,17 @@ def test_turns_resume_and_wait_only_once_the_released_process_has_left(
 ):
     old = released_process(database)
     survivor, closed, killed = (new_process(database, RESUMING) for _ in range(3))
+    # The old process can read and erase a turn that is open, and one that is queued behind it.
+    hold(closed, "open")
+    closed.start("open", "Behind")
+    assert old.history("open") == [
+        *rows(1, "running", shop.tool_round("Hold open")),
+        *rows(2, "queued", ["Behind"]),
+    ]
+    assert old.erase() == 1
+    with pytest.raises(RuntimeError, match=r"^TurnCancelledError"):
+        closed.result("Hold open")
+
     hold(closed, "closed")
     hold(killed, "killed")
     assert closed.close() == 0
@@ -143,17 +156,14 @@ def test_turns_resume_and_wait_only_once_the_released_process_has_left(
     for name, history in histories.items():
         assert old.history(name) == survivor.history(name) == history
         assert old.send(name, "Hello") == [2, "Re: Hello"]
-    # A turn that is open, and one behind it, are also the old process's to read and erase.
-    hold(survivor, "open")
-    survivor.start("open", "Behind")
-    assert old.history("open") == survivor.history("open")
-    words = ["acme", "Hold open", "Looking", "Behind"]
+    words = ["acme", "Hold", "Looking", "Order 1"]
     assert dumps.words_in(database, words) == words
-    assert old.erase() == 4
-    # Until the new process has heard of it, a notice still names the session.
-    with pytest.raises(RuntimeError, match=r"^TurnCancelledError"):
-        survivor.result("Hold open")
-    assert dumps.words_in(database, words) == []
+    assert old.erase() == 3
+    # A notice for the killed process names its session, until a later heartbeat clears it.
+    deadline = time.monotonic() + 30
+    while left := dumps.words_in(database, words):
+        assert left == ["acme"]
+        assert time.monotonic() < deadline
     assert old.close() == 0
 
     survivor.wait_until_the_release_has_left()
