@@ -210,7 +210,9 @@ class TurnRun:
             return False
         if isinstance(result, TurnSuspended) or self._stopped_as is TurnStatus.QUEUED:
             return True
-        return self._can_resume and (result is None or isinstance(result, StorageError))
+        # An error can come together with a stop, and the stop's reason then stands.
+        was_stopped = result is None or self._stopped_as is TurnStatus.INTERRUPTED
+        return self._can_resume and (was_stopped or isinstance(result, StorageError))
 
     async def _suspend(self, result: Completion | Exception | None) -> _Ending | None:
         """Give up the claim. Return None, unless the turn was cancelled or deleted meanwhile."""
@@ -284,6 +286,8 @@ class TurnRun:
 
     def observe(self, session: SessionRecord | None, open_turns: Sequence[TurnRecord]) -> None:
         """Take in the session as a commit has just left it."""
+        if not self.accepted and self.acceptance.is_settled:
+            return  # If its first write failed and still landed, the claim will be released.
         record = next((turn for turn in open_turns if turn.claim == self.claim), None)
         if session is not None and record is not None:
             self.session, self.record, self.accepted = session, record, True

@@ -6,7 +6,7 @@ import pytest
 from runtime import Agent, StorageError, Tool, ToolResultEvent, TurnCancelledError, open_runtime
 from runtime.storage.resume_writes import Suspend
 from runtime.storage.session_writes import Delete
-from runtime.storage.writes import AddStep
+from runtime.storage.writes import Accept, AddStep, Inspect
 from runtime.testing import ScriptedModel
 from tests.kit import FlakyStorage, call, once, session
 
@@ -78,3 +78,22 @@ async def test_after_an_uncertain_wait_a_handle_tells_what_was_stored(
         with anyio.fail_after(5):
             await turn.pending()
         assert turn.status == (await session(rt).history())[0].status == status
+
+
+async def test_a_send_whose_acceptance_was_uncertain_does_not_cancel_its_turn(autojump_clock):
+    storage = FlakyStorage()
+    async with open_runtime(Agent(ScriptedModel()), storage=storage, resume=True) as rt:
+
+        def lose_acceptance(writes):
+            accepted = [each for each in writes if isinstance(each, Accept)]
+            for write in accepted:
+                rt._services.submit(Inspect(write.key))
+            return bool(accepted)
+
+        storage.lose_answer = lose_acceptance
+        # The next commit races with the caller and the run, in an order that trio draws.
+        for number in range(60):
+            chat = session(rt, f"chat-{number}")
+            with pytest.raises(StorageError):
+                await chat.send("q1")
+            assert (await (await chat.turn(1)).result()).text == "You said: q1"

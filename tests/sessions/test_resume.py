@@ -103,6 +103,22 @@ async def test_a_process_full_of_turns_behind_a_suspended_one_still_adopts_it(
             assert (await session(rt, "z").send("second")).turn == 2
 
 
+async def test_a_turn_that_fails_just_as_the_grace_ends_is_handed_over(autojump_clock):
+    class FailsWhenStopped(ScriptedModel):
+        async def run(self, call, connections, sink):
+            sink.text("Well")
+            try:
+                await anyio.sleep_forever()
+            finally:
+                raise ModelError("The stream was cut.", kind="incomplete")
+
+    storage = MemoryStorage()
+    async with resuming(agent_of(FailsWhenStopped()), storage, shutdown_grace=1) as rt:
+        await first_piece(await session(rt).start("hello"))
+    async with resuming(agent_of(), storage) as rt:
+        assert (await result(rt)).text == "You said: hello"
+
+
 async def test_a_repeatable_call_runs_again_and_one_that_never_started_runs_for_the_first_time(
     autojump_clock,
 ):
