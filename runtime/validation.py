@@ -1,7 +1,8 @@
 """Check what callers pass: choices, counts, text, metadata and settings."""
 
+import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import StrEnum
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -26,6 +27,15 @@ def check_count(name: str, value: int | None, least: int = 0) -> None:
     """Refuse anything but None or an int of at least `least`."""
     if value is not None and (type(value) is not int or value < least):
         raise InvalidInputError(f"{name} must be an int of {least} or more, not {value!r}.")
+
+
+def takes_arguments(function: Callable[..., Any], count: int) -> bool:
+    """Whether it can be called with that many positional arguments."""
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def mend_surrogates(text: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from runtime.agent.signatures import ToolContext
 from runtime.concurrency.cancellation import contain_cancellation
 from runtime.errors import InvalidInputError
+from runtime.validation import takes_arguments
 
 logger = logging.getLogger("runtime")
 
@@ -42,7 +43,9 @@ class Approval:
     def __post_init__(self) -> None:
         if self.by not in ("host", "user"):
             raise InvalidInputError(f"by must be 'host' or 'user', not {self.by!r:.40}.")
-        if self.when is not None and not (_takes(self.when, 1) or _takes(self.when, 2)):
+        if self.when is not None and not (
+            takes_arguments(self.when, 1) or takes_arguments(self.when, 2)
+        ):
             raise InvalidInputError(
                 "when must be a function of a call's arguments: when(arguments), "
                 "or when(arguments, ctx)."
@@ -57,18 +60,10 @@ async def needs_approval(
         return True
     try:
         with contain_cancellation():
-            answer = when(arguments) if _takes(when, 1) else when(arguments, context)
+            answer = when(arguments) if takes_arguments(when, 1) else when(arguments, context)
             # Only a clear no lets the call through. A function that forgets to return gives None.
             answer = await answer if inspect.isawaitable(answer) else answer
             return answer is None or bool(answer)
     except Exception:
         logger.exception("An approval's `when` failed in %r, so the call waits", context.key)
         return True
-
-
-def _takes(function: Callable[..., Any], count: int) -> bool:
-    try:
-        inspect.signature(function).bind(*[None] * count)
-    except (TypeError, ValueError):
-        return False
-    return True

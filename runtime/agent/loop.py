@@ -1,16 +1,18 @@
 """The built-in body of a turn: ask the model, run the tools that it calls, and ask again."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from runtime.agent.agent import Agent
+from runtime.agent.agent import Agent, may_wait
 from runtime.agent.body import DecisionRequest, TurnContext, TurnSuspended
 from runtime.agent.signatures import ToolContext
 from runtime.agent.tool import error_result
 from runtime.errors import ErrorKind, ModelError, SessionRuntimeError
 from runtime.memory.cleaning import UNKNOWN_OUTCOME
+from runtime.values.messages import PromptMessage
 from runtime.values.model import Completion
 from runtime.values.progress import CallState, OpenCall
 
@@ -32,9 +34,19 @@ async def run_tool_loop(agent: Agent, turn: TurnContext) -> Completion:
                 kind=ErrorKind.INCOMPLETE,
                 retryable=False,
             )
+        message = _with_distinct_ids(completion.message) if may_wait(agent) else completion.message
         # Committed first, so that no crash can hide a side effect.
-        await turn.commit(completion.message)
-        calls = [OpenCall(*each) for each in enumerate(completion.message.tool_calls)]
+        await turn.commit(message)
+        calls = [OpenCall(*each) for each in enumerate(message.tool_calls)]
+
+
+def _with_distinct_ids(message: PromptMessage) -> PromptMessage:
+    """A result names its call by id, so a denial would otherwise settle its approved twin too."""
+    calls = message.tool_calls
+    if len({call.id for call in calls}) == len(calls):
+        return message
+    renamed = (replace(call, id=f"{call.id}_{index}") for index, call in enumerate(calls))
+    return replace(message, tool_calls=tuple(renamed))
 
 
 async def _run_round(agent: Agent, calls: Sequence[OpenCall], turn: TurnContext) -> None:

@@ -25,6 +25,7 @@ from runtime.jobs.summarizer import Summarizer
 from runtime.pool.dispatcher import open_dispatcher
 from runtime.pool.pool import TaskPool
 from runtime.recall.finder import Finder
+from runtime.sessions.decisions import Decisions
 from runtime.sessions.heartbeat import Heartbeat, retire
 from runtime.sessions.parts import Parts
 from runtime.sessions.reconciler import Reconciler
@@ -128,7 +129,10 @@ async def _serve(
             tasks.start_soon(heartbeat.run, first_beat)
 
             retries = HeldRetries(services, registry, tasks)
-            parts = Parts(services, registry, retries, finder, summarizer, indexer, relay)
+            decisions = Decisions(services, registry)
+            parts = Parts(
+                services, registry, retries, decisions, finder, summarizer, indexer, relay
+            )
             try:
                 await heartbeat.release_dead(first_beat.dead)
                 # Built last, since an adopted turn's tools and `on_resume` may need the handle.

@@ -34,6 +34,7 @@ from runtime.concurrency.cancellation import contain_cancellation
 from runtime.concurrency.wakeup import Wakeup
 from runtime.errors import ClosedError, OverloadedError
 from runtime.jobs.queue import JobQueue, QueuePolicy, RunResult
+from runtime.scheduler.admission import Admission
 from runtime.sessions.parts import Parts
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.run import TurnRun
@@ -42,7 +43,7 @@ from runtime.storage.base import Write, WriteOutcome
 from runtime.storage.resume_writes import UNNAMED, Adopt, Expire, GiveUp, Suspend
 from runtime.storage.writes import Release
 from runtime.values.keys import SessionKey
-from runtime.values.records import StoredTurn, now
+from runtime.values.records import StoredTurn, Unclaimed, now
 
 logger = logging.getLogger("runtime")
 
@@ -89,9 +90,11 @@ class Adopter:
         self._slow_sweep_at = 0.0
         # Whether a sweep left turns behind for lack of room.
         self._has_backlog = False
-        self._has_last_attempt = False
+        # The latest job that was given the one place for a turn on its last attempt.
+        self._last_attempt: tuple[int, int] | None = None
         # The turns whose `on_resume` is running.
         self._announcing: set[tuple[int, int]] = set()
+        self._announcing_room = Admission(limits)
         self._announced = Wakeup()
         services.commits.subscribe(self._on_commit)
         if self._resume or not isinstance(services.agent, Agent) or may_wait(services.agent):
@@ -145,8 +148,7 @@ class Adopter:
         # The first round may start in the middle, and so does not count as a whole one.
         offered_before_round = -1 if self._last_tenant.get(name) else 0
         while True:
-            after = self._last_tenant.get(name)
-            page = await self._services.storage.unclaimed(name, after_tenant=after, limit=_PAGE)
+            page = await self._read_page(name)
             for tenant, entries in groupby(page, lambda entry: entry.key.tenant):
                 if self._queue.count() >= self._max_turns:
                     return True
@@ -162,6 +164,23 @@ class Adopter:
                     return left_some
                 offered_before_round = len(offered)
 
+    async def _read_page(self, name: str) -> list[Unclaimed]:
+        """Read on past last attempts, of which one is enough, so that they hide no other turn."""
+        storage, after = self._services.storage, self._last_tenant.get(name)
+        read = await storage.unclaimed(name, after_tenant=after, limit=_PAGE)
+        page: list[Unclaimed] = []
+        tenants_with_last: set[str] = set()
+        while True:
+            for entry in read:
+                if self._is_last_attempt(entry.deaths):
+                    if entry.key.tenant in tenants_with_last:
+                        continue
+                    tenants_with_last.add(entry.key.tenant)
+                page.append(entry)
+            if len(read) < _PAGE or len(page) >= _PAGE:
+                return page
+            read = await storage.unclaimed(name, after=read[-1].key, limit=_PAGE)
+
     def _offer_some(self, candidates: list[_Candidate], offered: set[tuple[int, int]]) -> bool:
         """Start a few of one tenant's jobs. Return whether any lacked room."""
         taken, lacked_room = 0, False
@@ -172,16 +191,35 @@ class Adopter:
                 lacked_room = True
             elif self._queue.offer(candidate):
                 offered.add(candidate.job_key)
+                self._reserve_if_last(candidate)
                 taken += 1
         return lacked_room
 
     def _has_room(self, candidate: _Candidate) -> bool:
-        if self._has_last_attempt and self._is_last_attempt(candidate.deaths):
+        if self._must_wait_as_last(candidate) or not self._can_announce(candidate.key.tenant):
             return False
         own = self._queue.count(candidate.key.tenant)
         left_by_others = self._max_turns - (self._queue.count() - own)
         share = max(1, self._services.limits.tenant_share * left_by_others)
         return own + 1 <= share and self._registry.has_room(candidate.key)
+
+    def _can_announce(self, tenant: str) -> bool:
+        """A call of `on_resume` can outlast its job, so those calls have a bound of their own."""
+        try:
+            self._announcing_room.check(tenant)
+        except OverloadedError:
+            return False
+        return True
+
+    def _must_wait_as_last(self, candidate: _Candidate) -> bool:
+        is_taken = self._last_attempt != candidate.job_key and self._queue.has_job(
+            self._last_attempt
+        )
+        return is_taken and self._is_last_attempt(candidate.deaths)
+
+    def _reserve_if_last(self, candidate: _Candidate) -> None:
+        if self._is_last_attempt(candidate.deaths):
+            self._last_attempt = candidate.job_key
 
     def _is_last_attempt(self, deaths: int) -> bool:
         return self._resume is not None and 0 < deaths == self._resume.max_attempts - 1
@@ -217,28 +255,26 @@ class Adopter:
 
     async def _run(self, candidate: _Candidate, turn: StoredTurn, request: TurnRequest) -> bool:
         """Claim the turn, and return when it has left this process. Return whether it came."""
-        is_last = self._is_last_attempt(turn.record.deaths)
-        if is_last and self._has_last_attempt:
+        candidate = candidate._replace(deaths=turn.record.deaths)
+        if self._must_wait_as_last(candidate):
             self._has_backlog = True
             return False
+        self._reserve_if_last(candidate)
         adopt = partial(Adopt, candidate.key, candidate.session_id, turn.record, at=now())
         try:
             run = self._registry.start_run(candidate.key, request, adopt)
         except (OverloadedError, ClosedError):
             return False
-        self._has_last_attempt |= is_last
-        try:
-            await run.acceptance.settled()
-            if run.accepted and self._has_backlog:
-                self._queue.sweep_now()  # The turn has left the index, so the next ones show.
-            on_resume = self._resume and self._resume.on_resume
-            # If we adopt a turn twice, the first call is still following it.
-            if run.accepted and on_resume and candidate.job_key not in self._announcing:
-                self._announcing.add(candidate.job_key)
-                self._context.run(self._tasks.start_soon, self._announce, on_resume, run)
-            await run.log.wait_for_end()
-        finally:
-            self._has_last_attempt &= not is_last
+        await run.acceptance.settled()
+        if run.accepted and self._has_backlog:
+            self._queue.sweep_now()  # The turn has left the index, so the next ones show.
+        on_resume = self._resume and self._resume.on_resume
+        # If we adopt a turn twice, the first call is still following it.
+        if run.accepted and on_resume and candidate.job_key not in self._announcing:
+            self._announcing.add(candidate.job_key)
+            self._announcing_room.enter(run.key.tenant)
+            self._context.run(self._tasks.start_soon, self._announce, on_resume, run)
+        await run.log.wait_for_end()
         return run.accepted
 
     async def _announce(self, on_resume: Callable[[SessionKey, Turn], Any], run: TurnRun) -> None:
@@ -252,6 +288,7 @@ class Adopter:
                 logger.exception("on_resume failed for turn %d of %r", run.record.number, run.key)
         finally:
             self._announcing.remove((run.session.id, run.record.number))
+            self._announcing_room.leave(run.key.tenant)
             self._announced.notify()
 
     async def drain(self) -> None:

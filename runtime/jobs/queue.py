@@ -149,6 +149,9 @@ class JobQueue(Generic[R]):
     def started(self) -> bool:
         return self._actor is not None
 
+    def has_job(self, job_key: Hashable) -> bool:
+        return job_key in self._jobs
+
     def count(self, tenant: str | None = None) -> int:
         """The number of jobs, or of one tenant's."""
         return len(self._jobs) if tenant is None else self._jobs_of_tenant[tenant]

@@ -1,14 +1,21 @@
 """Record a decision on a waiting turn, and carry the turn on if it is the last one."""
 
 import hashlib
+import json
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
+from weakref import WeakValueDictionary
+
+import anyio
 
 from runtime.agent.agent import Agent
 from runtime.agent.tool import fit_result
 from runtime.errors import ConflictError, InvalidInputError, NotAllowedError, NotFoundError
-from runtime.sessions.parts import Parts
+from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.request import TurnRequest
+from runtime.sessions.resume import Resume
+from runtime.sessions.services import Services
 from runtime.storage.resume_writes import Decide
 from runtime.values.messages import PromptMessage, Role
 from runtime.values.progress import Note, NoteKind, pending_calls
@@ -30,11 +37,40 @@ class Decision(NamedTuple):
         """Equal for the same decision. Two denials are the same whatever their reasons."""
         if self.decision != "answered":
             return self.decision
-        return hashlib.blake2b(f"{self.is_error}{self.text}".encode(), digest_size=16).hexdigest()
+        text = self.text
+        with suppress(ValueError, RecursionError):  # The order of an object's keys means nothing.
+            text = json.dumps(json.loads(text), sort_keys=True)
+        return hashlib.blake2b(f"{self.is_error}{text}".encode(), digest_size=16).hexdigest()
 
 
-async def decide(parts: Parts, session: SessionRecord, number: int, decision: Decision) -> None:
-    services = parts.services
+class _TurnLock:
+    """`anyio.Lock` cannot be held weakly."""
+
+    def __init__(self) -> None:
+        self.lock = anyio.Lock()
+
+
+class Decisions:
+    """Makes one decision on a turn at a time. Of several at once, all but one would retry."""
+
+    def __init__(self, services: Services, registry: SessionRegistry) -> None:
+        self._services = services
+        self._registry = registry
+        self._locks: WeakValueDictionary[tuple[int, int], _TurnLock] = WeakValueDictionary()
+
+    async def make(self, session: SessionRecord, number: int, decision: Decision) -> None:
+        turn_lock = self._locks.setdefault((session.id, number), _TurnLock())
+        async with turn_lock.lock:
+            await _decide(self._services, self._registry, session, number, decision)
+
+
+async def _decide(
+    services: Services,
+    registry: SessionRegistry,
+    session: SessionRecord,
+    number: int,
+    decision: Decision,
+) -> None:
     while True:
         found = await services.storage.turns(session.id, number, number)
         if not found:
@@ -45,9 +81,11 @@ async def decide(parts: Parts, session: SessionRecord, number: int, decision: De
             return
         pending = [each.id for each in pending_calls(turn)]
         if decision.call_id not in pending:
-            status = turn.record.status
-            why = f"ended as {status}" if not status.is_open else "moved on"
-            raise ConflictError(f"The turn has {why}, and no longer waits for this call.")
+            failure = turn.record.failure
+            raise ConflictError(
+                f"The turn is {turn.record.status}, and no longer waits for this call."
+                + (f" {failure.message}" if failure else "")
+            )
 
         data = {
             "id": decision.call_id,
@@ -66,12 +104,20 @@ async def decide(parts: Parts, session: SessionRecord, number: int, decision: De
         )
         if len(pending) > 1:
             receipt = services.submit(write)
+        elif _belongs_to_another_app(turn, services.resume) and decision.agent is None:
+            receipt = services.submit(replace(write, suspend=True))
         else:
-            request, resume = _request_to_carry_on(parts, turn, decision)
+            request, resume = _request_to_carry_on(services, turn, decision)
+            # Built first, so that its failure does not use up the decision.
+            request = await request.with_context(session.key)
             write = replace(write, resume=resume, options=request.stored_options())
-            receipt = parts.registry.start_run(session.key, request, write.with_claim).acceptance
+            receipt = registry.start_run(session.key, request, write.with_claim).acceptance
         if await receipt.wait() is not None:
             return
+
+
+def _belongs_to_another_app(turn: StoredTurn, resume: Resume | None) -> bool:
+    return resume is not None and turn.record.resume not in (None, resume.name)
 
 
 def _find_call(turn: StoredTurn, decision: Decision) -> Any:
@@ -113,12 +159,12 @@ def _result(call: Any, decision: Decision) -> PromptMessage | None:
 
 
 def _request_to_carry_on(
-    parts: Parts, turn: StoredTurn, decision: Decision
+    services: Services, turn: StoredTurn, decision: Decision
 ) -> tuple[TurnRequest, str | None]:
     """Return the request, and the name under which the turn can resume from now on."""
-    resume = parts.services.resume
+    resume = services.resume
     request, missing = TurnRequest.rebuild(
-        turn, resume, decision.context, decision.agent, can_tune=parts.services.tune is not None
+        turn, resume, decision.context, decision.agent, can_tune=services.tune is not None
     )
     if missing == "sampling":
         raise InvalidInputError(

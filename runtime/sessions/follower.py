@@ -216,6 +216,8 @@ class TurnFollower:
 
     async def request_cancel(self) -> None:
         if self.log.end is None:
+            if self._retry is not None:
+                self._retry.is_coming = False
             session = self.session
             write = RequestCancel(session.key, session.id, self.record.number, now())
             await self._services.submit(write).wait()

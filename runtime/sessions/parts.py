@@ -3,6 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from runtime.recall.finder import Finder
+from runtime.sessions.decisions import Decisions
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.relay import Relay
 from runtime.sessions.retries import HeldRetries
@@ -26,6 +27,7 @@ class Parts(NamedTuple):
     services: Services
     registry: SessionRegistry
     retries: HeldRetries
+    decisions: Decisions
     finder: Finder
     summarizer: SummaryJob
     indexer: IndexingJob

@@ -58,6 +58,8 @@ class SessionRegistry:
         self.runs = runs
         self.cache = SessionCache(services.storage, services.commits, services.limits.max_sessions)
         self.run_started = Wakeup()
+        # The claims of cancelled runs whose last commit failed. The reconciler ends their turns.
+        self.unstored_cancellations: dict[SessionKey, set[Claim]] = {}
         self._services = services
         self._finder = finder
         self._tasks = tasks
@@ -87,6 +89,7 @@ class SessionRegistry:
         queues = request.request_id is None and request.on_busy is not OnBusy.INTERRUPT
         if queues and len(siblings) >= max_open:
             raise session_busy(max_open)
+        siblings += self.unstored_cancellations.get(key, ())
         resume = services.resume
         can_resume = resume and services.peers.know_format_2 and request.can_be_rebuilt(resume)
 
@@ -158,6 +161,8 @@ class SessionRegistry:
             # No task can run between the end of the log and this, so a caller who hears of the
             # end finds the room free.
             del self.runs[run.claim]
+            if run.owes_cancellation:
+                self.unstored_cancellations.setdefault(run.key, set()).add(run.claim)
             self._runs_of[run.key].remove(run)
             if not self._runs_of[run.key]:
                 del self._runs_of[run.key]

@@ -1,10 +1,14 @@
 """What a caller asks of a turn, checked before anything is stored."""
 
+import inspect
 import json
+import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Self, TypedDict
+
+import anyio
 
 from runtime.agent.agent import Agent
 from runtime.errors import InvalidInputError
@@ -18,6 +22,12 @@ from runtime.values.messages import PromptMessage, Role, is_blank
 from runtime.values.records import Claim, StoredTurn
 
 Tune = Callable[[Agent, Mapping[str, Any]], Agent]
+
+
+logger = logging.getLogger("runtime")
+
+# A hung `Resume.context` would otherwise hold its place among the adopted turns for ever.
+_CONTEXT_TIMEOUT = 60.0
 
 
 class TurnOptions(TypedDict, total=False):
@@ -51,6 +61,21 @@ class TurnRequest:
     needs_context: bool = False
     # What the runtime's `tune` applies to the agent, in whichever process runs the turn.
     sampling: Mapping[str, Any] | None = None
+
+    async def with_context(self, key: SessionKey) -> Self:
+        """Return the request, with the context that `make_context` gives."""
+        if self.make_context is None:
+            return self
+        try:
+            with anyio.fail_after(_CONTEXT_TIMEOUT):
+                context = self.make_context(key)
+                context = await context if inspect.isawaitable(context) else context
+        except Exception:
+            if self.needs_context:
+                raise
+            logger.exception("Resume.context failed in %r, whose turn had no context before", key)
+            context = None
+        return replace(self, context=context, make_context=None)
 
     def can_be_rebuilt(self, resume: Resume | None) -> bool:
         """Whether another process like this one could carry the turn on, from storage alone."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from runtime.errors import InvalidInputError
 from runtime.storage.resume_writes import UNNAMED
-from runtime.validation import check_count
+from runtime.validation import check_count, takes_arguments
 from runtime.values.keys import SessionKey, check_part
 
 
@@ -33,11 +33,9 @@ class Resume:
     def __post_init__(self) -> None:
         if check_part("name", self.name) == UNNAMED:
             raise InvalidInputError(f"The name {UNNAMED!r} is reserved. Choose another.")
-        for name in ("context", "on_resume"):
-            if (function := getattr(self, name)) is not None and not callable(function):
-                raise InvalidInputError(
-                    f"{name} must be a function, not {type(function).__name__}."
-                )
+        for name, second in (("context", "metadata"), ("on_resume", "turn")):
+            if (function := getattr(self, name)) is not None and not takes_arguments(function, 2):
+                raise InvalidInputError(f"{name} must be a function of (key, {second}).")
         check_count("max_attempts", self.max_attempts or 0, 1)
 
 

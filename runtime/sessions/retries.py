@@ -15,7 +15,6 @@ from runtime.sessions.follower import ExpectedRetry, TurnFollower
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.services import Services
-from runtime.values.messages import TurnStatus
 from runtime.values.records import SessionRecord, StoredTurn
 
 
@@ -49,9 +48,10 @@ class HeldRetries:
         try:
             with suppress(SessionRuntimeError):  # The turn then stays as it ended.
                 follower = TurnFollower(self._services, None, session, turn)
-                await follower.wait_for_end()
-                record = follower.record
-                if (record.status, record.attempt) == (TurnStatus.INTERRUPTED, retry.attempt):
+                # A turn that waits has no process to die with, and could be polled for hours.
+                while follower.log.end is None and follower.record.claim and retry.is_coming:
+                    await follower.wait_for_more()
+                if retry.hides_end_of(follower.record):
                     await self._registry.begin(session.key, request).acceptance.wait()
                     return
             retry.is_coming = False

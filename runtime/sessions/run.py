@@ -31,7 +31,6 @@ Races:
   claim if it is still there. Readers get a `StorageError`, or follow a turn that may go on.
 """
 
-import inspect
 import logging
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -110,6 +109,9 @@ class TurnRun:
         self._deleted = False
         # Whether this run's attempt is among the turn's `deaths`, in advance.
         self._is_counted = False
+        self._has_earlier_rows = False
+        # Whether the turn must still be ended as cancelled, or it would resume.
+        self.owes_cancellation = False
 
     async def run(self) -> None:
         ending: _Ending | None = TurnStatus.INTERRUPTED, endings.interrupted()
@@ -123,6 +125,7 @@ class TurnRun:
             # The last commit failed. Whether or not it landed, a turn that can resume goes on.
             # One that was being suspended may go on too, so its readers must ask storage.
             may_go_on = self._can_resume or self._stopped_as is TurnStatus.QUEUED
+            self.owes_cancellation = self._can_resume and self._stopped_as is TurnStatus.CANCELLED
             ending = None if may_go_on else (TurnStatus.INTERRUPTED, error)
         finally:
             self._turn = None  # A handle may keep the run, and should not keep the prompt too.
@@ -133,6 +136,11 @@ class TurnRun:
                 self.log.finish(self.record.attempt, *ending)
             else:
                 self.log.finish(0, *ending)
+
+    @property
+    def has_whole_log(self) -> bool:
+        """Whether a reader who attaches now misses nothing, even if the run ends at once."""
+        return self.accepted and (self._has_earlier_rows or self.record.size == 1)
 
     @property
     def _can_resume(self) -> bool:
@@ -174,10 +182,8 @@ class TurnRun:
             for earlier in await services.storage.turns(self.session.id, number, number):
                 for row in rows_with_events(earlier):
                     self.log.add_row(row)
-        context = request.context
-        if request.make_context is not None:
-            context = request.make_context(self.key)
-            context = await context if inspect.isawaitable(context) else context
+        self._has_earlier_rows = True
+        context = (await request.with_context(self.key)).context
         tail = await self._cache.load(self.session, number - 1, agent, reach_of(agent.memory))
 
         frame = frame_of(agent, request.instructions)
@@ -262,7 +268,7 @@ class TurnRun:
         self._stopped_as = status
         turn = self._turn
         transcript = await turn.wait_for_pending_steps() if turn else None
-        if status is TurnStatus.CANCELLED and any(each.tool_calls for each in transcript or ()):
+        if status is not TurnStatus.COMPLETED and any(each.tool_calls for each in transcript or ()):
             transcript = None  # Only the stored notes say which of its calls never started.
         end = RunEnded(
             self.key,

@@ -15,7 +15,7 @@ from runtime.values.records import SessionRecord, StoredTurn
 def feed_of(parts: Parts, session: SessionRecord, turn: StoredTurn) -> TurnRun | TurnFollower:
     """The run that has the turn, if it is this process's. Otherwise a follower of its rows."""
     run = parts.registry.runs.get(turn.record.claim) if turn.record.claim else None
-    if run and run.accepted:
+    if run and run.has_whole_log:
         return run
     retry = parts.retries.get(session.id, turn.record.number)
     return TurnFollower(parts.services, parts.relay, session, turn, retry)
@@ -97,7 +97,7 @@ class TurnSource:
         """A run of ours gives text as it is written, which storage does not."""
         claim = self.feed.record.claim
         run = self._parts.registry.runs.get(claim) if claim and self.log.end is None else None
-        if run and run.accepted:
+        if run and run.has_whole_log:
             self.feed = run
 
     async def cancel(self) -> None:

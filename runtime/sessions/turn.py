@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from runtime.agent.agent import Agent
 from runtime.errors import ClosedError, InvalidInputError, StorageError
 from runtime.pool.dispatcher import Dispatcher
-from runtime.sessions.decisions import Decision, decide
+from runtime.sessions.decisions import Decision
 from runtime.sessions.follower import TurnFollower
 from runtime.sessions.log import TurnLog
 from runtime.sessions.parts import Parts
@@ -200,7 +200,9 @@ class Turn(ReplyStream):
     ) -> None:
         """Give the result, as text or JSON, of a call that the client ran. See `approve`."""
         try:
-            text = result if isinstance(result, str) else to_json(result).decode()
+            text = (
+                result if isinstance(result, str) else to_json(result, inf_nan_mode="null").decode()
+            )
         except ValueError:
             raise InvalidInputError(
                 "The result must be a str, or a value that JSON can hold."
@@ -215,7 +217,7 @@ class Turn(ReplyStream):
         check_agent(decision.agent)
         if not isinstance(decision.call_id, str):
             raise InvalidInputError("Name the call by its id, as in `turn.approve(call.id)`.")
-        await decide(self._parts, self._feed.feed.session, self.number, decision)
+        await self._parts.decisions.make(self._feed.feed.session, self.number, decision)
         # The decision stands, so a failure to read it back must not look like its own.
         with suppress(ClosedError, StorageError):
             await self._feed.refresh()

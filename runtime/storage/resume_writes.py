@@ -133,6 +133,8 @@ class Decide(Write[TurnRecord | None]):
     claim: Claim | None = None
     resume: str | None = None
     options: str | None = None
+    # Or, in a runtime of another name, it leaves the turn for its own app to adopt.
+    suspend: bool = False
 
     def with_claim(self, claim: Claim) -> Self:
         return replace(self, claim=claim)
@@ -145,6 +147,8 @@ class Decide(Write[TurnRecord | None]):
         turn = ledger.note(turn, *self.note, self.at)
         if self.result is not None:
             turn = ledger.add(turn, self.result, self.at)
+        if self.suspend:
+            return suspend_turn(ledger, turn._replace(wake_at=None), self.at, restart=False)
         if self.claim is None:
             ledger.advance(self.at)
             return turn

@@ -204,7 +204,7 @@ def suspend_turn(ledger: Ledger, turn: TurnRecord, at: int, *, restart: bool) ->
 
 @dataclass(frozen=True, slots=True)
 class Release(Write[TurnRecord | None]):
-    """Take a turn from a run that is gone. Suspend it if it can resume, or else interrupt it."""
+    """Take a turn from a run that is gone. Suspend it if it can resume, or else end it."""
 
     claim: Claim
     at: int
@@ -212,7 +212,7 @@ class Release(Write[TurnRecord | None]):
     def apply(self, ledger: Ledger) -> TurnRecord | None:
         if (turn := ledger.claimed(self.claim)) is None:
             return None
-        if turn.resume is None:
+        if turn.resume is None and not turn.cancel_requested:
             return end_turn(ledger, turn, TurnStatus.INTERRUPTED, self.at)
         return suspend_turn(ledger, turn, self.at, restart=turn.status is TurnStatus.RUNNING)
 

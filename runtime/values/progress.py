@@ -19,7 +19,7 @@ from runtime.values.events import PendingCall
 from runtime.values.messages import PromptMessage, Role, ToolCall, TurnStatus
 from runtime.values.records import MessageRecord, NoteRecord, PastTurn, StoredTurn, to_datetime
 
-NOT_RUN = "This call was not run, because its turn was cancelled."
+NOT_RUN = "This call was not run, because its turn ended first."
 
 
 class NoteKind(StrEnum):
@@ -93,7 +93,8 @@ def progress_of(turn: StoredTurn) -> Progress:
 def past_of(turn: StoredTurn) -> PastTurn:
     """What later prompts get of a turn. A call that surely never ran is said not to have run."""
     messages = tuple(row.content for row in turn.messages)
-    if turn.record.status is TurnStatus.CANCELLED:
+    # An interrupted turn may be an imported copy, whose original can still run the call.
+    if turn.record.status in (TurnStatus.CANCELLED, TurnStatus.FAILED):
         messages += tuple(
             PromptMessage(Role.TOOL, NOT_RUN, tool_call_id=call.id, is_error=True)
             for _, call, state in progress_of(turn).open_calls

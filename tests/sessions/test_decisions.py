@@ -289,6 +289,72 @@ class TestOnAVirtualClock:
             assert (await (await session(rt).turn(1)).result()).text == "Said: refunded"
         assert shop.refunds == [40]
 
+    async def test_a_context_that_fails_does_not_use_up_the_decision(self, clock):
+        shop = Shop()
+        async with shop.open(resume=Resume(context=lambda key, metadata: metadata["db"])) as rt:
+            turn, pending = await waiting(session(rt), context="db")
+            with pytest.raises(KeyError):
+                await turn.approve(pending.id)
+            await turn.approve(pending.id, context="again")
+            await turn.result()
+        assert shop.refunds == [(40, "again")]
+
+    async def test_an_app_of_another_name_decides_but_does_not_answer(self, clock):
+        storage, shop, other = MemoryStorage(), Shop(), Shop()
+        async with shop.open(storage, resume=True) as rt:
+            turn, pending = await waiting(session(rt))
+            async with other.open(storage, resume=Resume("admin")) as admin:
+                await (await session(admin).turn(1)).approve(pending.id)
+                await turn.result()
+        assert (shop.refunds, other.model.prompts) == ([40], [])
+
+    async def test_many_answers_at_once_take_one_write_each(self, clock):
+        async with Shop(*(call("pick", f"c{n}") for n in range(40))).open() as rt:
+            turn, *calls = await waiting(session(rt))
+            before = rt.statistics().storage.writes
+            async with anyio.create_task_group() as tasks:
+                for each in calls:
+                    tasks.start_soon(turn.answer, each.id, {"a": 1, "b": 2})
+            await turn.answer(calls[0].id, {"b": 2, "a": 1})
+            await turn.result()
+            assert rt.statistics().storage.writes - before == 40 + 1
+
+    async def test_a_denial_does_not_settle_a_call_with_the_same_model_id(self, clock):
+        shop = Shop(call("refund", amount=1), call("refund", amount=2))
+        async with shop.open() as rt:
+            turn, first, second = await waiting(session(rt))
+            await turn.deny(first.id)
+            await turn.approve(second.id)
+            await turn.result()
+        assert shop.refunds == [2]
+
+    async def test_a_run_that_fails_at_once_hides_no_event_and_runs_no_call(self, clock):
+        shop, asked = Shop(), []
+
+        async def broken_once(key):
+            asked.append(key)
+            await anyio.sleep(1)
+            return None if len(asked) == 2 else shop.agent
+
+        async with open_runtime(broken_once, storage="memory://") as rt:
+            turn, pending = await waiting(session(rt))
+            await turn.approve(pending.id)
+            kinds = [type(event) async for event in turn]
+            await session(rt).send("hello")
+        assert kinds == [ToolCallEvent, WaitingEvent, DecisionEvent, EndEvent]
+        assert NOT_RUN in texts(shop.model.prompts[-1])
+
+    async def test_a_repeat_that_nobody_watches_does_not_poll_a_waiting_turn(self, clock):
+        storage, shop = MemoryStorage(), Shop(2, call("refund", amount=1))
+        connection = Connection(storage)
+        async with shop.open(storage) as one, shop.open(connection) as two:
+            for rt in (one, two):
+                await session(rt).start("refund", request_id="r")
+            await anyio.sleep(5)
+            connection.calls.clear()
+            await anyio.sleep(60)
+            assert connection.calls["turns"] == 0
+
     async def test_closing_leaves_a_waiting_turn_as_it_is(self, clock):
         storage, shop = MemoryStorage(), Shop()
         async with shop.open(storage) as rt, session(rt).stream("refund") as turn:

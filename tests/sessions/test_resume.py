@@ -431,7 +431,8 @@ async def test_a_retry_that_later_turns_have_overtaken_ends_as_interrupted(autoj
 
 
 @pytest.mark.parametrize(
-    "options", [{"name": ""}, {"name": "(unnamed)"}, {"context": 1}, {"max_attempts": 0}]
+    "options",
+    [{"name": ""}, {"name": "(unnamed)"}, {"context": 1}, {"on_resume": len}, {"max_attempts": 0}],
 )
 async def test_wrong_settings_are_refused(options):
     with pytest.raises(InvalidInputError, match=next(iter(options))):
@@ -448,3 +449,71 @@ async def test_a_closing_process_does_not_go_on_reading_a_turn_that_another_runs
             await turn.result()
         await turn.cancel()
         assert turn.status == "cancelled"
+
+
+async def test_a_retry_does_not_revive_a_turn_that_was_cancelled_after_its_process_died(
+    autojump_clock,
+):
+    storage, model = MemoryStorage(), ScriptedModel()
+    async with crashing(agent_of([FOREVER]), storage) as rt:
+        await session(rt).start("q", request_id="r")
+    async with resuming(agent_of(model), storage, False) as rt:
+        turn = await session(rt).start("q", request_id="r")
+        await turn.cancel()
+        await anyio.sleep(5)
+        assert (await statuses(session(rt)), model.prompts) == (["cancelled"], [])
+
+
+async def test_a_cancellation_that_storage_missed_still_keeps_the_turn_from_resuming(
+    autojump_clock,
+):
+    storage, model = FlakyStorage(), ScriptedModel([FOREVER, "Resumed"])
+    async with resuming(agent_of(model), storage) as rt:
+        async with session(rt).stream("q"):
+            await model.wait_for_calls(1)
+            storage.down = True
+        await anyio.sleep(1)
+        storage.down = False
+        await anyio.sleep(5)
+        assert await statuses(session(rt)) == ["cancelled"]
+
+
+async def test_turns_on_their_last_attempt_hide_no_other_turn_of_their_tenant(autojump_clock):
+    storage, resume = MemoryStorage(), Resume(max_attempts=2)
+    async with crashing(agent_of(lambda prompt: FOREVER), storage, resume=resume) as rt:
+        for number in range(150):
+            await session(rt, f"a{number}").start("q")
+    async with resuming(agent_of(lambda p: FOREVER), storage, resume, shutdown_grace=0) as rt:
+        await session(rt, "z").start("healthy")
+        await anyio.sleep(15)
+    model = ScriptedModel(lambda prompt: [5, "ok"])
+    async with resuming(agent_of(model), storage, resume, shutdown_grace=0):
+        await anyio.sleep(1)
+        assert sorted(texts(prompt)[0] for prompt in model.prompts) == ["healthy", "q"]
+
+
+@pytest.mark.parametrize(("context", "status"), [("db", "failed"), (None, "completed")])
+async def test_a_hung_context_fails_only_a_turn_that_had_one(context, status, autojump_clock):
+    storage, resume = MemoryStorage(), Resume(context=lambda key, metadata: anyio.sleep_forever())
+    async with resuming(agent_of([FOREVER]), storage, resume, shutdown_grace=0) as rt:
+        await session(rt).start("q", context=context)
+    async with resuming(agent_of(), storage, resume) as rt:
+        await anyio.sleep(62)
+        assert await statuses(session(rt)) == [status]
+
+
+async def test_hung_calls_of_on_resume_are_bounded_and_hold_up_only_their_tenant(autojump_clock):
+    storage, called = MemoryStorage(), Counter()
+
+    async def hang(key, turn):
+        called[key.tenant] += 1
+        await anyio.sleep_forever()
+
+    async with resuming(agent_of(lambda prompt: FOREVER), storage, shutdown_grace=0) as rt:
+        for tenant, count in (("flood", 40), ("quiet", 1)):
+            for number in range(count):
+                await session(rt, f"c{number}", tenant).start("q")
+    async with resuming(agent_of(), storage, Resume(on_resume=hang), max_pending=8):
+        await anyio.sleep(30)
+    assert called["quiet"] == 1
+    assert 1 <= called["flood"] <= 8

@@ -1,8 +1,9 @@
 """Queries of conversations. Each is one statement, and so sees one moment."""
 
 from itertools import groupby
+from operator import itemgetter
 
-from sqlalchemy import ColumnElement, Connection, bindparam, func, select
+from sqlalchemy import ColumnElement, Connection, bindparam, case, func, select
 
 from runtime.storage.base import Scan
 from runtime.storage.encoding import (
@@ -24,8 +25,14 @@ _SESSION = select(sessions).where(sessions.c.path == bindparam("path"))
 # The two tables share some names, so a joined row is split before its values are named.
 _TURN_NAMES = [each.name for each in turns.c if each.name != "session_id"]
 _MESSAGE_NAMES = [each.name for each in messages.c if each.name != "session_id"]
+# These can each hold a megabyte, so they come with a turn's first row and not with every one.
+_LARGE = ("options", "metadata")
+_TURN_COLUMNS = [
+    case((messages.c.seq == 0, turns.c[name])) if name in _LARGE else turns.c[name]
+    for name in _TURN_NAMES
+]
 _TURNS = (
-    select(*turns.c[*_TURN_NAMES], *messages.c[*_MESSAGE_NAMES])
+    select(*_TURN_COLUMNS, *messages.c[*_MESSAGE_NAMES])
     .join_from(
         turns,
         messages,
@@ -51,16 +58,13 @@ def session(connection: Connection, key: SessionKey) -> SessionRecord | None:
 
 def turn_range(connection: Connection, session_id: int, first: int, last: int) -> list[StoredTurn]:
     rows = connection.execute(_TURNS, {"id": session_id, "first": first, "last": last}).all()
-    width = len(_TURN_NAMES)
-    return [
-        StoredTurn(
-            decode_turn(dict(zip(_TURN_NAMES, turn, strict=True))),
-            tuple(
-                decode_message(dict(zip(_MESSAGE_NAMES, row[width:], strict=True))) for row in group
-            ),
-        )
-        for turn, group in groupby(rows, lambda row: row[:width])
-    ]
+    width, found = len(_TURN_NAMES), []
+    for _, group in groupby(rows, itemgetter(_TURN_NAMES.index("number"))):
+        joined = list(group)
+        record = decode_turn(dict(zip(_TURN_NAMES, joined[0][:width], strict=True)))
+        named = (dict(zip(_MESSAGE_NAMES, row[width:], strict=True)) for row in joined)
+        found.append(StoredTurn(record, tuple(map(decode_message, named))))
+    return found
 
 
 def marks(connection: Connection, session_id: int) -> Marks:
