@@ -55,5 +55,6 @@ if role == "first":
     for number, question in enumerate(questions, 1):
         with SetEnqueueOptions(queue_partition_key="orders"):
             queue.enqueue(turn, number, question)
+        time.sleep(1.1)  # Before SQLite 3.42, it orders a queue by whole seconds.
 tell("ready")
 threading.Event().wait()
