@@ -98,7 +98,8 @@ class Service:
                 with anyio.CancelScope() as closing:
                     async with self.opener(resume=resume or False) as self._runtime:
                         self.ready = True
-                        with on_stop_signal(self.begin_shutdown):
+                        self._watchers.start_soon(self._shut_down_when_signalled)
+                        with on_stop_signal(self.stopping.set):
                             yield
                         self.begin_shutdown()
                         self.ready = False
@@ -111,6 +112,11 @@ class Service:
             raise group.exceptions[0] from None
         finally:
             self.ready, self._runtime, self._check = False, None, None
+
+    async def _shut_down_when_signalled(self) -> None:
+        # A signal's callback runs in no task, where anyio cannot be used.
+        await self.stopping.wait()
+        self.begin_shutdown()
 
     def begin_shutdown(self) -> None:
         if not self.ready:
