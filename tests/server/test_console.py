@@ -13,7 +13,7 @@ import uvicorn
 from fastapi import FastAPI, Request
 from playwright.async_api import async_playwright, expect
 
-from runtime import Agent, Limits, ModelError, Recall, SlidingWindow
+from runtime import Agent, Limits, ModelError, Recall, SlidingWindow, Tool
 from runtime.server import ChatApi, Metrics, console_router, operator_router
 from runtime.server.keys import Keys
 from runtime.testing import ScriptedModel, Thought, ToolCall
@@ -150,6 +150,35 @@ async def test_a_dropped_stream_resumes_with_no_gap_or_repeat(browser):
         await say(page, "Count")
         await expect(page.locator(".turn")).to_have_attribute("aria-busy", "false")
         await shows(page, "Count", "One two")
+
+
+async def test_a_restart_discards_the_text_that_was_cut_off(browser):
+    cut = (
+        'id: 1.0.1.4.0\nevent: text\ndata: {"text":"Lost","attempt":0}\n\n'
+        'id: 1.1.0.1.0\nevent: restart\ndata: {"attempt":1}\n\n'
+    )
+    async with opened(browser, Agent(ScriptedModel(["Kept"]))) as (page, _):
+        await page.route(
+            "**/events", lambda r: r.fulfill(body=cut, content_type="text/event-stream"), times=1
+        )
+        await say(page, "Hi")
+        await expect(page.locator(".turn")).to_have_attribute("aria-busy", "false")
+        await shows(page, "Hi", "Kept")
+
+
+async def test_a_waiting_turn_says_so_until_it_is_decided(browser):
+    model = ScriptedModel([ToolCall("c1", "pick", "{}"), "Booked."])
+    agent = Agent(model, tools=[Tool.from_schema("pick", "Ask.", {"type": "object"})])
+    async with opened(browser, agent) as (page, rt):
+        await say(page, "Book")
+        for _ in ("live", "stored"):
+            await expect(page.locator(".turn .waiting")).to_contain_text("pick")
+            await page.reload()
+        waiting = await anext(rt.waiting_turns("acme"))
+        turn = await rt.scope(*ANN).session(waiting.key.conversation).turn(1)
+        await turn.answer(waiting.calls[0].id, "Monday")
+        await shows(page, "Book", "Booked.")
+        await expect(page.locator(".turn .waiting")).to_have_count(0)
 
 
 async def test_markup_stays_text_everywhere(browser):
