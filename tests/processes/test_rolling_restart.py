@@ -188,7 +188,7 @@ def test_a_rolling_restart_interrupts_no_turn_and_repeats_no_tool(
     assert clients.totals["refunded"] <= len(runs) <= len(stored)
     # Otherwise the restarts met no open turn, and proved nothing.
     assert clients.totals["reconnected"] > 0
-    assert clients.totals["discarded"] > 0
+    assert clients.totals["restart"] > 0
     print(len(stored), "turns:", dict(clients.totals))
 
 
