@@ -96,7 +96,8 @@ class Runtime:
 
     async def usage(self, tenant: str, user: str | None = None) -> Usage:
         """Total the tokens of the stored turns of a tenant, or of one of its users."""
-        return await self._services.storage.usage(_owner(tenant, user))
+        owner = _owner(tenant, user)
+        return await self._services.reader(owner).usage(owner)
 
     async def erase_user(self, tenant: str, user: str) -> int:
         """Delete all of a user's sessions and summaries. Return the number of sessions."""

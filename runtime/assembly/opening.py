@@ -121,7 +121,7 @@ async def _serve(
             indexer = Indexer(actors, services, leases)
             if retention is not None:
                 await actors.spawn(partial(Retention, services, retention), name="retention")
-            finder = Finder(storage, commits, indexer, tasks, limits.max_indexed_passages)
+            finder = Finder(services.reads, commits, indexer, tasks, limits.max_indexed_passages)
             registry = SessionRegistry(services, finder, runs, tasks)
             reconciler = Reconciler(services, registry, relay)
             tasks.start_soon(reconciler.run)

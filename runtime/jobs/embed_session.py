@@ -46,7 +46,7 @@ async def embed_page(
 
     Return the first turn of the next page, or None if this job has nothing more to do.
     """
-    storage, model = services.storage, model_id(embeddings)
+    storage, model = services.reader(session.key), model_id(embeddings)
     caller = services.caller_for(session.key, session.id, Priority.LOW)
     mark = (await storage.vector_marks([session.id])).get(session.id)
     is_new_model = mark is None or mark.model != model

@@ -108,7 +108,9 @@ class Indexer:
     async def _embed(self, request: _EmbeddingRequest) -> RunResult:
         agent = await self._services.agent_for(request.key)
         embeddings = _embeddings_of(agent) or request.embeddings
-        if embeddings and (session := await self._services.storage.session(request.key)):
+        if embeddings and (
+            session := await self._services.reader(request.key).session(request.key)
+        ):
             await self._embed_pages(session, embeddings)
         return RunResult.DONE
 

@@ -32,7 +32,9 @@ _NO_SUMMARY = Summary(0, "")
 async def due_cut(services: Services, session: SessionRecord, memory: RollingSummary) -> int:
     """Return the cut that the session's next turn would make, or else its stored one."""
     known = Tail(session.id)
-    tail, _ = await extend_tail(services.storage, known, session.last_turn, reach_of(memory))
+    tail, _ = await extend_tail(
+        services.reader(session.key), known, session.last_turn, reach_of(memory)
+    )
     turns = list(clean_backwards(tail.turns))[::-1]
     cut = select(memory, turns, Marks(session.cut), TokenCounter(estimate_tokens), None).cut
     # Stop before the head: an open turn can still change, and so can the session's last turn.
@@ -50,7 +52,7 @@ async def summarize(
     caller = services.caller_for(session.key, session.id, Priority.LOW)
     piece_chars = memory.piece_chars
     while (
-        stored := (await services.storage.marks(session.id)).latest or _NO_SUMMARY
+        stored := (await services.reader(session.key).marks(session.id)).latest or _NO_SUMMARY
     ).through < last:
         span = await _read_span(services, session, stored.through + 1, last)
         if not span:  # The session was deleted.
@@ -62,7 +64,7 @@ async def summarize(
                     text = await _extend_summary(services, caller, memory, model, text, piece)
                 if piece.through is None:
                     # The piece ends inside a turn, so no commit will notice a deleted session.
-                    current = await services.storage.session(session.key)
+                    current = await services.reader(session.key).session(session.key)
                     if current is None or current.id != session.id:
                         return
                     continue
@@ -81,7 +83,7 @@ async def _read_span(
     services: Services, session: SessionRecord, first: int, last: int
 ) -> list[CleanTurn]:
     last = min(last, first + _PAGE - 1)
-    stored = await services.storage.turns(session.id, first, last + _LOOKAHEAD)
+    stored = await services.reader(session.key).turns(session.id, first, last + _LOOKAHEAD)
     clean = list(clean_backwards([past_of(turn) for turn in stored]))
     return [turn for turn in reversed(clean) if turn.number <= last]
 

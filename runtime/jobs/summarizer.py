@@ -94,7 +94,7 @@ class Summarizer:
             return RunResult.NOT_APPLICABLE
         last = None
         while True:
-            session = await services.storage.session(request.key)
+            session = await services.reader(request.key).session(request.key)
             if session is None or session.id != request.session.id:
                 return RunResult.DONE  # It was deleted.
             if last is None:

@@ -16,7 +16,8 @@ from runtime.memory.recall import Found, Passage, Recall
 from runtime.recall.index import Index
 from runtime.recall.index_cache import IndexCache, Reach, scope_of
 from runtime.recall.ranking import fuse, with_neighbours
-from runtime.storage.base import Storage, Write, WriteOutcome
+from runtime.storage.base import Write, WriteOutcome
+from runtime.storage.fair_reads import ReadLane
 from runtime.storage.group_commit import GroupCommit
 from runtime.values.embeddings import Embeddings, model_id
 from runtime.values.keys import SessionKey
@@ -80,14 +81,14 @@ class Finder:
 
     def __init__(
         self,
-        storage: Storage,
+        reads: ReadLane,
         commits: GroupCommit,
         indexer: EmbeddingIndexer,
         tasks: TaskGroup,
         max_passages: int,
     ) -> None:
         self._indexer = indexer
-        self._indexes = IndexCache(storage, tasks, max_passages)
+        self._indexes = IndexCache(reads, tasks, max_passages)
         commits.subscribe(self._forget_if_deleted)
         self._searches = self._late = self._failed = self._words_only = 0
 

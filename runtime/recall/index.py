@@ -27,7 +27,7 @@ from runtime.memory.recall import Passage
 from runtime.recall.passages import passages_of
 from runtime.recall.threads import TenantThreads
 from runtime.recall.words import WordIndex
-from runtime.storage.base import Storage
+from runtime.storage.base import Reader
 from runtime.values.embeddings import VectorMark, digest
 from runtime.values.keys import SessionKey
 from runtime.values.records import SessionRecord, StoredTurn
@@ -63,7 +63,7 @@ class _IndexedSession:
 class Index:
     """`users` and `used_at` are kept by the cache that lends it out."""
 
-    def __init__(self, storage: Storage, threads: TenantThreads) -> None:
+    def __init__(self, storage: Reader, threads: TenantThreads) -> None:
         self.lock = anyio.Lock()
         self.users = 0
         self.used_at = 0.0

@@ -27,7 +27,8 @@ from anyio.abc import TaskGroup
 from runtime.errors import ClosedError
 from runtime.recall.index import Index
 from runtime.recall.threads import IndexThreads
-from runtime.storage.base import Scan, Storage
+from runtime.storage.base import Scan
+from runtime.storage.fair_reads import ReadLane
 from runtime.values.keys import SessionKey
 from runtime.values.records import SessionRecord
 
@@ -58,8 +59,8 @@ class _Search:
 
 
 class IndexCache:
-    def __init__(self, storage: Storage, tasks: TaskGroup, max_passages: int) -> None:
-        self._storage = storage
+    def __init__(self, reads: ReadLane, tasks: TaskGroup, max_passages: int) -> None:
+        self._reads = reads
         self._tasks = tasks
         self._context = contextvars.copy_context()
         self._threads = IndexThreads()
@@ -94,7 +95,9 @@ class IndexCache:
 
     def _start(self, reach: Reach, find: Find[Any]) -> _Search:
         tenant = reach.tenant if isinstance(reach, SessionKey) else reach[0]
-        index = self._indexes.pop(reach, None) or Index(self._storage, self._threads.of(tenant))
+        index = self._indexes.pop(reach, None) or Index(
+            self._reads.of(reach), self._threads.of(tenant)
+        )
         self._indexes[reach] = index
         index.users += 1
         search = _Search(reach, find)
@@ -128,9 +131,9 @@ class IndexCache:
 
     async def _sessions(self, reach: Reach) -> Sequence[SessionRecord]:
         if isinstance(reach, SessionKey):
-            session = await self._storage.session(reach)
+            session = await self._reads.of(reach).session(reach)
             return [session] if session else []
-        return await self._storage.scan(Scan(reach, limit=2**31 - 1))
+        return await self._reads.of(reach).scan(Scan(reach, limit=2**31 - 1))
 
     def _make_room(self, used: Index) -> None:
         """Close the least recently used indexes that do not fit in `max_passages`.

@@ -9,7 +9,8 @@ from runtime.agent.agent import Agent
 from runtime.errors import OverloadedError
 from runtime.sessions.run_writes import RunEnded
 from runtime.sessions.store import ConversationStore, Tail, extend_tail
-from runtime.storage.base import Storage, Write, WriteOutcome
+from runtime.storage.base import Write, WriteOutcome
+from runtime.storage.fair_reads import ReadLane
 from runtime.storage.group_commit import GroupCommit
 from runtime.values.keys import SessionKey
 from runtime.values.records import PastTurn, SessionRecord
@@ -37,8 +38,8 @@ class SessionCache:
     Entries with open turns are kept apart, so an eviction never has to look past them.
     """
 
-    def __init__(self, storage: Storage, commits: GroupCommit, capacity: int) -> None:
-        self._storage = storage
+    def __init__(self, reads: ReadLane, commits: GroupCommit, capacity: int) -> None:
+        self._reads = reads
         self._capacity = capacity
         self._idle: OrderedDict[SessionKey, SessionEntry] = OrderedDict()
         self.busy: dict[SessionKey, SessionEntry] = {}
@@ -77,9 +78,10 @@ class SessionCache:
         entry = self.busy[session.key]
         entry.agent = agent
         known = entry.store.snapshot().valid_for(session)
-        tail, was_read = await extend_tail(self._storage, known, last, reach)
+        reader = self._reads.of(session.key)
+        tail, was_read = await extend_tail(reader, known, last, reach)
         if not tail.marks.are_those_of(session):
-            tail = tail._replace(marks=await self._storage.marks(session.id))
+            tail = tail._replace(marks=await reader.marks(session.id))
         elif tail.marks.cut != session.cut:
             tail = tail._replace(marks=tail.marks._replace(cut=session.cut))
         # The session may have been deleted during the read, which would have stopped the run.

@@ -72,7 +72,7 @@ async def _decide(
     decision: Decision,
 ) -> None:
     while True:
-        found = await services.storage.turns(session.id, number, number)
+        found = await services.reader(session.key).turns(session.id, number, number)
         if not found:
             raise NotFoundError("The turn's session was deleted.")
         turn = found[0]

@@ -200,7 +200,9 @@ class TurnFollower:
         if self.log.end is not None:
             return
         seen, self._must_read = self.record, False
-        found = await self._services.storage.turns(self.session.id, seen.number, seen.number)
+        found = await self._services.reader(self.session.key).turns(
+            self.session.id, seen.number, seen.number
+        )
         self._read_at = anyio.current_time()
         if found:
             self._take_stored(found[0])

@@ -15,7 +15,7 @@ from runtime.values.records import Marks, StoredTurn, message_id
 async def preview(
     services: Services, finder: Finder, key: SessionKey, request: TurnRequest
 ) -> Preview:
-    storage, question = services.storage, request.question
+    storage, question = services.reader(key), request.question
     agent = request.agent or await services.agent_for(key)
     session = await storage.session(key)
     stored: list[StoredTurn] = []

@@ -56,7 +56,9 @@ class SessionRegistry:
         self, services: Services, finder: Finder, runs: dict[Claim, TurnRun], tasks: TaskGroup
     ) -> None:
         self.runs = runs
-        self.cache = SessionCache(services.storage, services.commits, services.limits.max_sessions)
+        self.cache = SessionCache(
+            services.turn_reads, services.commits, services.limits.max_sessions
+        )
         self.run_started = Wakeup()
         # The claims of cancelled runs whose last commit failed. The reconciler ends their turns.
         self.unstored_cancellations: dict[SessionKey, set[Claim]] = {}

@@ -179,7 +179,9 @@ class TurnRun:
         services, request, number = self._services, self.request, self.record.number
         earlier: StoredTurn | None = None
         if self.record.size > 1:
-            for earlier in await services.storage.turns(self.session.id, number, number):
+            for earlier in await services.turn_reads.of(self.session.key).turns(
+                self.session.id, number, number
+            ):
                 for row in rows_with_events(earlier):
                     self.log.add_row(row)
         self._has_earlier_rows = True

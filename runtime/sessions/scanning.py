@@ -24,7 +24,7 @@ class SessionPages:
         return self
 
     async def __anext__(self) -> list[SessionRecord]:
-        page = await self._services.storage.scan(self._scan)
+        page = await self._services.reader(self._scan.owner).scan(self._scan)
         if not page:
             raise StopAsyncIteration
         self._scan = self._scan._replace(after=page[-1].key)
@@ -70,13 +70,13 @@ class WaitingTurns:
 
     async def __anext__(self) -> WaitingTurn:
         while True:
-            storage = self._services.storage
+            storage, reader = self._services.storage, self._services.reader(self._owner)
             if not self._page:
-                self._page.extend(await storage.unclaimed("", self._owner, self._after))
+                self._page.extend(await reader.run(storage.unclaimed, "", self._owner, self._after))
             if not self._page:
                 raise StopAsyncIteration
             key, session_id, number, *_ = self._page[0]
-            found = await storage.turns(session_id, number, number)
+            found = await reader.turns(session_id, number, number)
             self._after = self._page.popleft().key
             if found and (calls := pending_calls(found[0])):
                 return WaitingTurn(key, number, tuple(calls))

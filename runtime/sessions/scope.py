@@ -100,7 +100,7 @@ class Scope:
         """List the sessions, the most recently active first."""
         check_count("limit", limit)
         check_count("offset", offset)
-        found = await self._parts.services.storage.recent_sessions(
+        found = await self._parts.services.reader(self._owner).recent_sessions(
             self._owner, limit and min(limit, _MAX_ROWS), min(offset, _MAX_ROWS)
         )
         return [

@@ -11,6 +11,7 @@ from runtime.sessions.request import Tune, TurnRequest
 from runtime.sessions.resume import Resume
 from runtime.sessions.store import check_thread
 from runtime.storage.base import Beat, Storage, Write
+from runtime.storage.fair_reads import ReadLane, TenantReader
 from runtime.storage.group_commit import GroupCommit, Receipt
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Limits, Priority
@@ -53,6 +54,8 @@ class Services:
         self.resources = resources
         self.pool = resources.pool
         self.limits = limits
+        self.reads = ReadLane(storage, limits)
+        self.turn_reads = ReadLane(storage, limits, storage.turn_read_slots)
         self._storage = storage
         self._thread = threading.get_ident()
 
@@ -61,11 +64,19 @@ class Services:
 
     @property
     def storage(self) -> Storage:
-        """For reading. Writes go through `submit`."""
+        """For the runtime's own reads. A tenant's go through `reader`, and writes `submit`."""
+        self._check_open()
+        return self._storage
+
+    def reader(self, owner: SessionKey | tuple[str, ...]) -> TenantReader:
+        """For reads on a tenant's behalf, which wait their fair turn."""
+        self._check_open()
+        return self.reads.of(owner)
+
+    def _check_open(self) -> None:
         self.check_thread()
         if self.commits.is_closed:
             raise ClosedError
-        return self._storage
 
     def submit(self, write: Write[T]) -> Receipt[T]:
         self.check_thread()

@@ -16,7 +16,7 @@ from runtime.sessions.preview import preview
 from runtime.sessions.request import TurnOptions, TurnRequest, check_agent
 from runtime.sessions.run import TurnRun, blocked_claims
 from runtime.sessions.source import TurnSource, feed_of
-from runtime.sessions.transcript import to_messages
+from runtime.sessions.transcript import to_messages_in_steps
 from runtime.sessions.turn import Turn, abandon_turn
 from runtime.storage.session_writes import Append, Delete, Rename
 from runtime.validation import check_count, check_text
@@ -116,14 +116,14 @@ class Session:
         return Turn(self._parts, feed_of(self._parts, session, stored))
 
     async def _read_turn(self, session: SessionRecord, number: int) -> StoredTurn | None:
-        found = await self._services.storage.turns(session.id, number, number)
+        found = await self._services.reader(self._key).turns(session.id, number, number)
         return found[0] if found else None
 
     async def turn(self, number: int) -> Turn:
         """Attach to a turn, open or ended, whichever process runs it."""
         if type(number) is not int:
             raise InvalidInputError(f"A turn's number is an int, not {type(number).__name__}.")
-        session = await self._services.storage.session(self._key)
+        session = await self._services.reader(self._key).session(self._key)
         if (
             session
             and 0 < number <= session.last_turn
@@ -136,13 +136,14 @@ class Session:
         """Return the messages, oldest first, of the last `limit` turns before turn `before`."""
         check_count("limit", limit)
         check_count("before", before)
-        session = await self._services.storage.session(self._key)
+        session = await self._services.reader(self._key).session(self._key)
         if session is None:
             return []
         self._parts.registry.cache.touch(self._key)
         last = session.last_turn if before is None else max(min(before - 1, session.last_turn), 0)
         first = 1 if limit is None else max(last - limit + 1, 1)
-        return to_messages(session.id, await self._services.storage.turns(session.id, first, last))
+        turns = await self._services.reader(self._key).turns(session.id, first, last)
+        return await to_messages_in_steps(session.id, turns)
 
     async def append(self, messages: Sequence[Mapping[str, Any]]) -> None:
         """Store OpenAI-style messages, all or none, with no model call.
@@ -163,15 +164,15 @@ class Session:
 
     async def summary(self) -> str | None:
         """Return the latest summary that a model wrote, if there is one."""
-        session = await self._services.storage.session(self._key)
+        session = await self._services.reader(self._key).session(self._key)
         if session is None or not session.latest_summary:
             return None
-        latest = (await self._services.storage.marks(session.id)).latest
+        latest = (await self._services.reader(self._key).marks(session.id)).latest
         return (latest.text or None) if latest else None
 
     async def summarize(self) -> str | None:
         """Summarize all that has left the verbatim window, and return the summary."""
-        if session := await self._services.storage.session(self._key):
+        if session := await self._services.reader(self._key).session(self._key):
             async with self._services.pool.slot_released():
                 await self._parts.summarizer.demand(session)
         return await self.summary()

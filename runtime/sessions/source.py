@@ -84,7 +84,9 @@ class TurnSource:
             self._move_to_own_run()
         elif feed.log.is_left:
             number = feed.record.number
-            found = await parts.services.storage.turns(feed.session.id, number, number)
+            found = await parts.services.reader(feed.session.key).turns(
+                feed.session.id, number, number
+            )
             if self.feed is not feed:
                 return  # Another reader has moved us meanwhile.
             if found:

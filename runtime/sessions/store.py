@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from runtime.errors import WrongThreadError
 from runtime.memory.cleaning import shorten
-from runtime.storage.base import Storage
+from runtime.storage.base import Reader
 from runtime.values.messages import PromptMessage, Role, TurnStatus
 from runtime.values.progress import past_of
 from runtime.values.records import NO_MARKS, Marks, PastTurn, SessionRecord
@@ -44,7 +44,7 @@ class Tail(NamedTuple):
         return self._replace(last=turn.number, turns=(*self.turns, turn))
 
 
-async def extend_tail(storage: Storage, known: Tail, last: int, reach: int) -> tuple[Tail, bool]:
+async def extend_tail(storage: Reader, known: Tail, last: int, reach: int) -> tuple[Tail, bool]:
     """Return a tail that ends at `last` and gives `reach` messages, and whether it took a read.
 
     Storage is read backwards, so the cost does not depend on the session's length.

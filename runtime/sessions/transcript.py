@@ -1,11 +1,15 @@
 """Stored turns as the messages that callers see."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+from anyio.lowlevel import checkpoint
 
 from runtime.values.messages import Message
 from runtime.values.records import MessageRecord, StoredTurn, TurnRecord, message_id, to_datetime
+
+_TURNS_PER_STEP = 200
 
 
 def metadata_of(turn: TurnRecord, row: MessageRecord) -> dict[str, Any]:
@@ -37,4 +41,13 @@ def to_messages(session_id: int, turns: Iterable[StoredTurn]) -> list[Message]:
                     reasoning=content.reasoning,
                 )
             )
+    return messages
+
+
+async def to_messages_in_steps(session_id: int, turns: Sequence[StoredTurn]) -> list[Message]:
+    """Let other tasks run meanwhile, since a whole history can be of any length."""
+    messages = to_messages(session_id, turns[:_TURNS_PER_STEP])
+    for start in range(_TURNS_PER_STEP, len(turns), _TURNS_PER_STEP):
+        await checkpoint()
+        messages += to_messages(session_id, turns[start : start + _TURNS_PER_STEP])
     return messages

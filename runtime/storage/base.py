@@ -21,7 +21,8 @@ FORMAT_VERSION = 2
 # Seconds. It also applies to processes of format 1, which declare no silence of their own.
 DEFAULT_SILENCE = 10.0
 POLL_INTERVAL = 0.08
-_ALL = 2**31 - 1
+# How many reads for tenants run at once, besides those of turns. See `fair_reads.py`.
+READ_SLOTS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,14 +127,10 @@ def newer_schema(name: str, stored: int, known: int) -> StorageError:
     )
 
 
-class Storage(ABC):
-    """Any method may raise `StorageError`. After one from `commit`, the outcome is unknown."""
+class Reader(ABC):
+    """Reads of conversations, from the storage itself or through a tenant's share of it."""
 
-    migration: Migration | None = None
-
-    @abstractmethod
-    async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[WriteOutcome]:
-        """Apply `writes` in order, durably and each session's atomically, and notify others."""
+    __slots__ = ()
 
     @abstractmethod
     async def session(self, key: SessionKey) -> SessionRecord | None: ...
@@ -159,19 +156,36 @@ class Storage(ABC):
     @abstractmethod
     async def scan(self, scan: Scan) -> list[SessionRecord]: ...
 
-    async def usage(self, owner: tuple[str, ...]) -> Usage:
-        """Total the usage of the sessions whose keys begin with the parts in `owner`."""
-        return sum((each.usage for each in await self.scan(Scan(owner, limit=_ALL))), Usage())
+
+class Storage(Reader):
+    """Any method may raise `StorageError`. After one from `commit`, the outcome is unknown."""
+
+    migration: Migration | None = None
+    # How many turns may load their history at once.
+    turn_read_slots = 16
+
+    @abstractmethod
+    async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[WriteOutcome]:
+        """Apply `writes` in order, durably and each session's atomically, and notify others."""
+
+    async def usage_page(
+        self, owner: tuple[str, ...], after: SessionKey | None
+    ) -> tuple[Usage, SessionKey | None]:
+        """Total the usage of `owner`'s next sessions. Give the last key, if more may follow."""
+        page = await self.scan(scan := Scan(owner, after))
+        total = sum((each.usage for each in page), Usage())
+        return total, page[-1].key if len(page) == scan.limit else None
 
     async def recent_sessions(
-        self, scope: tuple[str, str, str], limit: int | None, offset: int
-    ) -> list[SessionRecord]:
-        """List the sessions of a tenant, user and source, the most recently active first."""
-        found = await self.scan(Scan(scope, limit=_ALL))
-        found.sort(key=lambda session: -session.updated_at)
-        return found[offset:][:limit]
+        self, scope: tuple[str, str, str], limit: int, offset: int
+    ) -> list[SessionRecord] | None:
+        """List sessions of a tenant, user and source, the most recently active first, then by key.
 
-    async def scrub(self) -> None:  # noqa: B027
+        Return None while there is no index to answer from. The caller must then scan.
+        """
+        return None
+
+    async def scrub(self) -> None:
         """Remove what is left of deleted rows from our own files, where we have any."""
 
     @abstractmethod

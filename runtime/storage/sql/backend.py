@@ -13,6 +13,7 @@ from sqlalchemy.exc import DBAPIError, StatementError
 from runtime.errors import ClosedError, StorageError
 from runtime.storage.base import (
     DEFAULT_SILENCE,
+    READ_SLOTS,
     Beat,
     Scan,
     Storage,
@@ -22,7 +23,7 @@ from runtime.storage.base import (
 )
 from runtime.storage.encoding import path_range, to_key
 from runtime.storage.sql import batch, liveness, reads, vectors
-from runtime.storage.sql.database import Database
+from runtime.storage.sql.database import READERS, Database
 from runtime.storage.sql.migrations import migrate
 from runtime.storage.sql.process_locks import ProcessLocks
 from runtime.values.embeddings import VectorMark
@@ -33,7 +34,6 @@ from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Uncl
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
-READERS = 4
 _MAX_RACES = 10
 
 
@@ -49,6 +49,8 @@ async def open_sql(database: Database, create: bool) -> AsyncIterator[Storage]:
 
 
 class SqlStorage(Storage):
+    turn_read_slots = READ_SLOTS
+
     def __init__(self, database: Database) -> None:
         self._database = database
         # Limiters of our own, so that the host's busy threads cannot hold up a commit.
@@ -145,11 +147,13 @@ class SqlStorage(Storage):
     async def scan(self, scan: Scan) -> list[SessionRecord]:
         return await self._read(reads.scan, scan)
 
-    async def usage(self, owner: tuple[str, ...]) -> Usage:
-        return await self._read(reads.usage, owner)
+    async def usage_page(
+        self, owner: tuple[str, ...], after: SessionKey | None
+    ) -> tuple[Usage, SessionKey | None]:
+        return await self._read(reads.usage_page, owner, after)
 
     async def recent_sessions(
-        self, scope: tuple[str, str, str], limit: int | None, offset: int
+        self, scope: tuple[str, str, str], limit: int, offset: int
     ) -> list[SessionRecord]:
         return await self._read(reads.recent_sessions, scope, limit, offset)
 

@@ -9,13 +9,15 @@ import anyio
 from sqlalchemy import ColumnElement, Connection, Engine, create_engine
 
 from runtime.errors import StorageError
-from runtime.storage.base import POLL_INTERVAL
+from runtime.storage.base import POLL_INTERVAL, READ_SLOTS
 from runtime.storage.sql.process_locks import ProcessLocks
 
 # A server ends a transaction that is idle for this long, so a paused process frees its locks.
 IDLE_TIMEOUT = 5
 LOCK_TIMEOUT = 15
 NETWORK_TIMEOUT = 5
+# Both lanes of `fair_reads.py`, and one more, so that the runtime's own reads wait for no tenant's.
+READERS = 2 * READ_SLOTS + 1
 
 
 class Database(ABC):
@@ -82,6 +84,7 @@ def server_engines(url: str, connect: Callable[[bool], Any]) -> Iterator[Engine]
             isolation_level="READ COMMITTED" if writes else "AUTOCOMMIT",
             skip_autocommit_rollback=True,
             pool_reset_on_return=None,
+            pool_size=READERS,
             pool_use_lifo=True,
             hide_parameters=True,
         )

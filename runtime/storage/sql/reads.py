@@ -1,4 +1,4 @@
-"""Queries of conversations. Each is one statement, and so sees one moment."""
+"""Queries of conversations. Each that gives records is one statement, and so sees one moment."""
 
 from itertools import groupby
 from operator import itemgetter
@@ -12,6 +12,7 @@ from runtime.storage.encoding import (
     decode_turn,
     decode_unclaimed,
     path_range,
+    to_key,
     to_path,
 )
 from runtime.storage.ledger import SummaryKind
@@ -20,6 +21,8 @@ from runtime.storage.sql.statement import named_rows
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Usage
 from runtime.values.records import Marks, SessionRecord, StoredTurn, Summary, Unclaimed
+
+_SUMMED_PER_PAGE = 5000
 
 _SESSION = select(sessions).where(sessions.c.path == bindparam("path"))
 # The two tables share some names, so a joined row is split before its values are named.
@@ -87,15 +90,22 @@ def scan(connection: Connection, scan: Scan) -> list[SessionRecord]:
     return [decode_session(row) for row in named_rows(connection.execute(query))]
 
 
-def usage(connection: Connection, owner: tuple[str, ...]) -> Usage:
+def usage_page(
+    connection: Connection, owner: tuple[str, ...], after: SessionKey | None
+) -> tuple[Usage, SessionKey | None]:
+    path = sessions.c.path
+    owned = _between(path, *path_range(owner, after))
+    last = connection.scalar(
+        select(path).where(owned).order_by(path).offset(_SUMMED_PER_PAGE - 1).limit(1)
+    )
     counts = (sessions.c.input_tokens, sessions.c.output_tokens, sessions.c.cached_tokens)
-    owned = _between(sessions.c.path, *path_range(owner))
-    totals = connection.execute(select(*map(func.sum, counts)).where(owned)).one()
-    return Usage(*(int(total or 0) for total in totals))
+    query = select(*map(func.sum, counts)).where(owned if last is None else owned & (path <= last))
+    totals = Usage(*(int(total or 0) for total in connection.execute(query).one()))
+    return totals, None if last is None else to_key(last)
 
 
 def recent_sessions(
-    connection: Connection, scope: tuple[str, str, str], limit: int | None, offset: int
+    connection: Connection, scope: tuple[str, str, str], limit: int, offset: int
 ) -> list[SessionRecord]:
     query = (
         select(sessions)

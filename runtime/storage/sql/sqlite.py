@@ -11,7 +11,7 @@ from sqlalchemy.exc import OperationalError
 
 from runtime.errors import InvalidInputError, StorageError
 from runtime.storage.base import RolledBackError
-from runtime.storage.sql.database import Database
+from runtime.storage.sql.database import READERS, Database
 from runtime.storage.sql.process_locks import ProcessLocks
 
 LOCK_TIMEOUT = 5.0
@@ -52,7 +52,12 @@ class Sqlite(Database):
         self.name = f"The SQLite file {self._path}"
         self.locks = ProcessLocks(self._path)
         self.reader = self.writer = create_engine(
-            "sqlite://", creator=self._connect, poolclass=QueuePool, hide_parameters=True
+            "sqlite://",
+            creator=self._connect,
+            poolclass=QueuePool,
+            pool_size=READERS + 1,
+            pool_use_lifo=True,
+            hide_parameters=True,
         )
 
     def _connect(self) -> sqlite3.Connection:
