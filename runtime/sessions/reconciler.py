@@ -7,6 +7,7 @@ reaches the runs in order with this process's other commits. A plain read could 
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 import anyio
 
@@ -15,7 +16,7 @@ from runtime.errors import StorageError
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.relay import Relay
 from runtime.sessions.services import Services
-from runtime.storage.base import POLL_INTERVAL
+from runtime.storage.base import POLL_INTERVAL, DamagedError
 from runtime.storage.writes import End, Inspect, Release
 from runtime.values.keys import SessionKey
 from runtime.values.messages import TurnStatus
@@ -70,10 +71,11 @@ class Reconciler:
                 changed = await storage.take_notices(services.process)
                 if inspect_all:
                     await self._release_claims_without_runs()
-                busy = self._registry.busy_sessions()
-                await services.submit_all(
-                    Inspect(key) for key in busy if inspect_all or key in changed
-                )
+                # Not awaited, since one session's can be behind a bulk write. If a commit fails,
+                # `schedule_reconcile` hears of it.
+                for key in self._registry.busy_sessions():
+                    if (inspect_all or key in changed) and not services.commits.will_read(key):
+                        services.submit(Inspect(key))
             except StorageError:
                 # The heartbeat reports the outage.
                 self.schedule_reconcile()
@@ -84,9 +86,10 @@ class Reconciler:
         while cancellations:
             key = next(iter(cancellations))
             ended = set(cancellations[key])
-            await self._services.submit_all(
-                End(key, claim, TurnStatus.CANCELLED, now()) for claim in sorted(ended)
-            )
+            with suppress(DamagedError):
+                await self._services.submit_all(
+                    End(key, claim, TurnStatus.CANCELLED, now()) for claim in sorted(ended)
+                )
             cancellations[key] -= ended
             if not cancellations[key]:
                 del cancellations[key]

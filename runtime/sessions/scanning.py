@@ -86,7 +86,7 @@ async def erase(services: Services, owner: tuple[str, ...]) -> int:
     """Delete every session of a tenant, or of a tenant's user. Return how many there were."""
     services.check_thread()
     # A first message that is still queued has no row for the scan to find.
-    await services.commits.flush()
+    await services.commits.flush(owner)
     erased = 0
     async for page in SessionPages(services, Scan(owner, limit=100)):
         erased += sum(await services.submit_all([Delete(session.key) for session in page]))

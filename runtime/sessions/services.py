@@ -4,6 +4,8 @@ import threading
 from collections.abc import Iterable
 from typing import TypeVar
 
+import anyio
+
 from runtime.agent.agent import Agent, AgentFactory, resolve_agent
 from runtime.agent.caller import ModelCaller, ModelCallResources
 from runtime.errors import ClosedError, InvalidInputError
@@ -56,6 +58,8 @@ class Services:
         self.limits = limits
         self.reads = ReadLane(storage, limits)
         self.turn_reads = ReadLane(storage, limits, storage.turn_read_slots)
+        # The threads that check long lists of messages. More would only compete with the loop.
+        self.parsers = anyio.CapacityLimiter(2)
         self._storage = storage
         self._thread = threading.get_ident()
 

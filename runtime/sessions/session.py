@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Unpack
 
+import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from runtime.agent.agent import Agent
@@ -25,6 +26,8 @@ from runtime.values.messages import Message, Reply, TurnStatus
 from runtime.values.records import Claim, SessionRecord, StoredTurn, now
 
 MAX_TITLE_LENGTH = 1000
+# Checking more messages than this would hold up the event loop, so a thread does it.
+_MAX_PARSED_ON_LOOP = 2000
 
 
 class Session:
@@ -151,8 +154,18 @@ class Session:
         Each user message begins a turn. If the last is an unanswered question, a turn with that
         same text adopts it.
         """
-        if parsed := parse_messages(messages, self._services.limits.max_message_bytes):
-            await self._services.submit(Append(self._key, parsed, now())).wait()
+        max_bytes = self._services.limits.max_message_bytes
+
+        def prepare() -> Append:
+            return Append(self._key, parse_messages(messages, max_bytes), now())
+
+        if isinstance(messages, list | tuple) and len(messages) > _MAX_PARSED_ON_LOOP:
+            self._services.check_thread()
+            write = await anyio.to_thread.run_sync(prepare, limiter=self._services.parsers)
+        else:
+            write = prepare()
+        if write.messages:
+            await self._services.submit(write).wait()
 
     async def preview(
         self, question: str, *, agent: Agent | None = None, instructions: str | None = None

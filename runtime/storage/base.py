@@ -1,8 +1,10 @@
 """The contract that each kind of storage fulfils."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import anyio
@@ -11,8 +13,10 @@ from runtime.errors import SessionRuntimeError, StorageError
 from runtime.storage.ledger import Ledger
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
-from runtime.values.messages import Usage
+from runtime.values.messages import PromptMessage, Usage
 from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, TurnRecord, Unclaimed
+
+logger = logging.getLogger("runtime")
 
 T = TypeVar("T")
 
@@ -23,6 +27,39 @@ DEFAULT_SILENCE = 10.0
 POLL_INTERVAL = 0.08
 # How many reads for tenants run at once, besides those of turns. See `fair_reads.py`.
 READ_SLOTS = 3
+# A commit takes no further write once their sizes add up to this.
+MAX_COMMIT_BYTES = 2**20
+# What a row counts for besides its text. So a commit also has at most about 500 writes.
+ROW_BYTES = 2048
+
+
+class Lane(StrEnum):
+    """Each lane has commits and connections of its own, so that none waits for another."""
+
+    ORDINARY = "ordinary"
+    # A write that is too large for an ordinary commit.
+    BULK = "bulk"
+    # How much a deletion removes is not known until it runs.
+    DELETION = "deletion"
+
+
+# How many commits each lane may have under way.
+LANE_WIDTHS = {Lane.ORDINARY: 1, Lane.BULK: 2, Lane.DELETION: 2}
+
+
+def text_size(text: str | None) -> int:
+    """An upper bound on its bytes in UTF-8, found without reading it."""
+    return 0 if text is None else len(text) if text.isascii() else 4 * len(text)
+
+
+def message_size(message: PromptMessage | None) -> int:
+    """About what its row adds to a commit. No message still counts as a row."""
+    if message is None:
+        return ROW_BYTES
+    size = ROW_BYTES + text_size(message.text) + len(message.reasoning)
+    if message.tool_calls or message.opaque or message.parts:
+        size += len(repr((message.tool_calls, message.opaque, message.parts)))
+    return size
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,13 +73,26 @@ class Write(ABC, Generic[T]):
         """The `request_id` of a turn that the ledger must hold, if it is stored."""
         return None
 
+    @property
+    def stored_bytes(self) -> int:
+        """About how much it stores. A write that can hold much text must count it."""
+        return ROW_BYTES
+
+    @property
+    def lane(self) -> Lane:
+        return Lane.ORDINARY
+
     @abstractmethod
     def apply(self, ledger: Ledger) -> T:
         """Change the ledger, or refuse by raising while the ledger is consistent."""
 
+    def apply_to_damaged(self, ledger: Ledger) -> T:
+        """Stands in for `apply` when the session's rows are missing or cannot be decoded."""
+        raise damaged(self.key, "some of its rows are missing or cannot be read")
+
 
 class WriteOutcome(NamedTuple):
-    """What a write returned or raised, and its session just after it."""
+    """What a write returned or raised, and its session just after it. A damaged one is None."""
 
     result: Any
     error: SessionRuntimeError | None
@@ -60,9 +110,14 @@ def apply_all(
     for write in writes:
         ledger = ledgers[write.key]
         try:
-            result, error = write.apply(ledger), None
+            apply = write.apply if ledger.damaged is None else write.apply_to_damaged
+            result, error = apply(ledger), None
         except SessionRuntimeError as refusal:
             result, error = None, refusal
+        except Exception as fault:
+            # The ledger may be half changed, so the other writes must be tried without this one.
+            logger.exception("A write to %r failed", write.key)
+            raise RolledBackError(f"A write met an unexpected error: {fault!r}.") from fault
         turns, claims = ledger.open_turns(), ledger.loaded_claims
         outcomes.append(WriteOutcome(result, error, ledger.session, turns, claims, ledger.dropped))
     return outcomes
@@ -120,6 +175,18 @@ class RolledBackError(StorageError):
     """A transaction left nothing behind, and its content may be what made it fail."""
 
 
+class DamagedError(StorageError):
+    """Rows of one session are missing or cannot be decoded. Trying again will not help."""
+
+
+def damaged(session: SessionKey | int, how: str) -> DamagedError:
+    """`session` is its key, or its id where only that is known."""
+    name = f"with the id {session}" if isinstance(session, int) else repr(session)
+    return DamagedError(
+        f"The session {name} is damaged: {how}. Restore it from a backup, or delete it."
+    )
+
+
 def newer_schema(name: str, stored: int, known: int) -> StorageError:
     return StorageError(
         f"{name} was written by a newer version of session-runtime: its schema is version "
@@ -166,7 +233,10 @@ class Storage(Reader):
 
     @abstractmethod
     async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[WriteOutcome]:
-        """Apply `writes` in order, durably and each session's atomically, and notify others."""
+        """Apply `writes` in order, durably and each session's atomically, and notify others.
+
+        They all belong to one lane. Commits of other sessions may be under way meanwhile.
+        """
 
     async def usage_page(
         self, owner: tuple[str, ...], after: SessionKey | None

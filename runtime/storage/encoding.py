@@ -31,6 +31,8 @@ from runtime.values.records import (
 )
 
 Row = Mapping[str, Any]
+# What decoding raises for a row that is not as we stored it.
+UNDECODABLE = (ValueError, LookupError, TypeError, AttributeError)
 
 # A control character. It sorts before every character that a part of a key can hold.
 _SEPARATOR = "\x1f"

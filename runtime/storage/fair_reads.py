@@ -16,7 +16,7 @@ import anyio
 
 from runtime.scheduler.backlog import RequestState
 from runtime.scheduler.semaphore import FairSemaphore
-from runtime.storage.base import READ_SLOTS, Reader, Scan, Storage
+from runtime.storage.base import READ_SLOTS, DamagedError, Reader, Scan, Storage, damaged
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Limits, Priority
@@ -44,15 +44,23 @@ class ReadLane:
     def of(self, owner: SessionKey | tuple[str, ...]) -> "TenantReader":
         """Read on behalf of a session's user, or of the owner whose keys begin with these parts."""
         if isinstance(owner, SessionKey):
-            return TenantReader(self._storage, self._slots, owner.tenant, owner.user)
+            return TenantReader(self._storage, self._slots, owner.tenant, owner.user, owner)
         tenant, user, *_ = *owner, "", ""
         return TenantReader(self._storage, self._slots, tenant, user)
 
 
 class TenantReader(Reader):
-    __slots__ = ("_slots", "_storage", "_tenant", "_user")
+    __slots__ = ("_key", "_slots", "_storage", "_tenant", "_user")
 
-    def __init__(self, storage: Storage, slots: FairSemaphore, tenant: str, user: str) -> None:
+    def __init__(
+        self,
+        storage: Storage,
+        slots: FairSemaphore,
+        tenant: str,
+        user: str,
+        key: SessionKey | None = None,
+    ) -> None:
+        self._key = key
         self._storage = storage
         self._slots = slots
         self._tenant = tenant
@@ -84,6 +92,29 @@ class TenantReader(Reader):
         return await self.run(self._storage.vector_marks, session_ids)
 
     async def turns(self, session_id: int, first: int, last: int) -> list[StoredTurn]:
+        """A reader that was made for one session also finds out whether rows are missing."""
+        if (key := self._key) is None:
+            return await self._turns(session_id, first, last)
+        try:
+            found = await self._turns(session_id, first, last)
+            if _is_whole(found, first, last):
+                return found
+            # The session may just be shorter, have grown since, or have been deleted.
+            last = min(last, await self._last_turn(key, session_id))
+            if _is_whole(found, first, last) or not last:
+                return found
+            found = await self._turns(session_id, first, last)
+            if _is_whole(found, first, last) or await self._last_turn(key, session_id) < last:
+                return found
+        except DamagedError:
+            raise damaged(key, "some of its rows cannot be read") from None
+        raise damaged(key, "some of its rows are missing")
+
+    async def _last_turn(self, key: SessionKey, session_id: int) -> int:
+        session = await self.session(key)
+        return session.last_turn if session and session.id == session_id else 0
+
+    async def _turns(self, session_id: int, first: int, last: int) -> list[StoredTurn]:
         found: list[StoredTurn] = []
         start, size = max(first, 1), _TURNS_IN_FIRST_PAGE
         while True:
@@ -128,6 +159,11 @@ class TenantReader(Reader):
         found = await self.scan(Scan(scope, limit=2**31 - 1))
         found.sort(key=lambda session: -session.updated_at)
         return found[offset:][:limit]
+
+
+def _is_whole(turns: Sequence[StoredTurn], first: int, last: int) -> bool:
+    has_all_rows = all(len(turn.rows) >= turn.record.size for turn in turns)
+    return has_all_rows and len(turns) > last - max(first, 1)
 
 
 def _next_page_size(page: Sequence[StoredTurn]) -> int:

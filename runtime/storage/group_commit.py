@@ -1,15 +1,16 @@
 """Share one transaction, and one sync to disk, among the writes that are waiting.
 
-A write is queued, then in the batch that is being committed, then settled. One task commits one
-batch at a time, and a batch is whatever queued during the last one. So there is no fixed delay: a
-lone write goes at once, and batches grow with the load.
+A write is queued, then in a batch that is being committed, then settled. A batch is made of what
+queued during the last one, as `write_queue.py` decides. So there is no fixed delay: a lone write
+goes at once, and batches grow with the load, up to a bound in bytes.
 
 Invariants:
 
-- Writes are committed and settled in the order in which they were submitted.
+- A session's writes are committed and settled in the order in which they were submitted. Those of
+  different sessions can overtake each other.
 - A submitted write goes ahead whether or not anyone waits for it.
-- Subscribers hear of each outcome in that order, and before its submitter does. They must not
-  await or raise. They may submit.
+- Subscribers hear of a session's outcomes in that order, and before the submitter does. They must
+  not await. They may submit. One that raises fails the write that it was told of, and nothing else.
 - Every receipt is settled, even if the runtime is torn down.
 
 Races:
@@ -20,8 +21,8 @@ Races:
   so that one bad write fails nobody else.
 """
 
-from collections import deque
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
@@ -29,12 +30,13 @@ import anyio
 
 from runtime.concurrency.wakeup import Wakeup
 from runtime.errors import ClosedError, StorageError
-from runtime.storage.base import RolledBackError, Storage, Write, WriteOutcome
+from runtime.storage.base import LANE_WIDTHS, Lane, RolledBackError, Storage, Write, WriteOutcome
+from runtime.storage.write_queue import WriteQueue
+from runtime.values.keys import SessionKey
+
+logger = logging.getLogger("runtime")
 
 T = TypeVar("T")
-
-# Bounds a statement's parameters, and how long other processes wait for the locks.
-MAX_BATCH = 500
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,11 +52,13 @@ class StorageStatistics:
 class Receipt(Generic[T]):
     """A submitted write. It goes ahead whether or not anyone waits for it."""
 
-    __slots__ = ("_done", "outcome", "write")
+    __slots__ = ("_done", "is_taken", "key", "lane", "outcome", "size", "write")
     outcome: WriteOutcome
 
     def __init__(self, write: Write[T]) -> None:
         self.write = write
+        self.key, self.size, self.lane = write.key, write.stored_bytes, write.lane
+        self.is_taken = False
         self._done = anyio.Event()
 
     @property
@@ -89,9 +93,8 @@ class GroupCommit:
         self._storage = storage
         self._subscribers: list[Callable[[Write[Any], WriteOutcome], None]] = []
         self._failure_subscribers: list[Callable[[], None]] = []
-        self._queue: deque[Receipt[Any]] = deque()
-        self._wakeup = Wakeup()
-        self._last: anyio.Event | None = None
+        self._queue: WriteQueue[Receipt[Any]] = WriteQueue()
+        self._wakeups = {lane: Wakeup() for lane in Lane}
         self.is_closed = False
         self._writes = self._commits = self._failures = 0
 
@@ -105,59 +108,92 @@ class GroupCommit:
         if self.is_closed:
             raise ClosedError
         receipt = Receipt(write)
-        self._queue.append(receipt)
-        self._last = receipt._done
-        self._wakeup.notify()
+        self._queue.add(receipt)
+        self._wakeups[receipt.lane].notify()
         return receipt
 
-    async def flush(self) -> None:
-        """Wait until all that has been submitted is settled."""
-        if self._last is not None:
-            await self._last.wait()
+    def _wake(self, *lanes: Lane) -> None:
+        for lane in lanes:
+            self._wakeups[lane].notify()
+
+    def will_read(self, key: SessionKey) -> bool:
+        """Whether a commit that has not begun yet will show the session to subscribers."""
+        last = self._queue.last_of(key)
+        return last is not None and not last.is_taken
+
+    async def flush(self, owner: tuple[str, ...] = ()) -> None:
+        """Wait for the writes submitted so far whose keys begin with the parts in `owner`."""
+        for receipt in self._queue.last_of_each():
+            key = receipt.key
+            if (key.tenant, key.user, key.source)[: len(owner)] == owner:
+                await receipt.settled()
 
     def close(self) -> None:
         """Make `run` return once all that was submitted has been written."""
         self.is_closed = True
-        self._wakeup.notify()
+        self._wake(*Lane)
 
     def statistics(self) -> StorageStatistics:
         return StorageStatistics(len(self._queue), self._writes, self._commits, self._failures)
 
     async def run(self) -> None:
-        queue = self._queue
-        batch: list[Receipt[Any]] = []
         try:
-            while queue or not self.is_closed:
-                if queue:
-                    batch = [queue.popleft() for _ in range(min(len(queue), MAX_BATCH))]
-                    await self._commit(batch)
-                    batch.clear()
-                else:
-                    await self._wakeup.wait()
+            async with anyio.create_task_group() as tasks:
+                for lane, width in LANE_WIDTHS.items():
+                    for _ in range(width):
+                        tasks.start_soon(self._run_lane, lane)
         finally:
             # If the runtime is torn down, nobody may be left waiting.
             self.is_closed = True
-            for receipt in (*batch, *queue):
-                receipt.settle(WriteOutcome(None, ClosedError(), None, ()))
+            _abandon(self._queue)
+
+    async def _run_lane(self, lane: Lane) -> None:
+        queue = self._queue
+        while queue or not self.is_closed:
+            if batch := queue.take(lane):
+                try:
+                    await self._commit(batch)
+                except BaseException:
+                    self.is_closed = True
+                    _abandon(batch)
+                    raise
+                self._wake(*queue.finish(lane, batch))
+                batch.clear()
+            else:
+                await self._wakeups[lane].wait()
+        self._wake(*Lane)  # The other tasks may be waiting for the queue to empty.
 
     async def _commit(self, batch: list[Receipt[Any]]) -> None:
         try:
             outcomes = await self._storage.commit(self.process, [each.write for each in batch])
+        except RolledBackError as error:
+            if len(batch) == 1:
+                self._fail(batch, StorageError(f"{error} The write was to {batch[0].key!r}."))
+            else:
+                await self._commit(batch[: len(batch) // 2])
+                await self._commit(batch[len(batch) // 2 :])
         except StorageError as error:
-            await self._recover(batch, error)
-            return
-        self._commits += 1
-        self._writes += len(batch)
-        for receipt, outcome in zip(batch, outcomes, strict=True):
-            for subscriber in self._subscribers:
-                subscriber(receipt.write, outcome)
-            receipt.settle(outcome)
+            self._fail(batch, error)
+        else:
+            self._commits += 1
+            self._writes += len(batch)
+            for receipt, outcome in zip(batch, outcomes, strict=True):
+                self._publish(receipt, outcome)
 
-    async def _recover(self, batch: list[Receipt[Any]], error: StorageError) -> None:
-        if isinstance(error, RolledBackError) and len(batch) > 1:
-            await self._commit(batch[: len(batch) // 2])
-            await self._commit(batch[len(batch) // 2 :])
-            return
+    def _publish(self, receipt: Receipt[Any], outcome: WriteOutcome) -> None:
+        failure = None
+        for subscriber in self._subscribers:
+            try:
+                subscriber(receipt.write, outcome)
+            except Exception as error:
+                logger.exception("A commit to %r could not be followed up", receipt.key)
+                failure = StorageError(f"A commit to {receipt.key!r} met an error: {error!r}.")
+        if failure is None:
+            receipt.settle(outcome)
+        else:
+            self._fail([receipt], failure)
+
+    def _fail(self, batch: list[Receipt[Any]], error: StorageError) -> None:
         self._failures += len(batch)
         for subscriber in self._failure_subscribers:
             subscriber()
@@ -166,3 +202,8 @@ class GroupCommit:
             own = StorageError(*error.args)
             own.__cause__ = error.__cause__
             receipt.settle(WriteOutcome(None, own, None, ()))
+
+
+def _abandon(receipts: Iterable[Receipt[Any]]) -> None:
+    for receipt in receipts:
+        receipt.settle(WriteOutcome(None, ClosedError(), None, ()))

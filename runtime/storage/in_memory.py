@@ -21,6 +21,7 @@ from runtime.storage.base import (
     apply_all,
 )
 from runtime.storage.encoding import path_range, to_path
+from runtime.storage.faults import raises_only_storage_errors
 from runtime.storage.ledger import Ledger, SummaryKind
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
@@ -74,6 +75,7 @@ class _UnclaimedIndex:
         return [self._entries[path] for wake_at, path in self._by_wake[:limit] if wake_at <= now]
 
 
+@raises_only_storage_errors
 class MemoryStorage(Storage):
     """Its clock is the event loop's, so heartbeats follow a virtual clock too."""
 

@@ -27,23 +27,46 @@ class SummaryKind(StrEnum):
 
 
 class Ledger:
-    """Holds the session's row, its turns from `head` on, and any turn a write asked for."""
+    """Holds the session's row, its turns from `head` on, and any turn a write asked for.
+
+    If any of those is missing or cannot be decoded, it holds only `damaged`, and can only be
+    dropped.
+    """
 
     vectors: tuple[VectorChange, ...] = ()
+    damaged: SessionRecord | None = None
 
     def __init__(
         self, key: SessionKey, session: SessionRecord | None, turns: Iterable[TurnRecord]
     ) -> None:
         self.key = key
+        self.turns = {turn.number: turn for turn in turns}
+        if (
+            session
+            and session.last_turn
+            and not {session.head, session.last_turn} <= self.turns.keys()
+        ):
+            self.damaged, session = session, None
+            self.turns.clear()
         self.loaded = session
         self.session = session
-        self.turns = {turn.number: turn for turn in turns}
         self.loaded_turns = self.turns.copy()
         self.changed: set[int] = set()
         self.new_rows: list[MessageRecord | NoteRecord] = []
         self.summaries: dict[SummaryKind, Summary] = {}
         self.dropped: SessionRecord | None = None
         self.loaded_claims = {turn.claim for turn in self.turns.values() if turn.claim}
+
+    @classmethod
+    def of_damaged(cls, session: SessionRecord) -> "Ledger":
+        ledger = cls(session.key, None, ())
+        ledger.damaged = session
+        return ledger
+
+    @property
+    def dropped_damaged(self) -> bool:
+        """Whether it deleted a session whose claims and index entries could not be loaded."""
+        return self.dropped is not None and self.loaded is None
 
     @property
     def is_new(self) -> bool:
@@ -129,7 +152,9 @@ class Ledger:
 
     def drop(self) -> None:
         """Delete the session. A later write in this transaction starts a new one."""
-        if not self.is_new:
+        if self.damaged:
+            self.dropped, self.damaged = self.damaged, None
+        elif not self.is_new:
             self.dropped = self.session
         self.session = None
         self.turns.clear()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from runtime.storage.base import Write
+from runtime.storage.base import ROW_BYTES, Write, text_size
 from runtime.storage.ledger import Ledger, SummaryKind
 from runtime.values.embeddings import VectorChange
 from runtime.values.records import Claim, Summary
@@ -15,6 +15,10 @@ class MoveCut(Write[bool]):
     claim: Claim
     cut: int
     summary: Summary | None
+
+    @property
+    def stored_bytes(self) -> int:
+        return ROW_BYTES + (text_size(self.summary.text) if self.summary else 0)
 
     def apply(self, ledger: Ledger) -> bool:
         session = ledger.session
@@ -35,6 +39,10 @@ class ProposeSummary(Write[bool]):
     base: int
     summary: Summary
 
+    @property
+    def stored_bytes(self) -> int:
+        return ROW_BYTES + text_size(self.summary.text)
+
     def apply(self, ledger: Ledger) -> bool:
         session = ledger.session
         if session is None or (session.id, session.latest_summary) != (self.session_id, self.base):
@@ -53,6 +61,10 @@ class KeepVectors(Write[bool]):
 
     session_id: int
     change: VectorChange
+
+    @property
+    def stored_bytes(self) -> int:
+        return ROW_BYTES + sum(ROW_BYTES + len(each) for each in self.change.vectors.values())
 
     def apply(self, ledger: Ledger) -> bool:
         if ledger.session is None or ledger.session.id != self.session_id:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from runtime.errors import ConflictError
-from runtime.storage.base import Write
+from runtime.storage.base import MAX_COMMIT_BYTES, ROW_BYTES, Lane, Write, message_size, text_size
 from runtime.storage.ledger import Ledger, SummaryKind
 from runtime.values.messages import Usage
-from runtime.values.records import Marks, SessionRecord, StoredTurn
+from runtime.values.records import Marks, NoteRecord, SessionRecord, StoredTurn
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +17,14 @@ class IfUnchanged(Write[None]):
 
     seen: SessionRecord | None
     writes: Sequence[Write[Any]]
+
+    @property
+    def stored_bytes(self) -> int:
+        return ROW_BYTES + sum(write.stored_bytes for write in self.writes)
+
+    @property
+    def lane(self) -> Lane:
+        return Lane.BULK if self.stored_bytes > MAX_COMMIT_BYTES else Lane.ORDINARY
 
     def apply(self, ledger: Ledger) -> None:
         if ledger.session != self.seen or ledger.open_turns():
@@ -33,6 +41,16 @@ class RestoreTurns(Write[None]):
     created_at: int
     updated_at: int
     usage: Usage
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(
+            ROW_BYTES + len(repr(row.data))
+            if isinstance(row, NoteRecord)
+            else message_size(row.content) + text_size(row.metadata)
+            for turn in self.turns
+            for row in turn.rows
+        )
 
     def apply(self, ledger: Ledger) -> None:
         ledger.ensure_session(self.created_at)

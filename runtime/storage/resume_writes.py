@@ -10,7 +10,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from runtime.storage.base import Write
+from runtime.storage.base import ROW_BYTES, Write, message_size, text_size
 from runtime.storage.ledger import Ledger
 from runtime.storage.writes import end_turn, suspend_turn
 from runtime.values.messages import PromptMessage, TurnStatus, Usage
@@ -47,6 +47,10 @@ class Suspend(Write[TurnRecord | None]):
     # With these two the turn waits for decisions. Without them it waits to be adopted.
     wait: Note | None = None
     wake_at: int | None = None
+
+    @property
+    def stored_bytes(self) -> int:
+        return ROW_BYTES + text_size(self.options) + len(repr(self.wait))
 
     def apply(self, ledger: Ledger) -> TurnRecord | None:
         if (turn := ledger.claimed(self.claim)) is None:
@@ -138,6 +142,10 @@ class Decide(Write[TurnRecord | None]):
 
     def with_claim(self, claim: Claim) -> Self:
         return replace(self, claim=claim)
+
+    @property
+    def stored_bytes(self) -> int:
+        return message_size(self.result) + text_size(self.options) + len(repr(self.note))
 
     def apply(self, ledger: Ledger) -> TurnRecord | None:
         Expire(self.key, self.at).apply(ledger)

@@ -1,10 +1,10 @@
 """The writes that change a session and run no turn."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from runtime.errors import NotFoundError
-from runtime.storage.base import Write
+from runtime.storage.base import MAX_COMMIT_BYTES, Lane, Write, message_size, text_size
 from runtime.storage.ledger import Ledger
 from runtime.values.messages import Role, TurnStatus, fingerprint, is_placeholder
 from runtime.values.records import NewMessage, TurnRecord
@@ -16,6 +16,20 @@ class Append(Write[None]):
 
     messages: Sequence[NewMessage]
     at: int
+    # Added up once, by the thread that builds the write.
+    _bytes: int = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        sizes = (message_size(each.content) + text_size(each.metadata) for each in self.messages)
+        object.__setattr__(self, "_bytes", sum(sizes))
+
+    @property
+    def stored_bytes(self) -> int:
+        return self._bytes
+
+    @property
+    def lane(self) -> Lane:
+        return Lane.BULK if self.stored_bytes > MAX_COMMIT_BYTES else Lane.ORDINARY
 
     def apply(self, ledger: Ledger) -> None:
         number = ledger.ensure_session(self.at).last_turn
@@ -55,12 +69,23 @@ class Delete(Write[bool]):
 
     idle_before: int | None = None
 
+    @property
+    def lane(self) -> Lane:
+        return Lane.DELETION
+
     def apply(self, ledger: Ledger) -> bool:
         if ledger.session is None:
             return False
         if self.idle_before is not None and (
             ledger.session.updated_at >= self.idle_before or ledger.open_turns()
         ):
+            return False
+        ledger.drop()
+        return True
+
+    def apply_to_damaged(self, ledger: Ledger) -> bool:
+        assert ledger.damaged is not None
+        if self.idle_before is not None and ledger.damaged.updated_at >= self.idle_before:
             return False
         ledger.drop()
         return True

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from runtime.errors import ConflictError, SessionBusyError, TurnCancelledError
-from runtime.storage.base import Write
+from runtime.storage.base import Write, message_size, text_size
 from runtime.storage.ledger import Ledger
 from runtime.values.messages import NO_USAGE, PromptMessage, TurnStatus, Usage, fingerprint
 from runtime.values.progress import Note, NoteKind
@@ -45,6 +45,10 @@ class Accept(Write[TurnRecord]):
     @property
     def wanted(self) -> str | None:
         return self.request_id
+
+    @property
+    def stored_bytes(self) -> int:
+        return message_size(self.question) + text_size(self.metadata) + text_size(self.options)
 
     def apply(self, ledger: Ledger) -> TurnRecord:
         self._release_orphans(ledger)
@@ -132,6 +136,10 @@ class AddStep(Write[TurnRecord | None]):
     at: int
     note: Note | None = None
 
+    @property
+    def stored_bytes(self) -> int:
+        return message_size(self.message) + (len(repr(self.note)) if self.note else 0)
+
     def apply(self, ledger: Ledger) -> TurnRecord | None:
         if (turn := ledger.claimed(self.claim)) is None:
             return None
@@ -154,6 +162,10 @@ class End(Write[TurnRecord | None]):
     usage: Usage = NO_USAGE
     finish_reason: str | None = None
     failure: Failure | None = None
+
+    @property
+    def stored_bytes(self) -> int:
+        return message_size(self.message)
 
     def apply(self, ledger: Ledger) -> TurnRecord | None:
         turn = ledger.claimed(self.claim)
@@ -215,6 +227,9 @@ class Release(Write[TurnRecord | None]):
         if turn.resume is None and not turn.cancel_requested:
             return end_turn(ledger, turn, TurnStatus.INTERRUPTED, self.at)
         return suspend_turn(ledger, turn, self.at, restart=turn.status is TurnStatus.RUNNING)
+
+    def apply_to_damaged(self, ledger: Ledger) -> None:
+        """Nothing can be released, and the other sessions of a dead process must not wait."""
 
 
 @dataclass(frozen=True, slots=True)

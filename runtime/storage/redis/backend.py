@@ -26,6 +26,7 @@ from runtime.storage.base import (
     no_schema,
 )
 from runtime.storage.encoding import path_range, to_key, to_path
+from runtime.storage.faults import raises_only_storage_errors
 from runtime.storage.ledger import Ledger
 from runtime.storage.redis import rows
 from runtime.storage.redis.connection import RedisConnection, Value, open_connection
@@ -89,6 +90,7 @@ async def _warn_of_loss(connection: RedisConnection) -> None:
         )
 
 
+@raises_only_storage_errors
 class RedisStorage(Storage):
     def __init__(self, connection: RedisConnection) -> None:
         self._connection = connection

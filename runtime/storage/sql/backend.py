@@ -13,15 +13,17 @@ from sqlalchemy.exc import DBAPIError, StatementError
 from runtime.errors import ClosedError, StorageError
 from runtime.storage.base import (
     DEFAULT_SILENCE,
+    LANE_WIDTHS,
     READ_SLOTS,
     Beat,
+    Lane,
     Scan,
     Storage,
     Write,
     WriteOutcome,
-    apply_all,
 )
 from runtime.storage.encoding import path_range, to_key
+from runtime.storage.faults import raises_only_storage_errors
 from runtime.storage.sql import batch, liveness, reads, vectors
 from runtime.storage.sql.database import READERS, Database
 from runtime.storage.sql.migrations import migrate
@@ -48,13 +50,16 @@ async def open_sql(database: Database, create: bool) -> AsyncIterator[Storage]:
             await storage.aclose()
 
 
+@raises_only_storage_errors
 class SqlStorage(Storage):
     turn_read_slots = READ_SLOTS
 
     def __init__(self, database: Database) -> None:
         self._database = database
         # Limiters of our own, so that the host's busy threads cannot hold up a commit.
-        self._commit_limiter = anyio.CapacityLimiter(1)
+        self._commit_limiter = anyio.CapacityLimiter(
+            sum(LANE_WIDTHS.values()) if database.concurrent_writers else 1
+        )
         # A write that waits for a paused process's locks must not stop our heartbeat.
         self._write_limiter, self._heartbeat_limiter = (
             anyio.CapacityLimiter(1) if database.concurrent_writers else self._commit_limiter
@@ -116,9 +121,16 @@ class SqlStorage(Storage):
         )
 
     async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[WriteOutcome]:
+        early: batch.Applied | None = None
+        if writes and writes[0].lane is Lane.BULK:
+            # Applying it takes long, and a server ends a transaction that is idle for long.
+            loaded = await self._write(batch.load, writes)
+            early = await anyio.to_thread.run_sync(
+                batch.apply, loaded, writes, limiter=anyio.CapacityLimiter(1)
+            )
+
         def work(connection: Connection) -> list[WriteOutcome]:
-            ledgers = batch.load(connection, writes)
-            outcomes = apply_all(ledgers, writes)
+            ledgers, outcomes = batch.apply(batch.load(connection, writes), writes, early)
             if notified := batch.save(connection, ledgers.values(), process):
                 self._database.wake(connection, notified)
             return outcomes

@@ -1,11 +1,11 @@
-"""Load and save the ledgers of a batch, in a number of statements that does not grow with it."""
+"""Load and save the ledgers of a batch, in a few statements for each megabyte."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, select
 
-from runtime.storage.base import Write
+from runtime.storage.base import Write, WriteOutcome, apply_all
 from runtime.storage.encoding import (
     Row,
     decode_session,
@@ -27,16 +27,21 @@ from runtime.storage.sql.schema import (
     vector_marks,
     vectors,
 )
-from runtime.storage.sql.statement import Statement, named_rows
+from runtime.storage.sql.statement import Statement, is_undecodable, named_rows
 from runtime.storage.sql.vectors import save as save_vectors
 from runtime.values.keys import SessionKey
-from runtime.values.records import TurnRecord
+from runtime.values.records import SessionRecord, TurnRecord
 
 _IDS = bindparam("ids", expanding=True, type_=sessions.c.id.type)
 _LOCK = (
     select(sessions)
     .where(sessions.c.path.in_(bindparam("paths", expanding=True, type_=sessions.c.path.type)))
     .order_by(sessions.c.id)
+    .with_for_update()
+)
+_LOCK_DAMAGED = (
+    select(sessions.c.id, sessions.c.updated_at)
+    .where(sessions.c.path == bindparam("path"))
     .with_for_update()
 )
 _TAILS = (
@@ -73,7 +78,28 @@ _DELETE_SUMMARY = Statement(
 )
 
 
+class Applied(NamedTuple):
+    ledgers: dict[SessionKey, Ledger]
+    outcomes: list[WriteOutcome]
+
+
 def load(connection: Connection, writes: Sequence[Write[Any]]) -> dict[SessionKey, Ledger]:
+    try:
+        return _load(connection, writes)
+    except Exception as error:
+        if not is_undecodable(error):
+            raise
+    by_key: dict[SessionKey, list[Write[Any]]] = {}
+    for write in writes:
+        by_key.setdefault(write.key, []).append(write)
+    if len(by_key) == 1:
+        key = writes[0].key
+        found = connection.execute(_LOCK_DAMAGED, {"path": to_path(key)}).one()
+        return {key: Ledger.of_damaged(SessionRecord(found.id, key, 0, found.updated_at))}
+    return {key: load(connection, own)[key] for key, own in by_key.items()}
+
+
+def _load(connection: Connection, writes: Sequence[Write[Any]]) -> dict[SessionKey, Ledger]:
     keys = {to_path(write.key): write.key for write in writes}
     found = {
         row["path"]: decode_session(row, keys[row["path"]])
@@ -93,6 +119,21 @@ def load(connection: Connection, writes: Sequence[Write[Any]]) -> dict[SessionKe
     }
 
 
+def apply(
+    ledgers: dict[SessionKey, Ledger], writes: Sequence[Write[Any]], early: Applied | None = None
+) -> Applied:
+    """`early` is the result on an earlier load. It stands if nothing has changed since."""
+    if early and all(_same_load(each, early.ledgers[key]) for key, each in ledgers.items()):
+        return early
+    return Applied(ledgers, apply_all(ledgers, writes))
+
+
+def _same_load(one: Ledger, other: Ledger) -> bool:
+    if one.damaged or other.damaged or other.dropped_damaged:
+        return False
+    return (one.loaded, one.loaded_turns) == (other.loaded, other.loaded_turns)
+
+
 def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> set[int]:
     """Return the processes that were left a notice."""
     if dropped := [ledger.dropped.id for ledger in ledgers if ledger.dropped]:
@@ -104,9 +145,6 @@ def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> s
         for statement in (
             _INSERT_SESSION,
             _UPDATE_SESSION,
-            _INSERT_TURN,
-            _UPDATE_TURN,
-            _INSERT_MESSAGE,
             _DELETE_SUMMARY,
             _INSERT_SUMMARY,
             _INSERT_UNCLAIMED,
@@ -115,13 +153,16 @@ def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> s
     }
     no_longer_unclaimed = []
     # In order of key, so that two batches which make the same sessions cannot deadlock.
-    for ledger in sorted(ledgers, key=lambda ledger: ledger.key):
+    ledgers = sorted(ledgers, key=lambda ledger: ledger.key)
+    for ledger in ledgers:
         rows[_INSERT_NOTICE] += [
             {"process": other, "path": to_path(ledger.key)} for other in ledger.to_notify(process)
         ]
         removed, added = ledger.unclaimed_change()
         if removed:
             no_longer_unclaimed.append(removed.session_id)
+        elif ledger.dropped and ledger.dropped_damaged:
+            no_longer_unclaimed.append(ledger.dropped.id)
         if added:
             rows[_INSERT_UNCLAIMED].append(encode_unclaimed(added))
         session = ledger.session
@@ -131,13 +172,6 @@ def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> s
             rows[_INSERT_SESSION if ledger.is_new else _UPDATE_SESSION].append(
                 encode_session(session)
             )
-        for number in sorted(ledger.changed):
-            rows[_INSERT_TURN if ledger.is_new_turn(number) else _UPDATE_TURN].append(
-                {"session_id": session.id, **encode_turn(ledger.turns[number])}
-            )
-        rows[_INSERT_MESSAGE] += [
-            {"session_id": session.id, **encode_message(row)} for row in ledger.new_rows
-        ]
         for slot, summary in ledger.summaries.items():
             place = {"session_id": session.id, "slot": slot.value}
             rows[_DELETE_SUMMARY].append(place)
@@ -148,4 +182,23 @@ def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> s
         connection.execute(_REMOVE_UNCLAIMED, {"ids": no_longer_unclaimed})
     for each, values in rows.items():
         each.run(connection, values)
+    # These can be very many, so each is encoded only when its statement is due.
+    _INSERT_TURN.run(connection, _turn_rows(ledgers, new=True))
+    _UPDATE_TURN.run(connection, _turn_rows(ledgers, new=False))
+    _INSERT_MESSAGE.run(connection, _message_rows(ledgers))
     return {row["process"] for row in rows[_INSERT_NOTICE]}
+
+
+def _turn_rows(ledgers: Iterable[Ledger], *, new: bool) -> Iterator[Row]:
+    for ledger in ledgers:
+        if session := ledger.session:
+            for number in sorted(ledger.changed):
+                if ledger.is_new_turn(number) == new:
+                    yield {"session_id": session.id, **encode_turn(ledger.turns[number])}
+
+
+def _message_rows(ledgers: Iterable[Ledger]) -> Iterator[Row]:
+    for ledger in ledgers:
+        if session := ledger.session:
+            for row in ledger.new_rows:
+                yield {"session_id": session.id, **encode_message(row)}

@@ -1,13 +1,25 @@
 """Pass rows to and from the database by the names of their columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, Self
 
 from sqlalchemy import Connection, Delete, Insert, Result, Table, Update, bindparam
 from sqlalchemy.dialects import sqlite
+from sqlalchemy.exc import DBAPIError
 
-from runtime.storage.encoding import Row
+from runtime.storage.base import MAX_COMMIT_BYTES, ROW_BYTES
+from runtime.storage.encoding import UNDECODABLE, Row
+
+# The columns that can hold a long text.
+_LARGE = ("text", "parts", "metadata", "options")
+
+
+def is_undecodable(error: Exception) -> bool:
+    """Whether it came from a row's content, and not from the database or the connection."""
+    if isinstance(error, DBAPIError):
+        return "Could not decode to UTF-8" in str(error.orig)  # SQLite's driver decodes by itself.
+    return isinstance(error, UNDECODABLE)
 
 
 def named_rows(result: Result[Any]) -> list[Row]:
@@ -29,6 +41,7 @@ class Statement:
         self._width = width
         self._statement = statement
         self._columns = columns.items()
+        self._large = [name for name in _LARGE if name in columns.values()]
         compiled = statement.compile(dialect=sqlite.dialect(), column_keys=list(columns))
         self._sqlite_text = compiled.string
         self._sqlite_order = itemgetter(*(columns[name] for name in compiled.positiontup or ()))
@@ -49,9 +62,22 @@ class Statement:
         }
         return cls(table.update().where(*match), columns, len(table.c))
 
-    def run(self, connection: Connection, rows: Sequence[Row]) -> None:
-        if not rows:
-            return
+    def run(self, connection: Connection, rows: Iterable[Row]) -> None:
+        """Send the rows in parts, since drivers copy a request many times over as they build it."""
+        part: list[Row] = []
+        size = 0
+        for row in rows:
+            part.append(row)
+            size += ROW_BYTES
+            for name in self._large:
+                size += len(row[name] or "")
+            if size > MAX_COMMIT_BYTES:
+                self._send(connection, part)
+                part, size = [], 0
+        if part:
+            self._send(connection, part)
+
+    def _send(self, connection: Connection, rows: Sequence[Row]) -> None:
         if set(map(len, rows)) != {self._width}:
             raise ValueError(f"Each row needs {self._width} values: {self._sqlite_text}")
         if connection.dialect.name == "sqlite":
