@@ -12,7 +12,9 @@ from typing import IO
 import anyio
 
 from runtime.cli.stored import database_file, existing, owner_of
+from runtime.cli.terminal import complain
 from runtime.errors import InvalidInputError
+from runtime.storage.base import DamagedError
 from runtime.storage.urls import open_storage
 from runtime.transfer.exporting import export
 
@@ -20,17 +22,22 @@ from runtime.transfer.exporting import export
 def run(args: Namespace) -> int:
     owner, url = owner_of(args), existing(args.storage)
     with _open(args.output, database_file(url)) as file:
-        count = anyio.run(_export, url, file, owner)
-    if not count:
+        count, left_out = anyio.run(_export, url, file, owner)
+    for error in left_out:
+        complain(f"One session is left out. {error}")
+    if not count and not left_out:
         print("No session matched, so the export is empty.", file=sys.stderr)
     elif args.output != "-":
         print(f"Sessions exported: {count}.", file=sys.stderr)
-    return 0
+    return 1 if left_out else 0
 
 
-async def _export(url: str, file: IO[bytes], owner: tuple[str, ...]) -> int:
+async def _export(
+    url: str, file: IO[bytes], owner: tuple[str, ...]
+) -> tuple[int, list[DamagedError]]:
+    left_out: list[DamagedError] = []
     async with open_storage(url, create=False) as storage:
-        return await export(storage, file, owner)
+        return await export(storage, file, owner, left_out.append), left_out
 
 
 def _open(name: str, database: Path | None) -> AbstractContextManager[IO[bytes]]:

@@ -10,8 +10,10 @@ from runtime.cli.stored import existing, label, print_json
 from runtime.cli.terminal import one_line, printable
 from runtime.errors import NotFoundError
 from runtime.sessions.transcript import to_messages
+from runtime.storage.fair_reads import ReadLane
 from runtime.storage.urls import open_storage
 from runtime.values.keys import SessionKey
+from runtime.values.limits import Limits
 from runtime.values.messages import Message, Role, TurnStatus
 
 _PAGE = 1000
@@ -27,9 +29,9 @@ async def _print_history(args: Namespace) -> None:
     async with open_storage(existing(args.storage), create=False) as storage:
         if (session := await storage.session(key)) is None:
             raise NotFoundError(f"There is no session {label(key)}. `sessions` lists them.")
-        last = session.last_turn
+        last, reader = session.last_turn, ReadLane(storage, Limits()).of(key)
         for first in range(max(last - (args.limit or last), 0) + 1, last + 1, _PAGE):
-            turns = await storage.turns(session.id, first, min(first + _PAGE - 1, last))
+            turns = await reader.turns(session.id, first, min(first + _PAGE - 1, last))
             for message in to_messages(session.id, turns):
                 if args.json:
                     print_json(asdict(message))

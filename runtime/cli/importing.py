@@ -15,6 +15,7 @@ import anyio
 from runtime.cli.stored import label
 from runtime.cli.terminal import complain
 from runtime.errors import ConflictError
+from runtime.storage.base import DamagedError
 from runtime.storage.urls import open_storage
 from runtime.transfer.importing import Incoming, read_sessions, restore
 from runtime.transfer.plain import Destination, PlainSession
@@ -39,7 +40,7 @@ async def _import(url: str, sessions: Iterable[Incoming]) -> int:
             for incoming in sessions:
                 try:
                     result = await restore(storage, incoming)
-                except ConflictError as error:
+                except (ConflictError, DamagedError) as error:
                     complain(f"line {incoming.line}: {label(incoming.key)} is left alone. {error}")
                     counts["left alone"] += 1
                     continue

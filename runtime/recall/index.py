@@ -17,6 +17,7 @@ Hold `lock` for a whole search. `words` and `vectors` block, so use them only th
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
@@ -27,7 +28,7 @@ from runtime.memory.recall import Passage
 from runtime.recall.passages import passages_of
 from runtime.recall.threads import TenantThreads
 from runtime.recall.words import WordIndex
-from runtime.storage.base import Reader
+from runtime.storage.base import DamagedError, Reader
 from runtime.values.embeddings import VectorMark, digest
 from runtime.values.keys import SessionKey
 from runtime.values.records import SessionRecord, StoredTurn
@@ -102,7 +103,8 @@ class Index:
             if session.id not in self._sessions:
                 self._sessions[session.id] = _IndexedSession(next(self._first_rowids), session.key)
             if (indexed := self._sessions[session.id]).session != session:
-                await self._read(indexed, session)
+                with suppress(DamagedError):  # The scope's other sessions can still be searched.
+                    await self._read(indexed, session)
 
     async def _read(self, indexed: _IndexedSession, session: SessionRecord) -> None:
         indexed.session = indexed.mark = None

@@ -81,7 +81,10 @@ class TenantReader(Reader):
         return await self.run(self._storage.session, key)
 
     async def marks(self, session_id: int) -> Marks:
-        return await self.run(self._storage.marks, session_id)
+        try:
+            return await self.run(self._storage.marks, session_id)
+        except DamagedError:
+            raise damaged(self._key or session_id, "its summaries cannot be read") from None
 
     async def vectors(
         self, session_id: int, model: int, digests: Sequence[int]
@@ -97,14 +100,14 @@ class TenantReader(Reader):
             return await self._turns(session_id, first, last)
         try:
             found = await self._turns(session_id, first, last)
-            if _is_whole(found, first, last):
+            if is_whole(found, first, last):
                 return found
             # The session may just be shorter, have grown since, or have been deleted.
             last = min(last, await self._last_turn(key, session_id))
-            if _is_whole(found, first, last) or not last:
+            if is_whole(found, first, last) or not last:
                 return found
             found = await self._turns(session_id, first, last)
-            if _is_whole(found, first, last) or await self._last_turn(key, session_id) < last:
+            if is_whole(found, first, last) or await self._last_turn(key, session_id) < last:
                 return found
         except DamagedError:
             raise damaged(key, "some of its rows cannot be read") from None
@@ -161,7 +164,7 @@ class TenantReader(Reader):
         return found[offset:][:limit]
 
 
-def _is_whole(turns: Sequence[StoredTurn], first: int, last: int) -> bool:
+def is_whole(turns: Sequence[StoredTurn], first: int, last: int) -> bool:
     has_all_rows = all(len(turn.rows) >= turn.record.size for turn in turns)
     return has_all_rows and len(turns) > last - max(first, 1)
 

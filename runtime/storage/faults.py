@@ -1,15 +1,18 @@
-"""Keep a fault in one call to storage from reaching anything else."""
+"""Keep a fault in one call to storage, or in one session's rows, from reaching anything else."""
 
 import inspect
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, TypeVar
 
 import anyio
 
 from runtime.errors import SessionRuntimeError, StorageError
-from runtime.storage.base import POLL_INTERVAL, Storage
+from runtime.storage.base import POLL_INTERVAL, Storage, damaged
+from runtime.storage.encoding import UNDECODABLE
+from runtime.values.keys import SessionKey
 
 logger = logging.getLogger("runtime")
 
@@ -41,3 +44,20 @@ def _translating(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitab
         return await anyio.sleep(POLL_INTERVAL)  # By its contract, that one cannot fail.
 
     return call
+
+
+def is_undecodable(error: Exception) -> bool:
+    """Whether it came from a row's content, and not from the database or the connection."""
+    # SQLite's driver decodes text by itself, and has no class for this error.
+    return isinstance(error, UNDECODABLE) or "Could not decode to UTF-8" in str(error)
+
+
+@contextmanager
+def decoding(session: SessionKey | int) -> Iterator[None]:
+    """Report a row that cannot be decoded as damage to `session`, a key or an id."""
+    try:
+        yield
+    except Exception as error:
+        if not is_undecodable(error):
+            raise
+        raise damaged(session, "some of its rows cannot be read") from None

@@ -177,3 +177,7 @@ class Expire(Write[bool]):
                 end_turn(ledger, turn, TurnStatus.CANCELLED, self.at, failure=reason)
                 return True
         return False
+
+    def apply_to_damaged(self, ledger: Ledger) -> bool:
+        """The sweep must go on to the other sessions."""
+        return False

@@ -1,18 +1,31 @@
 """Write sessions as JSON Lines, in order of key, with one in memory at a time."""
 
+from collections.abc import Callable
 from typing import IO
 
-from runtime.storage.base import Storage
+from runtime.storage.base import DamagedError, Storage
 from runtime.transfer.lines import HEADER, EndLine, SessionLine, TurnLine, to_json
 from runtime.transfer.snapshots import scan_all, take_snapshot
 
 
-async def export(storage: Storage, file: IO[bytes], owner: tuple[str, ...] = ()) -> int:
-    """Return the number of sessions written."""
+async def export(
+    storage: Storage,
+    file: IO[bytes],
+    owner: tuple[str, ...] = (),
+    on_damage: Callable[[DamagedError], object] | None = None,
+) -> int:
+    """Return the number of sessions written. With `on_damage`, go on past a damaged one."""
     file.write(f"{to_json(HEADER)}\n".encode())
     count = 0
     async for listed in scan_all(storage, owner):
-        if snapshot := await take_snapshot(storage, listed.key):
+        try:
+            snapshot = await take_snapshot(storage, listed.key)
+        except DamagedError as error:
+            if on_damage is None:
+                raise
+            on_damage(error)
+            continue
+        if snapshot:
             file.write(SessionLine.of(snapshot.session, snapshot.marks).encode())
             file.writelines(TurnLine.of(turn).encode() for turn in snapshot.turns)
             count += 1

@@ -3,7 +3,8 @@
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-from runtime.storage.base import Scan, Storage
+from runtime.storage.base import DamagedError, Scan, Storage, damaged
+from runtime.storage.fair_reads import is_whole
 from runtime.values.keys import SessionKey
 from runtime.values.messages import TurnStatus
 from runtime.values.records import Marks, SessionRecord, StoredTurn
@@ -30,6 +31,13 @@ async def scan_all(storage: Storage, owner: tuple[str, ...]) -> AsyncIterator[Se
 
 async def take_snapshot(storage: Storage, key: SessionKey) -> Snapshot | None:
     """Return None if there is no such session, or it is deleted meanwhile."""
+    try:
+        return await _take_snapshot(storage, key)
+    except DamagedError:
+        raise damaged(key, "some of its rows are missing or cannot be read") from None
+
+
+async def _take_snapshot(storage: Storage, key: SessionKey) -> Snapshot | None:
     after = await storage.session(key)
     # Only the marks and the turns from `head` on can change, so only they are read again.
     for _ in range(_TRIES):
@@ -49,7 +57,11 @@ async def take_snapshot(storage: Storage, key: SessionKey) -> Snapshot | None:
     for first in range(1, session.head, _PAGE):
         turns += await storage.turns(session.id, first, min(first + _PAGE, session.head) - 1)
     turns = [_as_exported(turn) for turn in (*turns, *tail)]
-    return Snapshot(session, marks, turns) if len(turns) == session.last_turn else None
+    if is_whole(turns, 1, session.last_turn):
+        return Snapshot(session, marks, turns)
+    if (after := await storage.session(key)) and after.id == session.id:
+        raise DamagedError
+    return None
 
 
 def _as_exported(turn: StoredTurn) -> StoredTurn:

@@ -3,8 +3,10 @@
 import json
 import logging
 import re
+import secrets
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
@@ -16,20 +18,23 @@ from runtime.storage.base import (
     DEFAULT_SILENCE,
     FORMAT_VERSION,
     Beat,
+    Lane,
     Migration,
+    RolledBackError,
     Scan,
     Storage,
     Write,
     WriteOutcome,
     apply_all,
+    damaged,
     newer_schema,
     no_schema,
 )
 from runtime.storage.encoding import path_range, to_key, to_path
-from runtime.storage.faults import raises_only_storage_errors
+from runtime.storage.faults import decoding, raises_only_storage_errors
 from runtime.storage.ledger import Ledger
 from runtime.storage.redis import rows
-from runtime.storage.redis.connection import RedisConnection, Value, open_connection
+from runtime.storage.redis.connection import PREFIX, RedisConnection, Value, open_connection
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
 from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Summary, Unclaimed
@@ -43,8 +48,12 @@ _TRIES_BEFORE_RESERVING = 3
 _RESERVATION_MS = 1000
 _RESERVED_PAUSE = 0.005
 _COMMIT_TIMEOUT = 15.0
+# The staged rows of a process that died expire this long after their last part.
+_STAGED_MS = 60_000
 # A script blocks Redis, so none reads more than this many sessions or turns.
 _PAGE = 1000
+
+_Applied = tuple[list[WriteOutcome], dict[SessionKey, list[rows.Command]]]
 
 _COMMON, *_parts = re.split(
     r"\n--- (\w+)\n", (files(__package__) / "scripts.lua").read_text("utf-8")
@@ -99,18 +108,40 @@ class RedisStorage(Storage):
         return await self._connection.run(_SCRIPTS[name], *arguments, repeatable=name != "save")
 
     async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[WriteOutcome]:
+        if not writes or writes[0].lane is not Lane.BULK:
+            return await self._commit(process, writes, None)
+        staged = f"{PREFIX}staged:{secrets.token_hex(8)}"
+        try:
+            return await self._commit(process, writes, staged)
+        except StorageError:
+            with suppress(StorageError):  # It expires in any case.
+                await self._run("unstage", staged)
+            raise
+
+    async def _commit(
+        self, process: int, writes: Sequence[Write[Any]], staged: str | None
+    ) -> list[WriteOutcome]:
+        """With `staged`, the first session's rows travel in parts, and wait in that hash."""
         outcomes: dict[int, WriteOutcome] = {}
         todo = dict(enumerate(writes))
         races, deadline = 0, anyio.current_time() + _COMMIT_TIMEOUT
         while races <= _TRIES_BEFORE_RESERVING or anyio.current_time() < deadline:
             batch = list(todo.values())
             ledgers, versions = await self._load(batch)
-            outcomes.update(zip(todo, apply_all(ledgers, batch), strict=True))
+            try:
+                if staged is None:
+                    applied, commands = _apply(ledgers, batch, process)
+                else:
+                    applied, commands = await self._apply_and_stage(ledgers, batch, process, staged)
+            except RolledBackError as error:
+                if len(batch) < len(writes):  # The other sessions have been saved.
+                    raise StorageError(*error.args) from error
+                raise
+            outcomes.update(zip(todo, applied, strict=True))
             races += 1
             arguments: list[Value] = []
-            for key, ledger in ledgers.items():
-                commands = rows.commands(ledger, process)
-                words = [word for each in commands for word in (len(each), *each)]
+            for key, own in commands.items():
+                words = [word for each in own for word in (len(each), *each)]
                 # With nothing to save, there may still be a reservation to give up.
                 if words or races > _TRIES_BEFORE_RESERVING:
                     arguments += (to_path(key), versions.get(key, ""), len(words), *words)
@@ -128,6 +159,20 @@ class RedisStorage(Storage):
             f"{self._connection.name} has too many writers to one session. Try again."
         )
 
+    async def _apply_and_stage(
+        self, ledgers: dict[SessionKey, Ledger], writes: list[Write[Any]], process: int, staged: str
+    ) -> _Applied:
+        """Do a bulk write's work in small pieces, which hold up neither our loop nor Redis."""
+        in_thread = partial(anyio.to_thread.run_sync, limiter=anyio.CapacityLimiter(1))
+        outcomes, commands = await in_thread(_apply, ledgers, writes, process)
+        key = writes[0].key
+        if session := ledgers[key].session:
+            parts, commands[key] = await in_thread(rows.stage, commands[key], session.id, staged)
+            await self._run("unstage", staged)  # What a try that lost a race has left.
+            for part in parts:
+                await self._run("stage", staged, _STAGED_MS, *part)
+        return outcomes, commands
+
     async def _load(
         self, writes: Sequence[Write[Any]]
     ) -> tuple[dict[SessionKey, Ledger], dict[SessionKey, bytes]]:
@@ -140,31 +185,36 @@ class RedisStorage(Storage):
             arguments += (to_path(key), len(ids), *ids)
         ledgers, versions = {}, {}
         for key, found in zip(wanted, await self._run("load", *arguments), strict=True):
-            session = rows.read_session(found[0]) if found else None
-            ledgers[key] = Ledger(key, session, map(rows.read_turn, found[1:]))
+            ledgers[key] = rows.read_ledger(key, found)
             if found:
                 versions[key] = rows.read_version(found[0])
         return ledgers, versions
 
     async def session(self, key: SessionKey) -> SessionRecord | None:
         value = await self._run("session", to_path(key))
-        return rows.read_session(value) if value else None
+        with decoding(key):
+            return rows.read_session(value) if value else None
 
     async def turns(self, session_id: int, first: int, last: int) -> list[StoredTurn]:
         turns: list[StoredTurn] = []
         for start in range(max(first, 1), last + 1, _PAGE):
             page = await self._run("turns", session_id, start, min(start + _PAGE - 1, last))
-            for turn, *messages in page:
-                turns.append(
-                    StoredTurn(rows.read_turn(turn), tuple(map(rows.read_message, messages)))
-                )
+            if page is None:
+                raise damaged(session_id, "some of its rows are missing or cannot be read")
+            with decoding(session_id):
+                for turn, *messages in page:
+                    turns.append(
+                        StoredTurn(rows.read_turn(turn), tuple(map(rows.read_message, messages)))
+                    )
             if len(page) < _PAGE:
                 break
         return turns
 
     async def marks(self, session_id: int) -> Marks:
         cut, *summaries = await self._run("marks", session_id)
-        return Marks(int(cut or 0), *(each and Summary(*json.loads(each)) for each in summaries))
+        with decoding(session_id):
+            found = (each and Summary(*json.loads(each)) for each in summaries)
+            return Marks(int(cut or 0), *found)
 
     async def vectors(
         self, session_id: int, model: int, digests: Sequence[int]
@@ -181,12 +231,17 @@ class RedisStorage(Storage):
         found: list[SessionRecord] = []
         size = _PAGE if scan.idle_before is not None else min(scan.limit, _PAGE)
         while len(found) < scan.limit:
-            values = await self._run("range", "behind" if scan.behind else "paths", low, high, size)
-            page = [rows.read_session(value) for value in values]
+            index = "behind" if scan.behind else "paths"
+            paths, values = await self._run("range", index, low, high, size)
+            page = [
+                rows.read_session_or_stub(to_key(path.decode()), value)
+                for path, value in zip(paths, values, strict=True)
+                if value is not None
+            ]
             found += filter(scan.matches, page)
-            if len(page) < size:
+            if len(paths) < size:
                 break
-            low = f"({to_path(page[-1].key)}"
+            low = f"({paths[-1].decode()}"
         return found[: scan.limit]
 
     async def beat(self, process: int, silence: float = DEFAULT_SILENCE) -> Beat:
@@ -233,6 +288,11 @@ class RedisStorage(Storage):
     async def last_tick(self, name: str) -> float | None:
         tick = await self._run("last_tick", name)
         return None if tick is None else float(tick)
+
+
+def _apply(ledgers: dict[SessionKey, Ledger], writes: list[Write[Any]], process: int) -> _Applied:
+    outcomes = apply_all(ledgers, writes)
+    return outcomes, {key: list(rows.commands(each, process)) for key, each in ledgers.items()}
 
 
 def _lex_range(low: str, high: str | None) -> tuple[str, str]:

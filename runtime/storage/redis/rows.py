@@ -5,12 +5,15 @@ later fields go into a JSON object in a sibling hash field, which format 1 never
 """
 
 import json
+import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
+from runtime.storage.base import MAX_COMMIT_BYTES, ROW_BYTES
 from runtime.storage.encoding import (
+    UNDECODABLE,
     Row,
     decode_message,
     decode_session,
@@ -24,6 +27,7 @@ from runtime.storage.encoding import (
 )
 from runtime.storage.ledger import Ledger
 from runtime.storage.redis.connection import PREFIX, Value
+from runtime.values.keys import SessionKey
 from runtime.values.records import MessageRecord, NoteRecord, SessionRecord, TurnRecord, Unclaimed
 
 Command = Sequence[Value]
@@ -67,7 +71,26 @@ def read_session(value: bytes) -> SessionRecord:
 
 
 def read_version(value: bytes) -> bytes:
-    return value.partition(b" ")[0]
+    return re.split(rb"\s", value, maxsplit=1)[0]
+
+
+def read_session_or_stub(key: SessionKey, value: bytes) -> SessionRecord:
+    """A row that cannot be decoded gives a record with no turns, so that it can be deleted."""
+    try:
+        return read_session(value)
+    except UNDECODABLE:
+        heading = re.match(rb"\S+ (\d+) ", value)
+        return SessionRecord(int(heading[1]) if heading else 0, key, 0, 0)
+
+
+def read_ledger(key: SessionKey, values: Sequence[bytes]) -> Ledger:
+    """`values` are the session's and its turns', or none if there is no such session."""
+    if not values:
+        return Ledger(key, None, ())
+    try:
+        return Ledger(key, read_session(values[0]), map(read_turn, values[1:]))
+    except UNDECODABLE:
+        return Ledger.of_damaged(read_session_or_stub(key, values[0]))
 
 
 def read_turn(value: bytes) -> TurnRecord:
@@ -99,7 +122,9 @@ def commands(ledger: Ledger, process: int) -> Iterator[Command]:
             yield "HSET", name, "mark", _encode_json(mark)
             for digest, vector in vectors.items():
                 yield "HSET", name, f"{mark.model}.{digest}", vector
-    if session is ledger.loaded and not ledger.changed:
+    if ledger.dropped_damaged:
+        yield "UNLIST", path
+    elif session is ledger.loaded and not ledger.changed:
         return
     claims = {turn.claim for turn in ledger.open_turns() if turn.claim}
     for claim in ledger.loaded_claims - claims:
@@ -121,6 +146,31 @@ def commands(ledger: Ledger, process: int) -> Iterator[Command]:
         yield "ZREM", f"{PREFIX}behind", path
     if session is not None:
         yield from _session_commands(ledger, session, path)
+
+
+def stage(
+    saving: Iterable[Command], session_id: int, staged: str
+) -> tuple[list[list[Value]], list[Command]]:
+    """Take the session's own fields out of the commands, to be put in the hash `staged` first.
+
+    Return those fields and their values in parts, and the commands that finish the save.
+    """
+    body = f"{PREFIX}session:{session_id}"
+    parts: list[list[Value]] = []
+    rest: list[Command] = []
+    count = room = 0
+    for command in saving:
+        if command[:2] != ("HSET", body):
+            rest.append(command)
+            continue
+        if room <= 0:
+            parts.append([])
+            room = MAX_COMMIT_BYTES
+        parts[-1] += command[2:]
+        room -= ROW_BYTES + len(str(command[3]))
+        count += 1
+    # The merge comes first, since it can fail, and a script that fails is not rolled back.
+    return parts, [("MERGE", staged, body, count), *rest] if parts else rest
 
 
 def _unclaimed_commands(ledger: Ledger, path: str) -> Iterator[Command]:

@@ -10,7 +10,7 @@ local function alive(process) return redis.call('ZSCORE', P .. 'beats', process)
 -- A turn's array, followed on a second line by its later fields if it has any.
 local function read_turn(body, n)
   local found = redis.call('HMGET', body, 't' .. n, 'x' .. n)
-  return found[2] and found[1] .. '\n' .. found[2] or found[1]
+  return found[1] and found[2] and found[1] .. '\n' .. found[2] or found[1]
 end
 
 -- The format version and the silence that a process declared. One of format 1 declares nothing.
@@ -21,35 +21,83 @@ end
 
 local function unclaimed_entries(paths)
   local entries = {}
-  for i, path in ipairs(paths) do entries[i] = redis.call('HGET', P .. 'unclaimed', path) end
+  for _, path in ipairs(paths) do entries[#entries + 1] = redis.call('HGET', P .. 'unclaimed', path) or nil end
   return entries
 end
 
 --- load
 -- Arguments: for each session its path, a count, and that many request ids.
+-- A session whose rows cannot be read comes back without its turns, and so is seen to be damaged.
+local function read_rows(value, first_id, last_id)
+  local id, head, last = string.match(value, '^%S+ (%S+) (%S+) (%S+)')
+  local rows, body = {value}, P .. 'session:' .. id
+  for n = tonumber(head), tonumber(last) do rows[#rows + 1] = assert(read_turn(body, n)) end
+  for j = first_id, last_id do
+    local n = redis.call('HGET', body, 'r' .. ARGV[j])
+    if n then rows[#rows + 1] = assert(read_turn(body, n)) end
+  end
+  return rows
+end
+
 local found, i = {}, 1
 while i <= #ARGV do
   local value, count = redis.call('HGET', P .. 'sessions', ARGV[i]), tonumber(ARGV[i + 1])
   local rows = {}
   if value then
-    rows[1] = value
-    local id, head, last = string.match(value, '^%S+ (%S+) (%S+) (%S+)')
-    local body = P .. 'session:' .. id
-    for n = tonumber(head), tonumber(last) do rows[#rows + 1] = read_turn(body, n) end
-    for j = i + 2, i + 1 + count do
-      local n = redis.call('HGET', body, 'r' .. ARGV[j])
-      if n then rows[#rows + 1] = read_turn(body, n) end
-    end
+    local is_whole, read = pcall(read_rows, value, i + 2, i + 1 + count)
+    rows = is_whole and read or {value}
   end
   found[#found + 1] = rows
   i = i + 2 + count
 end
 return found
 
+--- unstage
+redis.call('UNLINK', ARGV[1])
+
+--- stage
+-- Arguments: a hash, the ms after which it expires, and fields with their values.
+redis.call('HSET', ARGV[1], unpack(ARGV, 3))
+redis.call('PEXPIRE', ARGV[1], ARGV[2])
+
 --- save
 -- Arguments: the process, and for how many ms to reserve a session that it loses, or 0. Then for
 -- each session its path, the version loaded, a count of words, and commands, each its length and
 -- then its words. Returns the paths that had changed, and those that another process has reserved.
+-- Two commands are our own.
+local own = {}
+
+-- Add the `count` fields of a staged hash to a session's. Only the smaller of the two is copied.
+function own.MERGE(staged, body, count)
+  if redis.call('HLEN', staged) ~= tonumber(count) then error('the staged rows of a bulk write are gone') end
+  local keep_body = redis.call('HLEN', body) > tonumber(count)
+  local fields = redis.call('HGETALL', keep_body and staged or body)
+  for i = 1, #fields, 2 do
+    redis.call(keep_body and 'HSET' or 'HSETNX', keep_body and body or staged, fields[i], fields[i + 1])
+  end
+  redis.call('UNLINK', keep_body and staged or body)
+  if not keep_body then
+    redis.call('PERSIST', staged)
+    redis.call('RENAME', staged, body)
+  end
+end
+
+-- Search the indexes for a damaged session, whose own rows no longer say where it is listed.
+function own.UNLIST(path)
+  for _, process in ipairs(redis.call('SMEMBERS', P .. 'owners')) do
+    local claims = redis.call('HGETALL', P .. 'claims:' .. process)
+    for i = 1, #claims, 2 do
+      if claims[i + 1] == path then
+        redis.call('HDEL', P .. 'claims:' .. process, claims[i])
+        if process ~= ARGV[1] then redis.call('SADD', P .. 'notices:' .. process, path) end
+      end
+    end
+  end
+  pcall(function() redis.call('ZREM', P .. 'queue:' .. cjson.decode(redis.call('HGET', P .. 'unclaimed', path)).queue, path) end)
+  redis.call('HDEL', P .. 'unclaimed', path)
+  redis.call('ZREM', P .. 'wakes', path)
+end
+
 local stale, reserved, i = {}, {}, 3
 while i <= #ARGV do
   local value, reservation = redis.call('HGET', P .. 'sessions', ARGV[i]), P .. 'reserved:' .. ARGV[i]
@@ -63,7 +111,11 @@ while i <= #ARGV do
   else
     while j < stop do
       local length = tonumber(ARGV[j])
-      redis.call(unpack(ARGV, j + 1, j + length))
+      if own[ARGV[j + 1]] then
+        own[ARGV[j + 1]](unpack(ARGV, j + 2, j + length))
+      else
+        redis.call(unpack(ARGV, j + 1, j + length))
+      end
       j = j + 1 + length
     end
     if holder then redis.call('DEL', reservation) end
@@ -76,16 +128,18 @@ return {stale, reserved}
 return redis.call('HGET', P .. 'sessions', ARGV[1])
 
 --- turns
+-- Returns nil if the rows cannot be read.
 local body, turns = P .. 'session:' .. ARGV[1], {}
-for n = tonumber(ARGV[2]), tonumber(ARGV[3]) do
-  local rows = {read_turn(body, n)}
-  if not rows[1] then break end
-  for seq = 0, cjson.decode(string.match(rows[1], '^[^\n]*'))[4] - 1 do
-    rows[seq + 2] = redis.call('HGET', body, 'm' .. n .. '.' .. seq)
+return pcall(function()
+  for n = tonumber(ARGV[2]), tonumber(ARGV[3]) do
+    local rows = {read_turn(body, n)}
+    if not rows[1] then break end
+    for seq = 0, cjson.decode(string.match(rows[1], '^[^\n]*'))[4] - 1 do
+      rows[seq + 2] = assert(redis.call('HGET', body, 'm' .. n .. '.' .. seq))
+    end
+    turns[#turns + 1] = rows
   end
-  turns[#turns + 1] = rows
-end
-return turns
+end) and turns
 
 --- marks
 return redis.call('HMGET', P .. 'session:' .. ARGV[1], 'cut', 'in_use', 'latest')
@@ -99,10 +153,10 @@ for i, id in ipairs(ARGV) do marks[i] = redis.call('HGET', P .. 'vectors:' .. id
 return marks
 
 --- range
--- Arguments: the index, the two ends of a range of paths, and a limit.
+-- Arguments: the index, the two ends of a range of paths, and a limit. Returns paths and values.
 local paths = redis.call('ZRANGEBYLEX', P .. ARGV[1], ARGV[2], ARGV[3], 'LIMIT', 0, ARGV[4])
-if #paths == 0 then return {} end
-return redis.call('HMGET', P .. 'sessions', unpack(paths))
+if #paths == 0 then return {{}, {}} end
+return {paths, redis.call('HMGET', P .. 'sessions', unpack(paths))}
 
 --- unclaimed
 -- Arguments: the queue, the two ends of a range of paths, and a limit.

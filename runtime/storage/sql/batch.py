@@ -16,6 +16,7 @@ from runtime.storage.encoding import (
     encode_unclaimed,
     to_path,
 )
+from runtime.storage.faults import is_undecodable
 from runtime.storage.ledger import Ledger
 from runtime.storage.sql.schema import (
     messages,
@@ -27,10 +28,10 @@ from runtime.storage.sql.schema import (
     vector_marks,
     vectors,
 )
-from runtime.storage.sql.statement import Statement, is_undecodable, named_rows
+from runtime.storage.sql.statement import Statement, named_rows
 from runtime.storage.sql.vectors import save as save_vectors
 from runtime.values.keys import SessionKey
-from runtime.values.records import SessionRecord, TurnRecord
+from runtime.values.records import Claim, SessionRecord, TurnRecord
 
 _IDS = bindparam("ids", expanding=True, type_=sessions.c.id.type)
 _LOCK = (
@@ -43,6 +44,9 @@ _LOCK_DAMAGED = (
     select(sessions.c.id, sessions.c.updated_at)
     .where(sessions.c.path == bindparam("path"))
     .with_for_update()
+)
+_CLAIMS = select(turns.c.process, turns.c.run).where(
+    turns.c.session_id == bindparam("id"), turns.c.process.is_not(None)
 )
 _TAILS = (
     select(turns)
@@ -136,6 +140,10 @@ def _same_load(one: Ledger, other: Ledger) -> bool:
 
 def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> set[int]:
     """Return the processes that were left a notice."""
+    for ledger in ledgers:
+        if ledger.dropped and ledger.dropped_damaged:
+            claims = connection.execute(_CLAIMS, {"id": ledger.dropped.id})
+            ledger.loaded_claims.update(Claim(*each) for each in claims)
     if dropped := [ledger.dropped.id for ledger in ledgers if ledger.dropped]:
         for statement in _DROP:
             connection.execute(statement, {"ids": dropped})

@@ -2,8 +2,9 @@
 
 from itertools import groupby
 from operator import itemgetter
+from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, bindparam, case, func, select
+from sqlalchemy import ColumnElement, Connection, Select, bindparam, case, func, null, select
 
 from runtime.storage.base import Scan
 from runtime.storage.encoding import (
@@ -15,6 +16,7 @@ from runtime.storage.encoding import (
     to_key,
     to_path,
 )
+from runtime.storage.faults import decoding, is_undecodable
 from runtime.storage.ledger import SummaryKind
 from runtime.storage.sql.schema import messages, sessions, summaries, turns, unclaimed
 from runtime.storage.sql.statement import named_rows
@@ -55,29 +57,44 @@ _MARKS = (
 
 
 def session(connection: Connection, key: SessionKey) -> SessionRecord | None:
-    rows = named_rows(connection.execute(_SESSION, {"path": to_path(key)}))
-    return decode_session(rows[0], key) if rows else None
+    with decoding(key):
+        rows = named_rows(connection.execute(_SESSION, {"path": to_path(key)}))
+        return decode_session(rows[0], key) if rows else None
 
 
 def turn_range(connection: Connection, session_id: int, first: int, last: int) -> list[StoredTurn]:
-    rows = connection.execute(_TURNS, {"id": session_id, "first": first, "last": last}).all()
-    width, found = len(_TURN_NAMES), []
-    for _, group in groupby(rows, itemgetter(_TURN_NAMES.index("number"))):
-        joined = list(group)
-        record = decode_turn(dict(zip(_TURN_NAMES, joined[0][:width], strict=True)))
-        named = (dict(zip(_MESSAGE_NAMES, row[width:], strict=True)) for row in joined)
-        found.append(StoredTurn(record, tuple(map(decode_message, named))))
-    return found
+    with decoding(session_id):
+        rows = connection.execute(_TURNS, {"id": session_id, "first": first, "last": last}).all()
+        width, found = len(_TURN_NAMES), []
+        for _, group in groupby(rows, itemgetter(_TURN_NAMES.index("number"))):
+            joined = list(group)
+            record = decode_turn(dict(zip(_TURN_NAMES, joined[0][:width], strict=True)))
+            named = (dict(zip(_MESSAGE_NAMES, row[width:], strict=True)) for row in joined)
+            found.append(StoredTurn(record, tuple(map(decode_message, named))))
+        return found
 
 
 def marks(connection: Connection, session_id: int) -> Marks:
-    rows = connection.execute(_MARKS, {"id": session_id}).all()
-    found = {slot: Summary(through, text) for _, slot, through, text in rows}
-    return Marks(rows[0].cut, *map(found.get, SummaryKind)) if rows else Marks()
+    with decoding(session_id):
+        rows = connection.execute(_MARKS, {"id": session_id}).all()
+        found = {slot: Summary(through, text) for _, slot, through, text in rows}
+        return Marks(rows[0].cut, *map(found.get, SummaryKind)) if rows else Marks()
 
 
 def _between(path: ColumnElement[str], low: str, high: str | None) -> ColumnElement[bool]:
     return path >= low if high is None else (path >= low) & (path < high)
+
+
+def _listed(connection: Connection, query: Select[Any]) -> list[SessionRecord]:
+    """If a title is not UTF-8, list the page without titles, so that it can still be erased."""
+    try:
+        rows = named_rows(connection.execute(query))
+    except Exception as error:
+        if not is_undecodable(error):
+            raise
+        columns = (null().label("title") if each.name == "title" else each for each in sessions.c)
+        rows = named_rows(connection.execute(query.with_only_columns(*columns)))
+    return [decode_session(row) for row in rows]
 
 
 def scan(connection: Connection, scan: Scan) -> list[SessionRecord]:
@@ -87,7 +104,7 @@ def scan(connection: Connection, scan: Scan) -> list[SessionRecord]:
         query = query.where(sessions.c.updated_at < scan.idle_before)
     if scan.behind:
         query = query.where(sessions.c.cut > sessions.c.latest_summary)
-    return [decode_session(row) for row in named_rows(connection.execute(query))]
+    return _listed(connection, query)
 
 
 def usage_page(
@@ -114,7 +131,7 @@ def recent_sessions(
         .limit(limit)
         .offset(offset)
     )
-    return [decode_session(row) for row in named_rows(connection.execute(query))]
+    return _listed(connection, query)
 
 
 def unclaimed_in_range(

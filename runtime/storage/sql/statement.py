@@ -6,20 +6,12 @@ from typing import Any, Self
 
 from sqlalchemy import Connection, Delete, Insert, Result, Table, Update, bindparam
 from sqlalchemy.dialects import sqlite
-from sqlalchemy.exc import DBAPIError
 
 from runtime.storage.base import MAX_COMMIT_BYTES, ROW_BYTES
-from runtime.storage.encoding import UNDECODABLE, Row
+from runtime.storage.encoding import Row
 
 # The columns that can hold a long text.
 _LARGE = ("text", "parts", "metadata", "options")
-
-
-def is_undecodable(error: Exception) -> bool:
-    """Whether it came from a row's content, and not from the database or the connection."""
-    if isinstance(error, DBAPIError):
-        return "Could not decode to UTF-8" in str(error.orig)  # SQLite's driver decodes by itself.
-    return isinstance(error, UNDECODABLE)
 
 
 def named_rows(result: Result[Any]) -> list[Row]:
