@@ -256,7 +256,11 @@ class Storage(Reader):
         return None
 
     async def scrub(self) -> None:
-        """Remove what is left of deleted rows from our own files, where we have any."""
+        """Remove what is left of deleted rows from our own files, where we have any.
+
+        It waits for no reader. If one prevents it, it happens at a later `beat`, as it does after
+        any deletion.
+        """
 
     @abstractmethod
     async def beat(self, process: int, silence: float = DEFAULT_SILENCE) -> Beat:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -86,6 +86,7 @@ class SqlStorage(Storage):
                     if commits:
                         may_have_landed = True
                         connection.commit()
+                    database.check_files()
                     return result
             except StorageError:
                 raise
@@ -131,6 +132,8 @@ class SqlStorage(Storage):
 
         def work(connection: Connection) -> list[WriteOutcome]:
             ledgers, outcomes = batch.apply(batch.load(connection, writes), writes, early)
+            if any(ledger.dropped for ledger in ledgers.values()):
+                self._database.request_scrub()
             if notified := batch.save(connection, ledgers.values(), process):
                 self._database.wake(connection, notified)
             return outcomes
@@ -170,7 +173,8 @@ class SqlStorage(Storage):
         return await self._read(reads.recent_sessions, scope, limit, offset)
 
     async def scrub(self) -> None:
-        await self._read(self._database.scrub)
+        self._database.request_scrub()
+        await anyio.to_thread.run_sync(self._database.scrub_if_due, limiter=self._write_limiter)
 
     async def beat(self, process: int, silence: float = DEFAULT_SILENCE) -> Beat:
         return await anyio.to_thread.run_sync(
@@ -188,7 +192,11 @@ class SqlStorage(Storage):
         if self._may_have_stale_locks:
             self._remove_stale_locks(self._locks)
             self._may_have_stale_locks = False
-        return beat._replace(dead=self._run(database.reader, False, self._find_dead))
+        if dead := self._run(database.reader, False, self._find_dead):
+            database.request_scrub()  # One may have been due in a process that died.
+        with suppress(StorageError):  # The beat has landed, and the next one tries again.
+            database.scrub_if_due()
+        return beat._replace(dead=dead)
 
     def _remove_stale_locks(self, locks: ProcessLocks) -> None:
         with_files = locks.with_files()

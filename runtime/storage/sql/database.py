@@ -58,8 +58,14 @@ class Database(ABC):
         """Whether the transaction was rolled back in favour of another, and can run again."""
         return False
 
-    def scrub(self, connection: Connection) -> None:  # noqa: B027
-        """See `Storage.scrub`."""
+    def check_files(self) -> None:  # noqa: B027
+        """Raise `StorageError` if the database's files are no longer those that we opened."""
+
+    def request_scrub(self) -> None:  # noqa: B027
+        """Note that deleted rows may have left their text in our files."""
+
+    def scrub_if_due(self) -> None:  # noqa: B027
+        """Remove that text, unless a reader prevents it for now. It may raise `StorageError`."""
 
     def wake(self, connection: Connection, processes: Collection[int]) -> None:  # noqa: B027
         """Make these processes look at their notices when the transaction commits."""

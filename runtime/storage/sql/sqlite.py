@@ -13,6 +13,7 @@ from runtime.errors import InvalidInputError, StorageError
 from runtime.storage.base import RolledBackError
 from runtime.storage.sql.database import READERS, Database
 from runtime.storage.sql.process_locks import ProcessLocks
+from runtime.storage.sql.sqlite_files import SqliteFiles
 
 LOCK_TIMEOUT = 5.0
 
@@ -51,6 +52,7 @@ class Sqlite(Database):
         self._path = Path(location[1:]).expanduser().absolute()
         self.name = f"The SQLite file {self._path}"
         self.locks = ProcessLocks(self._path)
+        self._files = SqliteFiles(self._path)
         self.reader = self.writer = create_engine(
             "sqlite://",
             creator=self._connect,
@@ -61,6 +63,7 @@ class Sqlite(Database):
         )
 
     def _connect(self) -> sqlite3.Connection:
+        self._files.check()  # Connecting would make a new, empty file.
         connection = sqlite3.connect(
             self._path, timeout=LOCK_TIMEOUT, isolation_level=None, check_same_thread=False
         )
@@ -79,13 +82,15 @@ class Sqlite(Database):
         while True:
             try:
                 connection.exec_driver_sql("PRAGMA journal_mode = WAL").close()
-                return
+                break
             except OperationalError as error:
                 if _code(error.orig) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise
                 time.sleep(0.01)
+        self._files.hold(self._connect())
 
     def begin(self, connection: Connection) -> None:
+        self._files.check()
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
     @contextmanager
@@ -93,8 +98,21 @@ class Sqlite(Database):
         self.begin(connection)
         yield
 
-    def scrub(self, connection: Connection) -> None:
-        connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").close()
+    def check_files(self) -> None:
+        self._files.check()
+
+    def request_scrub(self) -> None:
+        self._files.request_scrub()
+
+    def scrub_if_due(self) -> None:
+        try:
+            self._files.scrub_if_due()
+        except sqlite3.Error as error:
+            raise self.explain(error) from None
+
+    def dispose(self) -> None:
+        self._files.close()
+        super().dispose()
 
     def explain(self, error: BaseException) -> StorageError:
         code = _code(error)
