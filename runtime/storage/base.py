@@ -246,6 +246,7 @@ class Storage(Reader):
         total = sum((each.usage for each in page), Usage())
         return total, page[-1].key if len(page) == scan.limit else None
 
+    @abstractmethod
     async def recent_sessions(
         self, scope: tuple[str, str, str], limit: int, offset: int
     ) -> list[SessionRecord] | None:
@@ -253,7 +254,6 @@ class Storage(Reader):
 
         Return None while there is no index to answer from. The caller must then scan.
         """
-        return None
 
     async def scrub(self) -> None:
         """Remove what is left of deleted rows from our own files, where we have any.

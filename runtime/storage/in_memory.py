@@ -1,10 +1,10 @@
 """`memory://`: storage for tests. It keeps nothing once the runtime closes."""
 
-import heapq
 import math
 from bisect import bisect_left, insort
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import anyio
@@ -76,6 +76,40 @@ class _UnclaimedIndex:
 
 
 @raises_only_storage_errors
+class _SessionIndex:
+    """The sessions in order of key, and those of each scope in order of activity."""
+
+    def __init__(self) -> None:
+        self._by_path: list[tuple[str, SessionKey]] = []
+        self._by_time: dict[tuple[str, str, str], list[tuple[int, SessionKey]]] = {}
+
+    def replace(self, old: SessionRecord | None, new: SessionRecord | None) -> None:
+        """Follow a change to one session. None stands for no session."""
+        session = old or new
+        if session is None or (old and new and old.updated_at == new.updated_at):
+            return
+        key = session.key
+        recent = self._by_time.setdefault(scope := (key.tenant, key.user, key.source), [])
+        if old:
+            del recent[bisect_left(recent, (-old.updated_at, key))]
+        else:
+            insort(self._by_path, (to_path(key), key))
+        if new:
+            insort(recent, (-new.updated_at, key))
+        else:
+            del self._by_path[bisect_left(self._by_path, (to_path(key),))]
+        if not recent:
+            del self._by_time[scope]
+
+    def in_range(self, low: str, high: str | None) -> Iterator[SessionKey]:
+        paths = self._by_path
+        end = len(paths) if high is None else bisect_left(paths, (high,))
+        return (paths[at][1] for at in range(bisect_left(paths, (low,)), end))
+
+    def recent(self, scope: tuple[str, str, str], limit: int, offset: int) -> list[SessionKey]:
+        return [key for _, key in self._by_time.get(scope, [])[offset : offset + limit]]
+
+
 class MemoryStorage(Storage):
     """Its clock is the event loop's, so heartbeats follow a virtual clock too."""
 
@@ -84,6 +118,7 @@ class MemoryStorage(Storage):
         self._by_id: dict[int, _StoredSession] = {}
         self._claims: dict[SessionKey, list[Claim]] = {}
         self._unclaimed = _UnclaimedIndex()
+        self._sessions = _SessionIndex()
         # For each process, the time after which it may be forgotten.
         self._alive_until: dict[int, float] = {}
         self._silences: dict[int, float] = {}
@@ -123,6 +158,7 @@ class MemoryStorage(Storage):
             self._unclaimed.remove(removed)
         if added:
             self._unclaimed.add(added)
+        self._sessions.replace(ledger.loaded, ledger.session)
         if ledger.dropped:
             del self._by_key[ledger.key], self._by_id[ledger.dropped.id]
         if ledger.session is None:
@@ -184,8 +220,15 @@ class MemoryStorage(Storage):
 
     async def scan(self, scan: Scan) -> list[SessionRecord]:
         await checkpoint()
-        found = (each.record for each in self._by_key.values() if scan.matches(each.record))
-        return heapq.nsmallest(scan.limit, found, key=lambda record: record.key)
+        keys = self._sessions.in_range(*path_range(scan.owner, scan.after))
+        found = filter(scan.matches, (self._by_key[key].record for key in keys))
+        return list(islice(found, scan.limit))
+
+    async def recent_sessions(
+        self, scope: tuple[str, str, str], limit: int, offset: int
+    ) -> list[SessionRecord]:
+        await checkpoint()
+        return [self._by_key[key].record for key in self._sessions.recent(scope, limit, offset)]
 
     async def beat(self, process: int, silence: float = DEFAULT_SILENCE) -> Beat:
         await checkpoint()

@@ -66,7 +66,7 @@ async def test_a_heartbeat_that_declares_nothing_is_of_version_1_and_lasts_ten_s
     database, execute
 ):
     async with open_storage(database) as storage:
-        at, oldest = await storage.beat(1, silence=60)
+        at, oldest, *_ = await storage.beat(1, silence=60)
         assert oldest == 2
         beat_as_format_1(database, execute, at)
         for silent_for, oldest in ((9.9, 1), (10.1, 2)):

@@ -35,6 +35,8 @@ async def send(url, text="q"):
         return texts(await session(rt).history())
 
 
+# test_recency.py checks the one index that is on expressions.
+@pytest.mark.filterwarnings("ignore:Skipped unsupported reflection of expression-based index")
 async def test_the_migrations_build_the_schema_in_wal_mode_and_commits_are_synced(sqlite):
     async with runtime(sqlite) as rt:
         with rt._services.storage._database.writer.connect() as connection:

@@ -244,6 +244,12 @@ class RedisStorage(Storage):
             low = f"({paths[-1].decode()}"
         return found[: scan.limit]
 
+    async def recent_sessions(
+        self, scope: tuple[str, str, str], limit: int, offset: int
+    ) -> list[SessionRecord] | None:
+        values = await self._run("recent", *_lex_range(*path_range(scope)), offset, limit)
+        return None if values is None else [rows.read_session(each) for each in values if each]
+
     async def beat(self, process: int, silence: float = DEFAULT_SILENCE) -> Beat:
         at, oldest_version, shortest, longest = await self._run(
             "beat", process, FORMAT_VERSION, silence, DEFAULT_SILENCE

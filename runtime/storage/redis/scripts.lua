@@ -25,6 +25,24 @@ local function unclaimed_entries(paths)
   return entries
 end
 
+-- The sorted set `recent` lists each scope's sessions, the most recently active first. Format 1
+-- does not keep it up, so it exists only while no such process is alive. `recent_state` is absent
+-- until then. Next it holds the bound from which beats go on filling the set, and last 'complete'.
+local RECENT, RECENT_STATE = P .. 'recent', P .. 'recent_state'
+
+-- A session's member of `recent`: its path, with the time, counted down, before the last part.
+local function recent_member(path, value)
+  local is_whole, row = pcall(cjson.decode, string.match(value or '', '%[.*') or '')
+  local countdown = math.max(9e15 - (is_whole and tonumber(row[4]) or 0), 0)
+  local scope, conversation = string.match(path, '^(.*\31)(.*)$')
+  return scope .. string.format('%019.0f', countdown) .. conversation
+end
+
+-- The count tells whether the set was evicted, or something made or deleted a session without it.
+local function recent_is_whole()
+  return redis.call('ZCARD', RECENT) == redis.call('ZCARD', P .. 'paths')
+end
+
 --- load
 -- Arguments: for each session its path, a count, and that many request ids.
 -- A session whose rows cannot be read comes back without its turns, and so is seen to be damaged.
@@ -99,6 +117,7 @@ function own.UNLIST(path)
 end
 
 local stale, reserved, i = {}, {}, 3
+local keeps_recent = redis.call('EXISTS', RECENT_STATE) == 1
 while i <= #ARGV do
   local value, reservation = redis.call('HGET', P .. 'sessions', ARGV[i]), P .. 'reserved:' .. ARGV[i]
   local holder = redis.call('GET', reservation)
@@ -117,6 +136,12 @@ while i <= #ARGV do
         redis.call(unpack(ARGV, j + 1, j + length))
       end
       j = j + 1 + length
+    end
+    if keeps_recent then
+      local saved = redis.call('HGET', P .. 'sessions', ARGV[i])
+      local old, new = value and recent_member(ARGV[i], value), saved and recent_member(ARGV[i], saved)
+      if old and old ~= new then redis.call('ZREM', RECENT, old) end
+      if new and old ~= new then redis.call('ZADD', RECENT, 0, new) end
     end
     if holder then redis.call('DEL', reservation) end
   end
@@ -158,6 +183,15 @@ local paths = redis.call('ZRANGEBYLEX', P .. ARGV[1], ARGV[2], ARGV[3], 'LIMIT',
 if #paths == 0 then return {{}, {}} end
 return {paths, redis.call('HMGET', P .. 'sessions', unpack(paths))}
 
+--- recent
+-- Arguments: the two ends of a scope's range of paths, an offset and a limit.
+if redis.call('GET', RECENT_STATE) ~= 'complete' or not recent_is_whole() then return false end
+local paths = redis.call('ZRANGEBYLEX', RECENT, ARGV[1], ARGV[2], 'LIMIT', ARGV[3], ARGV[4])
+if #paths == 0 then return {} end
+local scope = string.sub(ARGV[1], 2)
+for i, member in ipairs(paths) do paths[i] = scope .. string.sub(member, #scope + 20) end
+return redis.call('HMGET', P .. 'sessions', unpack(paths))
+
 --- unclaimed
 -- Arguments: the queue, the two ends of a range of paths, and a limit.
 return unclaimed_entries(redis.call('ZRANGEBYLEX', P .. 'queue:' .. ARGV[1], ARGV[2], ARGV[3], 'LIMIT', 0, ARGV[4]))
@@ -177,6 +211,18 @@ for _, process in ipairs(redis.call('ZRANGE', P .. 'beats', 0, -1)) do
   local version, silence = declared(process)
   silence = silence or tonumber(ARGV[4])
   oldest, shortest, longest = math.min(oldest, version), math.min(shortest, silence), math.max(longest, silence)
+end
+local state = redis.call('GET', RECENT_STATE)
+if oldest < 2 or not state or (state == 'complete' and not recent_is_whole()) then
+  redis.call('UNLINK', RECENT, RECENT_STATE)
+  state = '-'
+end
+if oldest >= 2 and state ~= 'complete' then
+  local paths = redis.call('ZRANGEBYLEX', P .. 'paths', state, '+', 'LIMIT', 0, 2000)
+  for _, path in ipairs(paths) do
+    redis.call('ZADD', RECENT, 0, recent_member(path, redis.call('HGET', P .. 'sessions', path)))
+  end
+  redis.call('SET', RECENT_STATE, #paths < 2000 and 'complete' or '(' .. paths[#paths])
 end
 -- Redis would cut a number down to an integer.
 return {t, oldest, tostring(shortest), tostring(longest)}

@@ -1,10 +1,21 @@
 """Queries of conversations. Each that gives records is one statement, and so sees one moment."""
 
+from functools import cache
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Select, bindparam, case, func, null, select
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Select,
+    bindparam,
+    case,
+    func,
+    null,
+    select,
+)
 
 from runtime.storage.base import Scan
 from runtime.storage.encoding import (
@@ -18,6 +29,7 @@ from runtime.storage.encoding import (
 )
 from runtime.storage.faults import decoding, is_undecodable
 from runtime.storage.ledger import SummaryKind
+from runtime.storage.sql import recency
 from runtime.storage.sql.schema import messages, sessions, summaries, turns, unclaimed
 from runtime.storage.sql.statement import named_rows
 from runtime.values.keys import SessionKey
@@ -124,12 +136,23 @@ def usage_page(
 def recent_sessions(
     connection: Connection, scope: tuple[str, str, str], limit: int, offset: int
 ) -> list[SessionRecord]:
-    query = (
+    prefix, _ = path_range(scope)
+    values = {"prefix": prefix, "limit": limit, "offset": offset}
+    rows = named_rows(connection.execute(_recent(connection.dialect.name), values))
+    return [decode_session(row) for row in rows]
+
+
+@cache
+def _recent(dialect: str) -> Select[Any]:
+    scope, conversation = recency.keys(dialect)
+    return (
         select(sessions)
-        .where(_between(sessions.c.path, *path_range(scope)))
-        .order_by(sessions.c.updated_at.desc(), sessions.c.path)
-        .limit(limit)
-        .offset(offset)
+        # MariaDB would otherwise read every row of a scope that fills much of the table.
+        .with_hint(sessions, f"FORCE INDEX ({recency.INDEX})", "mysql")
+        .where(scope == bindparam("prefix"))
+        .order_by(sessions.c.updated_at.desc(), conversation)
+        .limit(bindparam("limit", type_=BigInteger))
+        .offset(bindparam("offset", type_=BigInteger))
     )
     return _listed(connection, query)
 

@@ -51,6 +51,7 @@ sessions = Table(
     Column("summary_in_use", Integer, nullable=False),
     Column("latest_summary", Integer, nullable=False),
     *_usage(),
+    # It has one more index, which differs between databases: see `recency.py`.
     Index("runtime_sessions_path", "path", unique=True),
     Index(
         "runtime_sessions_behind", "path", "cut", "latest_summary", **_where("cut > latest_summary")

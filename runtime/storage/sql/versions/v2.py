@@ -1,4 +1,4 @@
-"""Open turns that no process owns, and heartbeats that carry a version.
+"""Open turns that no process owns, heartbeats that carry a version, and an index for listings.
 
 Processes of version 1 keep running through this step. They name their columns in every statement,
 so they do not notice new tables and nullable columns, and adding those rebuilds no table.
@@ -11,6 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 from alembic.operations import Operations
 
+from runtime.storage.sql import recency
 from runtime.storage.sql.types import ID, PART, PATH, TEXT
 
 
@@ -33,6 +34,8 @@ def upgrade(op: Operations) -> None:
     index("runtime_unclaimed_queue", "runtime_unclaimed", ["queue", "path"])
     index("runtime_unclaimed_wake", "runtime_unclaimed", ["wake_at"], "wake_at IS NOT NULL")
 
+    _index_by_recency(op)
+
     new_columns: dict[str, dict[str, Any]] = {
         "runtime_turns": {
             "resume": PART,
@@ -51,3 +54,25 @@ def upgrade(op: Operations) -> None:
         for name, kind in columns.items():
             if (table, name) not in present:
                 op.add_column(table, sa.Column(name, kind))
+
+
+def _index_by_recency(op: Operations) -> None:
+    table, dialect = "runtime_sessions", op.get_bind().dialect.name
+    scope, conversation = recency.split_path(dialect)
+    if dialect == "mysql":
+        inspector = sa.inspect(op.get_bind())
+        if inspector.has_index(table, recency.INDEX):
+            return
+        if all(column["name"] != "scope" for column in inspector.get_columns(table)):
+            op.execute(
+                f"ALTER TABLE {table} ADD scope VARBINARY(1539) AS ({scope}) VIRTUAL, "
+                f"ADD conversation VARBINARY(512) AS ({conversation}) VIRTUAL"
+            )
+        scope, conversation = "scope", "conversation"
+    elif dialect == "postgresql":
+        # Building the index would let a writer begin, lock the turns, and then wait for us, while
+        # we wait to alter the turns. This lock stops it at its first statement. Readers go on.
+        op.execute(f"LOCK TABLE {table} IN EXCLUSIVE MODE")
+    op.execute(
+        f"CREATE INDEX {recency.INDEX} ON {table} ({scope}, updated_at DESC, {conversation})"
+    )
