@@ -75,7 +75,6 @@ class _UnclaimedIndex:
         return [self._entries[path] for wake_at, path in self._by_wake[:limit] if wake_at <= now]
 
 
-@raises_only_storage_errors
 class _SessionIndex:
     """The sessions in order of key, and those of each scope in order of activity."""
 
@@ -110,6 +109,7 @@ class _SessionIndex:
         return [key for _, key in self._by_time.get(scope, [])[offset : offset + limit]]
 
 
+@raises_only_storage_errors
 class MemoryStorage(Storage):
     """Its clock is the event loop's, so heartbeats follow a virtual clock too."""
 

@@ -67,7 +67,8 @@ class Mysql(Database):
             write_timeout=LOCK_TIMEOUT,
             client_flag=CLIENT.FOUND_ROWS,
             init_command=(
-                "SET time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES', "
+                # By default only the first 1,024 bytes of a path would decide its order.
+                "SET time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES', max_sort_length = 4096, "
                 f"innodb_lock_wait_timeout = {LOCK_TIMEOUT}{idle}"
             ),
             **settings,

@@ -1,0 +1,164 @@
+import anyio
+import pytest
+
+from runtime import Agent, Limits, Usage, open_runtime
+from runtime.storage import fair_reads
+from runtime.storage.base import READ_SLOTS
+from runtime.storage.fair_reads import ReadLane
+from runtime.storage.in_memory import MemoryStorage
+from runtime.storage.session_writes import Delete
+from runtime.storage.sql import reads
+from runtime.testing import ScriptedModel
+from tests.kit import dialogue, session, texts
+
+pytestmark = pytest.mark.anyio
+
+
+class Gated(MemoryStorage):
+    """Once `gate` is set, each read of the noisy tenant needs one release of it."""
+
+    turn_read_slots = READ_SLOTS
+    gate = None
+
+    def __init__(self):
+        super().__init__()
+        self.noisy_reads = 0
+        self.pages = []
+        self.after_page = None
+
+    async def _wait(self, tenant):
+        if self.gate and tenant == "noisy":
+            self.noisy_reads += 1
+            await self.gate.acquire()
+
+    async def session(self, key):
+        await self._wait(key.tenant)
+        return await super().session(key)
+
+    async def scan(self, scan):
+        await self._wait(scan.owner[0] if scan.owner else None)
+        return await super().scan(scan)
+
+    async def recent_sessions(self, scope, limit, offset):
+        await self._wait(scope[0])
+        return await super().recent_sessions(scope, limit, offset)
+
+    async def turns(self, session_id, first, last):
+        if stored := self._by_id.get(session_id):
+            await self._wait(stored.record.key.tenant)
+        self.pages.append(page := await super().turns(session_id, first, last))
+        if self.after_page:
+            await self.after_page()
+        return page
+
+    async def end_two_reads(self):
+        """The first slot goes to the noisy tenant, which began to wait before anyone else."""
+        for _ in range(2):
+            self.gate.release()
+            await anyio.wait_all_tasks_blocked()
+
+    def open_gate(self):
+        gate, self.gate = self.gate, None
+        while gate.statistics().tasks_waiting:
+            gate.release()
+
+
+def runtime(storage):
+    return open_runtime(Agent(ScriptedModel("a")), storage=storage)
+
+
+READS = {
+    "history": lambda rt, n: session(rt, tenant="noisy").history(),
+    "listing": lambda rt, n: rt.scope("noisy", "u1").sessions(limit=5),
+    "preview": lambda rt, n: session(rt, tenant="noisy").preview("q"),
+    "search": lambda rt, n: rt.scope("noisy", f"u{n}").search("q"),
+    "usage": lambda rt, n: rt.usage("noisy"),
+}
+
+
+@pytest.mark.parametrize("kind", READS)
+async def test_a_flood_of_reads_holds_up_no_turn_and_others_reads_overtake_it(kind):
+    async with runtime(storage := Gated()) as rt, anyio.create_task_group() as tasks:
+        await session(rt).append(dialogue(1))
+        storage.gate = anyio.Semaphore(0)
+        for number in range(30):
+            tasks.start_soon(READS[kind], rt, number)
+        await anyio.wait_all_tasks_blocked()
+        assert storage.noisy_reads == READ_SLOTS
+
+        await session(rt).send("q2")
+        assert len(storage.pages) == 1  # The turn had to read its history.
+
+        listed = anyio.Event()
+
+        async def list_quietly():
+            assert len(await rt.scope("acme", "u1").sessions(limit=5)) == 1
+            listed.set()
+
+        tasks.start_soon(list_quietly)
+        await anyio.wait_all_tasks_blocked()
+        await storage.end_two_reads()
+        assert listed.is_set()
+        storage.open_gate()
+
+
+async def test_a_flood_of_cold_turns_does_not_starve_another_tenants():
+    async with runtime(storage := Gated()) as rt, anyio.create_task_group() as tasks:
+        noisy = [session(rt, f"c{number}", tenant="noisy") for number in range(30)]
+        for chat in (*noisy, session(rt)):
+            await chat.append(dialogue(1))
+        storage.gate = anyio.Semaphore(0)
+        for chat in noisy:
+            tasks.start_soon(chat.send, "q2")
+        await anyio.wait_all_tasks_blocked()
+        turn = await session(rt).start("q2")
+        await anyio.wait_all_tasks_blocked()
+        assert storage.noisy_reads == READ_SLOTS
+        await storage.end_two_reads()
+        assert (await turn.result()).text == "a"
+        storage.open_gate()
+
+
+async def test_cancelled_reads_give_their_slots_back():
+    reader = ReadLane(storage := Gated(), Limits()).of(("noisy",))
+    storage.gate = anyio.Semaphore(0)
+    for round_number in (1, 2):
+        async with anyio.create_task_group() as tasks:
+            for _ in range(10):
+                tasks.start_soon(reader.usage, ("noisy",))
+            await anyio.wait_all_tasks_blocked()
+            before_cancelling = storage.noisy_reads
+            tasks.cancel_scope.cancel()
+        assert before_cancelling == READ_SLOTS, round_number
+        storage.noisy_reads = 0
+
+
+@pytest.mark.parametrize("count", [99, 100, 101, 350, 1000])
+async def test_a_long_history_is_read_whole_in_bounded_pages(count):
+    async with runtime(storage := Gated()) as rt:
+        await session(rt).append(messages := dialogue(count))
+        assert texts(await session(rt).history()) == [each["content"] for each in messages]
+    assert max(sum(len(turn.rows) for turn in page) for page in storage.pages) <= 500
+
+
+async def test_a_history_that_is_deleted_between_pages_is_empty_and_not_cut_short():
+    async with runtime(storage := Gated()) as rt:
+        chat = session(rt)
+        await chat.append(dialogue(300))
+        storage.after_page = lambda: storage.commit(0, [Delete(chat.key)])
+        assert await chat.history() == []
+    assert storage.pages[0]
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_usage_and_whole_listings_add_up_across_pages(database, monkeypatch, anyio_backend):
+    monkeypatch.setattr(reads, "_SUMMED_PER_PAGE", 2)
+    monkeypatch.setattr(fair_reads, "_SESSIONS_PER_PAGE", 2)
+    async with runtime(database) as rt:
+        total, names = Usage(), []
+        for name in "caedb":
+            total += (await session(rt, name).send("q")).usage
+            names.insert(0, name)
+            assert await rt.usage("acme") == total != Usage()
+            listed = await rt.scope("acme", "u1").sessions()
+            assert [each.key.conversation for each in listed] == names
