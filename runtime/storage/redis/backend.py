@@ -233,12 +233,7 @@ class RedisStorage(Storage):
         while len(found) < scan.limit:
             index = "behind" if scan.behind else "paths"
             paths, values = await self._run("range", index, low, high, size)
-            page = [
-                rows.read_session_or_stub(to_key(path.decode()), value)
-                for path, value in zip(paths, values, strict=True)
-                if value is not None
-            ]
-            found += filter(scan.matches, page)
+            found += filter(scan.matches, _sessions(paths, values))
             if len(paths) < size:
                 break
             low = f"({paths[-1].decode()}"
@@ -247,8 +242,8 @@ class RedisStorage(Storage):
     async def recent_sessions(
         self, scope: tuple[str, str, str], limit: int, offset: int
     ) -> list[SessionRecord] | None:
-        values = await self._run("recent", *_lex_range(*path_range(scope)), offset, limit)
-        return None if values is None else [rows.read_session(each) for each in values if each]
+        found = await self._run("recent", *_lex_range(*path_range(scope)), offset, limit)
+        return None if found is None else _sessions(*found)
 
     async def beat(self, process: int, silence: float = DEFAULT_SILENCE) -> Beat:
         at, oldest_version, shortest, longest = await self._run(
@@ -299,6 +294,14 @@ class RedisStorage(Storage):
 def _apply(ledgers: dict[SessionKey, Ledger], writes: list[Write[Any]], process: int) -> _Applied:
     outcomes = apply_all(ledgers, writes)
     return outcomes, {key: list(rows.commands(each, process)) for key, each in ledgers.items()}
+
+
+def _sessions(paths: Sequence[bytes], values: Sequence[bytes | None]) -> list[SessionRecord]:
+    return [
+        rows.read_session_or_stub(to_key(path.decode()), value)
+        for path, value in zip(paths, values, strict=True)
+        if value is not None
+    ]
 
 
 def _lex_range(low: str, high: str | None) -> tuple[str, str]:

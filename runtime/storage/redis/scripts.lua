@@ -184,13 +184,14 @@ if #paths == 0 then return {{}, {}} end
 return {paths, redis.call('HMGET', P .. 'sessions', unpack(paths))}
 
 --- recent
--- Arguments: the two ends of a scope's range of paths, an offset and a limit.
+-- Arguments: the two ends of a scope's range of paths, an offset and a limit. Returns paths and
+-- values, or nil if the set cannot be used.
 if redis.call('GET', RECENT_STATE) ~= 'complete' or not recent_is_whole() then return false end
 local paths = redis.call('ZRANGEBYLEX', RECENT, ARGV[1], ARGV[2], 'LIMIT', ARGV[3], ARGV[4])
-if #paths == 0 then return {} end
+if #paths == 0 then return {{}, {}} end
 local scope = string.sub(ARGV[1], 2)
 for i, member in ipairs(paths) do paths[i] = scope .. string.sub(member, #scope + 20) end
-return redis.call('HMGET', P .. 'sessions', unpack(paths))
+return {paths, redis.call('HMGET', P .. 'sessions', unpack(paths))}
 
 --- unclaimed
 -- Arguments: the queue, the two ends of a range of paths, and a limit.

@@ -58,6 +58,8 @@ _TURNS = (
     .where(
         turns.c.session_id == bindparam("id"),
         turns.c.number.between(bindparam("first"), bindparam("last")),
+        # A planner does not carry a range across a join, and might read all the session's messages.
+        messages.c.turn.between(bindparam("first"), bindparam("last")),
     )
     .order_by(turns.c.number, messages.c.seq)
 )
