@@ -19,6 +19,7 @@ from sqlalchemy import (
 
 from runtime.storage.base import Scan
 from runtime.storage.encoding import (
+    Row,
     decode_message,
     decode_session,
     decode_turn,
@@ -99,15 +100,17 @@ def _between(path: ColumnElement[str], low: str, high: str | None) -> ColumnElem
     return path >= low if high is None else (path >= low) & (path < high)
 
 
-def _listed(connection: Connection, query: Select[Any]) -> list[SessionRecord]:
+def _listed(
+    connection: Connection, query: Select[Any], values: Row | None = None
+) -> list[SessionRecord]:
     """If a title is not UTF-8, list the page without titles, so that it can still be erased."""
     try:
-        rows = named_rows(connection.execute(query))
+        rows = named_rows(connection.execute(query, values))
     except Exception as error:
         if not is_undecodable(error):
             raise
         columns = (null().label("title") if each.name == "title" else each for each in sessions.c)
-        rows = named_rows(connection.execute(query.with_only_columns(*columns)))
+        rows = named_rows(connection.execute(query.with_only_columns(*columns), values))
     return [decode_session(row) for row in rows]
 
 
@@ -140,8 +143,7 @@ def recent_sessions(
 ) -> list[SessionRecord]:
     prefix, _ = path_range(scope)
     values = {"prefix": prefix, "limit": limit, "offset": offset}
-    rows = named_rows(connection.execute(_recent(connection.dialect.name), values))
-    return [decode_session(row) for row in rows]
+    return _listed(connection, _recent(connection.dialect.name), values)
 
 
 @cache
@@ -156,7 +158,6 @@ def _recent(dialect: str) -> Select[Any]:
         .limit(bindparam("limit", type_=BigInteger))
         .offset(bindparam("offset", type_=BigInteger))
     )
-    return _listed(connection, query)
 
 
 def unclaimed_in_range(
