@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 import anyio
 
 from runtime import Limits, StorageError, open_runtime
-from runtime.storage.base import Storage
+from runtime.storage.base import LastingStorageError, Storage
 from runtime.storage.in_memory import MemoryStorage
 from runtime.values.messages import ToolCall
 
@@ -30,7 +30,7 @@ async def first_piece(turn):
 
 
 class FlakyStorage(MemoryStorage):
-    """Commits can be held back, can fail, or can succeed and then report failure."""
+    """Commits can be held back, fail while it is `down`, `fail` for good, or lose their answer."""
 
     def __init__(self):
         super().__init__()
@@ -38,16 +38,19 @@ class FlakyStorage(MemoryStorage):
         self.holding = anyio.Event()
         self.fail = self.lose_answer = lambda writes: False
         self.down = False
+        self.lost_as = StorageError
 
     async def commit(self, process, writes):
         if self.hold is not None:
             self.holding.set()
             await self.hold.wait()
-        if self.down or self.fail(writes):
+        if self.down:
             raise StorageError("The commit failed.")
+        if self.fail(writes):
+            raise LastingStorageError("The commit failed.")
         outcomes = await super().commit(process, writes)
         if self.lose_answer(writes):
-            raise StorageError("The connection was lost.")
+            raise self.lost_as("The connection was lost.")
         return outcomes
 
     async def beat(self, process, silence=10.0):

@@ -26,6 +26,7 @@ from runtime.pool.dispatcher import open_dispatcher
 from runtime.pool.pool import TaskPool
 from runtime.recall.finder import Finder
 from runtime.sessions.decisions import Decisions
+from runtime.sessions.follower import Followers
 from runtime.sessions.heartbeat import Heartbeat, retire
 from runtime.sessions.parts import Parts
 from runtime.sessions.reconciler import Reconciler
@@ -131,7 +132,14 @@ async def _serve(
             retries = HeldRetries(services, registry, tasks)
             decisions = Decisions(services, registry)
             parts = Parts(
-                services, registry, retries, decisions, finder, summarizer, indexer, relay
+                services,
+                registry,
+                retries,
+                decisions,
+                finder,
+                summarizer,
+                indexer,
+                Followers(services, relay),
             )
             try:
                 await heartbeat.release_dead(first_beat.dead)

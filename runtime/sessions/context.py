@@ -1,6 +1,5 @@
 """The `TurnContext` that a run gives to its body: model calls, and steps that are committed."""
 
-from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -9,11 +8,10 @@ from runtime.agent.body import DecisionRequest, TurnSuspended
 from runtime.agent.tool import error_result
 from runtime.errors import ConflictError, ErrorKind, ModelError
 from runtime.memory.composer import Composer
-from runtime.sessions import endings
 from runtime.sessions.log import TurnLog
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.services import Services
-from runtime.storage.group_commit import Receipt
+from runtime.sessions.writer import TurnWriter
 from runtime.storage.writes import AddStep
 from runtime.values.fallback import Fallback
 from runtime.values.messages import NO_USAGE, PromptMessage
@@ -37,6 +35,7 @@ class RunningTurn:
         earlier: StoredTurn | None,
         composer: Composer,
         log: TurnLog,
+        writer: TurnWriter,
         records_starts: bool,
     ) -> None:
         assert record.claim is not None
@@ -48,18 +47,17 @@ class RunningTurn:
         self.messages = [row.content for row in earlier.messages] if earlier else [request.question]
         # It goes into the next step's commit, or else into the run's last.
         self.unstored_usage = NO_USAGE
-        self._services = services
+        self._writer = writer
         self._caller = services.caller_for(session.key, session.id, request.priority)
         self._session_id = session.id
         self._claim = record.claim
         self._composer = composer
         self._log = log
         self._attempt = record.attempt
+        # The turn's rows, counting those that are on their way.
         self._size = record.size
         self._round_seq = self.progress.round_seq
         self._records_starts = records_starts
-        self._submitted: deque[tuple[AddStep, Receipt[TurnRecord | None]]] = deque()
-        self._messages_match_storage = True
         self._is_handing_over = False
 
     async def ask(self, model: Model | Fallback) -> Completion:
@@ -121,40 +119,17 @@ class RunningTurn:
             raise TurnSuspended
 
     async def _add_step(self, message: PromptMessage | None, note: Note | None) -> None:
-        step = AddStep(self.key, self._claim, message, self.unstored_usage, now(), note)
-        receipt = self._services.submit(step)
-        self._submitted.append((step, receipt))
+        step = AddStep(self.key, self._claim, self._size, message, self.unstored_usage, now(), note)
+        self._size += (message is not None) + (note is not None)
         self.unstored_usage = NO_USAGE
-        await receipt.settled()
-        self._take_settled_steps()
-        if receipt.result() is None:
-            raise endings.interrupted()
+        await self._writer.store_step(step, self._publish)
 
-    async def wait_for_pending_steps(self) -> tuple[PromptMessage, ...] | None:
-        """Wait for the steps that a stop left on their way. Return the turn's messages.
-
-        Return None if a commit failed, since it may have landed all the same.
-        """
-        if self._submitted:
-            await self._submitted[-1][1].settled()
-            self._take_settled_steps()
-        return tuple(self.messages) if self._messages_match_storage else None
-
-    def _take_settled_steps(self) -> None:
-        """Publish steps in the order of their commits, whichever tool's task wakes first."""
-        while self._submitted and self._submitted[0][1].is_settled:
-            step, receipt = self._submitted.popleft()
-            # A step that failed may have landed, and a reader who got a later one would skip it.
-            if (record := receipt.outcome.result) is None or not self._messages_match_storage:
-                self._messages_match_storage = False
-                continue
-            self._size = record.size
-            if (message := step.message) is None:
-                continue
-            self.messages.append(message)
-            seq = record.size - 1 - (step.note is not None)
-            if message.tool_calls:
-                self._round_seq = seq
-                self._log.add_calls(message.tool_calls)
-            else:
-                self._log.add_message(record.attempt, seq, message)
+    def _publish(self, step: AddStep) -> None:
+        if (message := step.message) is None:
+            return
+        self.messages.append(message)
+        if message.tool_calls:
+            self._round_seq = step.seq
+            self._log.add_calls(message.tool_calls)
+        else:
+            self._log.add_message(self._attempt, step.seq, message)

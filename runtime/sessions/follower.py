@@ -10,6 +10,7 @@ Invariants:
   for the message again from its start. When the row is stored, only its remainder is added.
 - There is no task. Whoever waits on the follower does the polling, one waiter at a time, so a
   follower that nobody reads costs nothing and needs no clean-up.
+- A process has one follower for each open turn, however many read it. A poll reads only new rows.
 
 Races:
 
@@ -21,6 +22,7 @@ Races:
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 import anyio
 
@@ -58,6 +60,10 @@ class ExpectedRetry:
         return self.is_coming and is_that_attempt
 
 
+def _state_of(turn: TurnRecord) -> tuple[object, ...]:
+    return turn.status, turn.attempt, turn.size, turn.claim, turn.cancel_requested
+
+
 class TurnFollower:
     def __init__(
         self,
@@ -69,7 +75,8 @@ class TurnFollower:
     ) -> None:
         # The calls that the turn waited for when it was last read.
         self.pending: list[PendingCall] = []
-        self._retry = retry
+        self.retry = retry
+        self._rows: tuple[MessageRecord | NoteRecord, ...] = ()
         self.log = TurnLog(services.limits.max_reply_bytes, turn.record.number)
         self.record = turn.record._replace(size=0)
         if retry and retry.hides_end_of(turn.record):
@@ -90,7 +97,7 @@ class TurnFollower:
         self._take_stored(turn)
 
     def _take_stored(self, turn: StoredTurn) -> None:
-        if self._retry and self._retry.hides_end_of(turn.record):
+        if self.retry and self.retry.hides_end_of(turn.record):
             return
         if self._streamed_text_was_discarded(turn):
             self.record = self.record._replace(status=TurnStatus.INTERRUPTED)
@@ -101,6 +108,7 @@ class TurnFollower:
                 self._add_row(row)
         self._has_gap |= turn.record.claim != self.record.claim
         self.record = record = turn.record
+        self._rows = turn.rows
         self.pending = pending_calls(turn)
         if not record.status.is_open:
             replies = [
@@ -200,16 +208,17 @@ class TurnFollower:
         if self.log.end is not None:
             return
         seen, self._must_read = self.record, False
-        found = await self._services.reader(self.session.key).turns(
-            self.session.id, seen.number, seen.number
-        )
+        reader, rows = self._services.reader(self.session.key), self._rows
+        found = await reader.turns(self.session.id, seen.number, seen.number, len(rows))
         self._read_at = anyio.current_time()
-        if found:
-            self._take_stored(found[0])
+        if found and not found[0].rows and _state_of(found[0].record) == _state_of(seen):
+            self.record = found[0].record  # A new object, which tells other waiters of this poll.
+        elif found:
+            self._take_stored(StoredTurn(found[0].record, rows + found[0].rows))
         else:
             self.record, self.pending = seen._replace(status=TurnStatus.CANCELLED), []
             self.log.finish(seen.attempt, TurnStatus.CANCELLED, endings.deleted())
-        is_quiet = self.record == seen and not seen.cancel_requested
+        is_quiet = _state_of(self.record) == _state_of(seen) and not seen.cancel_requested
         self._interval = min(self._interval * 1.25, _SLOWEST_POLL) if is_quiet else POLL_INTERVAL
 
     async def wait_for_end(self) -> None:
@@ -218,9 +227,31 @@ class TurnFollower:
 
     async def request_cancel(self) -> None:
         if self.log.end is None:
-            if self._retry is not None:
-                self._retry.is_coming = False
+            if self.retry is not None:
+                self.retry.is_coming = False
             session = self.session
             write = RequestCancel(session.key, session.id, self.record.number, now())
             await self._services.submit(write).wait()
             await self.read()
+
+
+class Followers:
+    """The followers that somebody in this process still holds."""
+
+    def __init__(self, services: Services, relay: Relay | None) -> None:
+        self._services = services
+        self._relay = relay
+        self._of_turn: WeakValueDictionary[tuple[int, int], TurnFollower] = WeakValueDictionary()
+
+    def of(
+        self, session: SessionRecord, turn: StoredTurn, retry: ExpectedRetry | None
+    ) -> TurnFollower:
+        """`turn` was just read. A follower that has seen less, or something else, is not shared."""
+        name = session.id, turn.record.number
+        follower = self._of_turn.get(name)
+        is_current = follower and _state_of(follower.record) == _state_of(turn.record)
+        if follower is None or not is_current or follower.retry is not retry:
+            follower = TurnFollower(self._services, self._relay, session, turn, retry)
+            if turn.record.status.is_open:
+                self._of_turn[name] = follower
+        return follower

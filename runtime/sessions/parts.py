@@ -4,8 +4,8 @@ from typing import NamedTuple, Protocol
 
 from runtime.recall.finder import Finder
 from runtime.sessions.decisions import Decisions
+from runtime.sessions.follower import Followers
 from runtime.sessions.registry import SessionRegistry
-from runtime.sessions.relay import Relay
 from runtime.sessions.retries import HeldRetries
 from runtime.sessions.services import Services
 from runtime.values.embeddings import Embeddings
@@ -31,5 +31,4 @@ class Parts(NamedTuple):
     finder: Finder
     summarizer: SummaryJob
     indexer: IndexingJob
-    # None without Redis.
-    relay: Relay | None
+    followers: Followers

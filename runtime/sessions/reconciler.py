@@ -7,7 +7,6 @@ reaches the runs in order with this process's other commits. A plain read could 
 """
 
 from collections.abc import Iterable
-from contextlib import suppress
 
 import anyio
 
@@ -16,10 +15,9 @@ from runtime.errors import StorageError
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.relay import Relay
 from runtime.sessions.services import Services
-from runtime.storage.base import POLL_INTERVAL, DamagedError
-from runtime.storage.writes import End, Inspect, Release
+from runtime.storage.base import POLL_INTERVAL
+from runtime.storage.writes import Inspect, Release
 from runtime.values.keys import SessionKey
-from runtime.values.messages import TurnStatus
 from runtime.values.records import Claim, now
 
 # A failed commit can land late, so every session is inspected again this many times, 2 s apart.
@@ -82,16 +80,5 @@ class Reconciler:
 
     async def _release_claims_without_runs(self) -> None:
         claims = await self._services.storage.claims_of(self._services.process)
-        cancellations = self._registry.unstored_cancellations
-        while cancellations:
-            key = next(iter(cancellations))
-            ended = set(cancellations[key])
-            with suppress(DamagedError):
-                await self._services.submit_all(
-                    End(key, claim, TurnStatus.CANCELLED, now()) for claim in sorted(ended)
-                )
-            cancellations[key] -= ended
-            if not cancellations[key]:
-                del cancellations[key]
         orphans = (each for each in claims if each[1] not in self._registry.runs)
         await self._services.submit_all(releases(orphans))

@@ -1,7 +1,7 @@
 """Admits turns, starts a task for each, and owns the sessions that are in memory."""
 
 import contextvars
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
@@ -20,7 +20,7 @@ from runtime.sessions.services import Services
 from runtime.sessions.stateless import StatelessRun
 from runtime.storage.base import Write, WriteOutcome
 from runtime.storage.resume_writes import Adopt, Expire, GiveUp, Suspend
-from runtime.storage.writes import Accept, OnBusy, session_busy
+from runtime.storage.writes import MAX_INTERRUPTED, Accept, OnBusy, session_busy
 from runtime.values.keys import SessionKey
 from runtime.values.messages import TurnStatus
 from runtime.values.records import Claim, now
@@ -32,9 +32,10 @@ _COUNTED: dict[type, str] = {Adopt: "adopted", GiveUp: "given_up", Expire: "expi
 class RegistryStatistics:
     """The sessions in memory and this process's open turns.
 
-    `loads` counts the turns that had to read their history from storage. The last five fields
-    count the turns that this process has adopted, handed over at its shutdown, given up, left
-    waiting for a decision, and cancelled because no decision came in time.
+    `loads` counts the turns that had to read their history from storage, and `cache_bytes` is
+    the memory of idle sessions' histories. The other five fields count the turns that this process
+    has adopted, handed over at its shutdown, given up, left waiting for a decision, and cancelled
+    because no decision came in time.
     """
 
     sessions: int
@@ -47,6 +48,20 @@ class RegistryStatistics:
     given_up: int = 0
     waited: int = 0
     expired: int = 0
+    cache_bytes: int = 0
+
+
+class _SessionRuns:
+    """A session's runs. A commit concerns only those that hold a turn, which storage bounds."""
+
+    __slots__ = ("asking", "count", "holding")
+
+    def __init__(self) -> None:
+        # In order of their first writes, which have not given them a turn yet.
+        self.asking: OrderedDict[Claim, TurnRun] = OrderedDict()
+        self.holding: dict[Claim, TurnRun] = {}
+        # It includes the runs that have given up their claims and are about to return.
+        self.count = 0
 
 
 class SessionRegistry:
@@ -56,16 +71,12 @@ class SessionRegistry:
         self, services: Services, finder: Finder, runs: dict[Claim, TurnRun], tasks: TaskGroup
     ) -> None:
         self.runs = runs
-        self.cache = SessionCache(
-            services.turn_reads, services.commits, services.limits.max_sessions
-        )
+        self.cache = SessionCache(services.turn_reads, services.commits, services.limits)
         self.run_started = Wakeup()
-        # The claims of cancelled runs whose last commit failed. The reconciler ends their turns.
-        self.unstored_cancellations: dict[SessionKey, set[Claim]] = {}
         self._services = services
         self._finder = finder
         self._tasks = tasks
-        self._runs_of: dict[SessionKey, list[TurnRun]] = {}
+        self._runs_of: dict[SessionKey, _SessionRuns] = {}
         self._stateless: set[StatelessRun] = set()
         self._admission = Admission(services.limits)
         self._run_ids = count(1)
@@ -86,12 +97,14 @@ class SessionRegistry:
         self.check_open()
         services = self._services
         max_open = services.limits.max_pending_per_session
-        siblings = [run.claim for run in self._runs_of.get(key, ())]
-        # A repeat or an interruption adds nothing to the queue, so storage decides on those.
-        queues = request.request_id is None and request.on_busy is not OnBusy.INTERRUPT
-        if queues and len(siblings) >= max_open:
-            raise session_busy(max_open)
-        siblings += self.unstored_cancellations.get(key, ())
+        runs = self._runs_of.get(key) or _SessionRuns()
+        # A request with an id may be a repeat, which takes no room, so storage decides on those.
+        if request.request_id is None:
+            # An interruption cancels what fills the session, so it gets in when that is just full.
+            interrupts = request.on_busy is OnBusy.INTERRUPT
+            room = max(max_open, MAX_INTERRUPTED) + 1 if interrupts else max_open
+            if len(runs.asking) + len(runs.holding) >= room:
+                raise session_busy(max_open)
         resume = services.resume
         can_resume = resume and services.peers.know_format_2 and request.can_be_rebuilt(resume)
 
@@ -104,7 +117,8 @@ class SessionRegistry:
                 request.request_id,
                 request.on_busy,
                 max_open,
-                siblings,
+                list(runs.holding),
+                next(iter(runs.asking), claim).run,
                 now(),
                 resume.name if resume and can_resume else None,
                 request.stored_options() if can_resume else None,
@@ -133,7 +147,9 @@ class SessionRegistry:
         acceptance = services.commits.submit(first_write(claim))
         run = TurnRun(services, self.cache, self._finder, key, claim, request, acceptance)
         self.runs[claim] = run
-        self._runs_of.setdefault(key, []).append(run)
+        runs = self._runs_of.get(key) or self._runs_of.setdefault(key, _SessionRuns())
+        runs.asking[claim] = run
+        runs.count += 1
         self._context.run(self._tasks.start_soon, self._run_and_release, run)
         self.run_started.notify()
         return run
@@ -143,10 +159,10 @@ class SessionRegistry:
 
         That one is let in even past the limits, since they can free no room until it has ended.
         """
-        runs = self._runs_of.get(key, ())
-        return bool(runs) and all(
-            run.accepted and run.record.status is TurnStatus.QUEUED for run in runs
-        )
+        runs = self._runs_of.get(key)
+        if runs is None or runs.asking or not runs.holding:
+            return False
+        return all(run.record.status is TurnStatus.QUEUED for run in runs.holding.values())
 
     def has_room(self, key: SessionKey) -> bool:
         try:
@@ -163,10 +179,11 @@ class SessionRegistry:
             # No task can run between the end of the log and this, so a caller who hears of the
             # end finds the room free.
             del self.runs[run.claim]
-            if run.owes_cancellation:
-                self.unstored_cancellations.setdefault(run.key, set()).add(run.claim)
-            self._runs_of[run.key].remove(run)
-            if not self._runs_of[run.key]:
+            runs = self._runs_of[run.key]
+            runs.asking.pop(run.claim, None)
+            runs.holding.pop(run.claim, None)
+            runs.count -= 1
+            if not runs.count:
                 del self._runs_of[run.key]
                 self.cache.release(run.key)
             self._leave(run.key.tenant)
@@ -190,11 +207,18 @@ class SessionRegistry:
             self._emptied.notify()
 
     def _tell_runs(self, write: Write[Any], outcome: WriteOutcome) -> None:
-        for run in self._runs_of.get(write.key, ()):
-            run.observe(outcome.session, outcome.open_turns)
-            # A run that was not accepted when closing began may only now turn out to be resumable.
-            if self.is_closing and run.accepted and run.record.resume is not None:
-                run.hand_over()
+        if runs := self._runs_of.get(write.key):
+            claims = {turn.claim for turn in outcome.open_turns if turn.claim}
+            for claim in sorted(claims):
+                if claim in runs.asking:
+                    runs.holding[claim] = runs.asking.pop(claim)
+            for claim, run in list(runs.holding.items()):
+                run.observe(outcome.session, outcome.open_turns)
+                if claim not in claims:
+                    del runs.holding[claim]
+                # A run that was accepted after closing began may turn out to be resumable.
+                elif self.is_closing and run.record.resume is not None:
+                    run.hand_over()
         if outcome.result:
             self._count(write, outcome.result)
 
@@ -212,10 +236,9 @@ class SessionRegistry:
 
     def find_repeated(self, key: SessionKey, request: TurnRequest) -> TurnRun | None:
         """The open turn of this process that `request` repeats."""
-        if request.request_id is None:
+        if request.request_id is None or (runs := self._runs_of.get(key)) is None:
             return None
-        same = (run for run in self._runs_of.get(key, ()) if request.repeats(run.request))
-        return next((run for run in same if run.accepted), None)
+        return next((run for run in runs.holding.values() if request.repeats(run.request)), None)
 
     def check_may_wait(self, key: SessionKey, number: int | None = None) -> None:
         """Refuse a wait that could never end: a turn's own code waiting for its own session.
@@ -245,7 +268,7 @@ class SessionRegistry:
 
     def interrupt_turns(self) -> None:
         for run in self.runs.values():
-            run.stop(TurnStatus.INTERRUPTED)
+            run.interrupt()
         for call in self._stateless:
             call.stop(TurnStatus.INTERRUPTED)
 
@@ -257,5 +280,11 @@ class SessionRegistry:
     def statistics(self) -> RegistryStatistics:
         cache = self.cache
         return RegistryStatistics(
-            len(cache), cache.peak, len(self.runs), cache.loads, cache.evictions, **self._totals
+            len(cache),
+            cache.peak,
+            len(self.runs),
+            cache.loads,
+            cache.evictions,
+            cache_bytes=cache.idle_bytes,
+            **self._totals,
         )

@@ -27,8 +27,9 @@ Races:
 - Several stops can come together. The first reason stands.
 - A stop can come while a step is being committed. The run waits for that commit before it ends,
   so that it knows which messages the turn has.
-- A commit can fail and still have landed. The run then stops, and the `Reconciler` releases the
-  claim if it is still there. Readers get a `StorageError`, or follow a turn that may go on.
+- A commit can fail and still have landed. The `TurnWriter` writes it again, so the run may then
+  find its claim gone, and must read how its turn ended. If the writer gives up, the run stops, and
+  the `Reconciler` releases the claim. Readers get a `StorageError`, or follow a turn that goes on.
 """
 
 import logging
@@ -55,6 +56,7 @@ from runtime.sessions.log import TurnLog, rows_with_events
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.run_writes import RunEnded, RunMovedCut
 from runtime.sessions.services import Services
+from runtime.sessions.writer import TurnWriter
 from runtime.storage.group_commit import Receipt
 from runtime.storage.resume_writes import CountAttempt, Suspend
 from runtime.values.keys import SessionKey
@@ -110,8 +112,7 @@ class TurnRun:
         # Whether this run's attempt is among the turn's `deaths`, in advance.
         self._is_counted = False
         self._has_earlier_rows = False
-        # Whether the turn must still be ended as cancelled, or it would resume.
-        self.owes_cancellation = False
+        self._writer = TurnWriter(services)
 
     async def run(self) -> None:
         ending: _Ending | None = TurnStatus.INTERRUPTED, endings.interrupted()
@@ -125,7 +126,6 @@ class TurnRun:
             # The last commit failed. Whether or not it landed, a turn that can resume goes on.
             # One that was being suspended may go on too, so its readers must ask storage.
             may_go_on = self._can_resume or self._stopped_as is TurnStatus.QUEUED
-            self.owes_cancellation = self._can_resume and self._stopped_as is TurnStatus.CANCELLED
             ending = None if may_go_on else (TurnStatus.INTERRUPTED, error)
         finally:
             self._turn = None  # A handle may keep the run, and should not keep the prompt too.
@@ -210,6 +210,7 @@ class TurnRun:
             earlier,
             composer,
             self.log,
+            self._writer,
             records_starts,
         )
 
@@ -226,8 +227,7 @@ class TurnRun:
         """Give up the claim. Return None, unless the turn was cancelled or deleted meanwhile."""
         self._stopped_as = TurnStatus.QUEUED
         turn = self._turn
-        if turn is not None:
-            await turn.wait_for_pending_steps()
+        await self._writer.finish_steps()
         wait = result.wait if isinstance(result, TurnSuspended) else None
         lost_storage = isinstance(result, StorageError)
         if lost_storage:
@@ -244,16 +244,31 @@ class TurnRun:
             wait=Note(NoteKind.WAIT, wait) if wait else None,
             wake_at=wait["expires_at"] if wait else None,
         )
-        record = await self._services.submit(suspend).wait()
+        record = await self._writer.store_last(suspend)
         if record is None:
-            return self._ending_without_claim()
+            return await self._ending_without_claim(result)
         self.record = record
         return None if record.status.is_open else (record.status, endings.to_outcome(record, ""))
 
-    def _ending_without_claim(self) -> _Ending | None:
+    async def _ending_without_claim(self, result: Completion | Exception | None) -> _Ending | None:
         if self._deleted:
             return TurnStatus.CANCELLED, endings.deleted()
-        return None if self._can_resume else (TurnStatus.INTERRUPTED, endings.interrupted())
+        if self._can_resume or self._stopped_as is TurnStatus.QUEUED:
+            return None  # Another run may have carried it on, so its readers must ask storage.
+        # Our own write may have landed unheard, and an interruption ends a queued turn itself.
+        if self._writer.has_failed or self._turn is None:
+            number = self.record.number
+            for stored in await self._services.turn_reads.of(self.key).turns(
+                self.session.id, number, number
+            ):
+                record = stored.record
+                if record.attempt == self.record.attempt and not record.status.is_open:
+                    if record.status is TurnStatus.FAILED and isinstance(result, Exception):
+                        return record.status, result
+                    return record.status, endings.to_outcome(
+                        record, stored.messages[-1].content.text
+                    )
+        return TurnStatus.INTERRUPTED, endings.interrupted()
 
     async def _end(self, result: Completion | Exception | None) -> _Ending | None:
         message: PromptMessage | None
@@ -269,7 +284,7 @@ class TurnRun:
         # From here the outcome is the commit's to decide.
         self._stopped_as = status
         turn = self._turn
-        transcript = await turn.wait_for_pending_steps() if turn else None
+        transcript = tuple(turn.messages) if await self._writer.finish_steps() and turn else None
         if status is not TurnStatus.COMPLETED and any(each.tool_calls for each in transcript or ()):
             transcript = None  # Only the stored notes say which of its calls never started.
         end = RunEnded(
@@ -285,9 +300,9 @@ class TurnRun:
             transcript=transcript,
         )
 
-        record = await self._services.submit(end).wait()
+        record = await self._writer.store_last(end)
         if record is None:
-            return self._ending_without_claim()
+            return await self._ending_without_claim(result)
         if status is TurnStatus.FAILED and isinstance(result, Exception):
             return status, result
         return status, endings.to_outcome(record, message.text if message else "")
@@ -318,6 +333,11 @@ class TurnRun:
         if self._stopped_as is None:
             self._stopped_as = status
             self._scope.cancel()
+
+    def interrupt(self) -> None:
+        """The runtime's grace is over."""
+        self.stop(TurnStatus.INTERRUPTED)
+        self._writer.stop_retrying()
 
     def hand_over(self) -> None:
         """Suspend a turn that can resume: after its current step, or at once if it has none."""

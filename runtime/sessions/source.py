@@ -18,7 +18,7 @@ def feed_of(parts: Parts, session: SessionRecord, turn: StoredTurn) -> TurnRun |
     if run and run.has_whole_log:
         return run
     retry = parts.retries.get(session.id, turn.record.number)
-    return TurnFollower(parts.services, parts.relay, session, turn, retry)
+    return parts.followers.of(session, turn, retry)
 
 
 class TurnSource:

@@ -1,8 +1,10 @@
 """The part of a conversation that is kept in memory."""
 
 import threading
+from collections.abc import Mapping
 from dataclasses import fields
 from operator import attrgetter
+from sys import getsizeof
 from typing import NamedTuple, Self
 
 from runtime.errors import WrongThreadError
@@ -10,16 +12,36 @@ from runtime.memory.cleaning import shorten
 from runtime.storage.base import Reader
 from runtime.values.messages import PromptMessage, Role, TurnStatus
 from runtime.values.progress import past_of
-from runtime.values.records import NO_MARKS, Marks, PastTurn, SessionRecord
+from runtime.values.records import NO_MARKS, Marks, MessageRecord, PastTurn, SessionRecord
 
 _MAX_PAGE = 1000
+
+
+class Landmark(NamedTuple):
+    """One stored row. While storage has that very row, it also has every row that came before it.
+
+    After a failover that lost commits, other rows can take the same numbers, but not the same time.
+    """
+
+    turn: int
+    seq: int
+    stamp: int
+
+    @classmethod
+    def of(cls, turn: int, seq: int, created_at: int, message: PromptMessage) -> Self:
+        return cls(turn, seq, hash((created_at, message.text)))
+
+    @classmethod
+    def of_row(cls, row: MessageRecord) -> Self:
+        return cls.of(row.turn, row.seq, row.created_at, row.content)
 
 
 class Tail(NamedTuple):
     """What later prompts need of turns `first` to `last`, all of which have ended.
 
     A turn that has a successor never changes, whichever process writes. So a tail can only be
-    short, or wrong in its last turn, and the session's `revision` reveals the second.
+    short, or wrong in its last turn, and the session's `revision` reveals the second. The one
+    exception is a database that has lost commits, which `verify_tail` finds by the `landmark`.
     """
 
     session_id: int = -1
@@ -28,6 +50,7 @@ class Tail(NamedTuple):
     last: int = 0
     turns: tuple[PastTurn, ...] = ()
     marks: Marks = NO_MARKS
+    landmark: Landmark | None = None
 
     def valid_for(self, session: SessionRecord) -> "Tail":
         """The part of this tail that is still true of `session`."""
@@ -38,10 +61,28 @@ class Tail(NamedTuple):
         last = max(self.last - 1, 0)
         turns = tuple(turn for turn in self.turns if turn.number <= last)
         first = min(self.first, last + 1)
-        return Tail(session.id, session.revision, first, last, turns, self.marks)
+        return Tail(session.id, session.revision, first, last, turns, self.marks, self.landmark)
 
-    def then(self, turn: PastTurn) -> Self:
-        return self._replace(last=turn.number, turns=(*self.turns, turn))
+    def then(self, turn: PastTurn, landmark: Landmark | None) -> Self:
+        turns = (*self.turns, turn)
+        return self._replace(last=turn.number, turns=turns, landmark=landmark or self.landmark)
+
+
+async def verify_tail(storage: Reader, known: Tail, last: int, reach: int) -> tuple[Tail, bool]:
+    """Return a tail that agrees with storage, and whether that took a read.
+
+    It reads from the landmark's turn to `last`, which costs one turn more than catching up does.
+    """
+    nothing, landmark = Tail(known.session_id, known.revision), known.landmark
+    if landmark is None or not 0 <= last - landmark.turn <= reach // 2:
+        return nothing, False
+    stored = await storage.turns(known.session_id, landmark.turn, last)
+    rows = stored[0].rows[landmark.seq :] if stored else ()
+    if not (rows and isinstance(rows[0], MessageRecord) and Landmark.of_row(rows[0]) == landmark):
+        return nothing, True
+    turns = (*(turn for turn in known.turns if turn.number < landmark.turn), *map(past_of, stored))
+    first, landmark = min(known.first, landmark.turn), Landmark.of_row(stored[-1].messages[-1])
+    return known._replace(first=first, last=last, turns=turns, landmark=landmark), True
 
 
 async def extend_tail(storage: Reader, known: Tail, last: int, reach: int) -> tuple[Tail, bool]:
@@ -57,6 +98,8 @@ async def extend_tail(storage: Reader, known: Tail, last: int, reach: int) -> tu
         else:
             start = max(first - page, known.last + 1 if first - 1 > known.last else 1)
             stored = await storage.turns(known.session_id, start, first - 1)
+            if stored and first > last:
+                known = known._replace(landmark=Landmark.of_row(stored[-1].messages[-1]))
             older, first = [past_of(turn) for turn in stored], start
             page, read = min(page * 2, _MAX_PAGE), True
         turns, enough = shorten(older + turns, reach)
@@ -103,6 +146,27 @@ def _unpack(packed: _Packed) -> PastTurn:
     return PastTurn(number, TurnStatus.COMPLETED, messages)
 
 
+def _size_of(value: object) -> int:
+    """About the bytes that it holds, whatever fields a message comes to have."""
+    if type(value) is str:
+        return getsizeof(value)
+    if isinstance(value, tuple | list):
+        return getsizeof(value) + sum(map(_size_of, value))
+    if isinstance(value, Mapping):
+        return getsizeof(value) + sum(map(_size_of, value.items()))
+    slots = getattr(value, "__dataclass_fields__", ())
+    return getsizeof(value) + sum(_size_of(getattr(value, name)) for name in slots) if slots else 0
+
+
+def _size_of_turn(packed: _Packed) -> int:
+    if isinstance(packed, PastTurn):
+        return _size_of(packed)
+    return _PACKED_SIZE + packed[1].__sizeof__() + packed[2].__sizeof__()
+
+
+_PACKED_SIZE = getsizeof((0, "", ""))
+
+
 class ConversationStore:
     """One session's tail. Only the registry's cache changes it, after storage has committed."""
 
@@ -119,20 +183,24 @@ class ConversationStore:
             return self._tail._replace(turns=tuple(map(_unpack, self._packed)))
         return self._tail
 
-    def pack(self) -> None:
-        """Most sessions in memory are idle, and most turns are just two texts."""
+    def pack(self) -> int:
+        """Most sessions in memory are idle, and most turns are just two texts. Return the bytes."""
         if self._tail.turns:
             self._packed = tuple(map(_pack, self._tail.turns))
             self._tail = self._tail._replace(turns=())
+        summaries = filter(None, self._tail.marks[1:])
+        return sum(map(_size_of_turn, self._packed)) + sum(
+            getsizeof(each.text) for each in summaries
+        )
 
     def replace(self, tail: Tail) -> None:
         check_thread(self._thread)
         self._tail, self._packed = tail, ()
 
-    def add(self, session: SessionRecord, turn: PastTurn) -> None:
+    def add(self, session: SessionRecord, turn: PastTurn, landmark: Landmark | None) -> None:
         """Add a turn that just ended. After a gap it is left for the next load to read."""
         tail = self.snapshot().valid_for(session)
-        self.replace(tail.then(turn) if turn.number == tail.last + 1 else tail)
+        self.replace(tail.then(turn, landmark) if turn.number == tail.last + 1 else tail)
 
     def clear(self) -> None:
         self.replace(_NOTHING)

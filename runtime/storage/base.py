@@ -98,9 +98,9 @@ class WriteOutcome(NamedTuple):
     error: SessionRuntimeError | None
     session: SessionRecord | None
     open_turns: Sequence[TurnRecord]
-    # The claims on the session before the transaction, and the session that it deleted.
+    # The claims on the session before the transaction, and the session just before this write.
     claims: Collection[Claim] = ()
-    dropped: SessionRecord | None = None
+    session_before: SessionRecord | None = None
 
 
 def apply_all(
@@ -109,6 +109,7 @@ def apply_all(
     outcomes = []
     for write in writes:
         ledger = ledgers[write.key]
+        before = ledger.session
         try:
             apply = write.apply if ledger.damaged is None else write.apply_to_damaged
             result, error = apply(ledger), None
@@ -119,7 +120,7 @@ def apply_all(
             logger.exception("A write to %r failed", write.key)
             raise RolledBackError(f"A write met an unexpected error: {fault!r}.") from fault
         turns, claims = ledger.open_turns(), ledger.loaded_claims
-        outcomes.append(WriteOutcome(result, error, ledger.session, turns, claims, ledger.dropped))
+        outcomes.append(WriteOutcome(result, error, ledger.session, turns, claims, before))
     return outcomes
 
 
@@ -171,11 +172,19 @@ def no_schema(name: str) -> StorageError:
     )
 
 
+class LastingStorageError(StorageError):
+    """Trying again cannot help until someone has mended the database."""
+
+
+class UnexpectedStorageError(StorageError):
+    """Our own code failed, and may do so every time."""
+
+
 class RolledBackError(StorageError):
     """A transaction left nothing behind, and its content may be what made it fail."""
 
 
-class DamagedError(StorageError):
+class DamagedError(LastingStorageError):
     """Rows of one session are missing or cannot be decoded. Trying again will not help."""
 
 
@@ -203,8 +212,13 @@ class Reader(ABC):
     async def session(self, key: SessionKey) -> SessionRecord | None: ...
 
     @abstractmethod
-    async def turns(self, session_id: int, first: int, last: int) -> list[StoredTurn]:
-        """Read turns `first` to `last`, both included. Each is as of one moment."""
+    async def turns(
+        self, session_id: int, first: int, last: int, from_row: int = 0
+    ) -> list[StoredTurn]:
+        """Read turns `first` to `last`, both included. Each is as of one moment.
+
+        With `from_row`, earlier rows are left out, and the turn's `options` and `metadata` may be.
+        """
 
     @abstractmethod
     async def marks(self, session_id: int) -> Marks:

@@ -94,8 +94,12 @@ class TenantReader(Reader):
     async def vector_marks(self, session_ids: Sequence[int]) -> dict[int, VectorMark]:
         return await self.run(self._storage.vector_marks, session_ids)
 
-    async def turns(self, session_id: int, first: int, last: int) -> list[StoredTurn]:
+    async def turns(
+        self, session_id: int, first: int, last: int, from_row: int = 0
+    ) -> list[StoredTurn]:
         """A reader that was made for one session also finds out whether rows are missing."""
+        if from_row:
+            return await self.run(self._storage.turns, session_id, first, last, from_row)
         if (key := self._key) is None:
             return await self._turns(session_id, first, last)
         try:

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import anyio
 
-from runtime.errors import SessionRuntimeError, StorageError
-from runtime.storage.base import POLL_INTERVAL, Storage, damaged
+from runtime.errors import SessionRuntimeError
+from runtime.storage.base import POLL_INTERVAL, Storage, UnexpectedStorageError, damaged
 from runtime.storage.encoding import UNDECODABLE
 from runtime.values.keys import SessionKey
 
@@ -40,7 +40,9 @@ def _translating(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitab
         except Exception as error:
             logger.exception("Storage met an unexpected error in %s", method.__name__)
             if method.__name__ != "wait_for_notice":
-                raise StorageError(f"Storage met an unexpected error: {error!r}.") from error
+                raise UnexpectedStorageError(
+                    f"Storage met an unexpected error: {error!r}."
+                ) from error
         return await anyio.sleep(POLL_INTERVAL)  # By its contract, that one cannot fail.
 
     return call

@@ -30,7 +30,15 @@ import anyio
 
 from runtime.concurrency.wakeup import Wakeup
 from runtime.errors import ClosedError, StorageError
-from runtime.storage.base import LANE_WIDTHS, Lane, RolledBackError, Storage, Write, WriteOutcome
+from runtime.storage.base import (
+    LANE_WIDTHS,
+    Lane,
+    RolledBackError,
+    Storage,
+    UnexpectedStorageError,
+    Write,
+    WriteOutcome,
+)
 from runtime.storage.write_queue import WriteQueue
 from runtime.values.keys import SessionKey
 
@@ -168,7 +176,7 @@ class GroupCommit:
             outcomes = await self._storage.commit(self.process, [each.write for each in batch])
         except RolledBackError as error:
             if len(batch) == 1:
-                self._fail(batch, StorageError(f"{error} The write was to {batch[0].key!r}."))
+                self._fail(batch, RolledBackError(f"{error} The write was to {batch[0].key!r}."))
             else:
                 await self._commit(batch[: len(batch) // 2])
                 await self._commit(batch[len(batch) // 2 :])
@@ -187,7 +195,9 @@ class GroupCommit:
                 subscriber(receipt.write, outcome)
             except Exception as error:
                 logger.exception("A commit to %r could not be followed up", receipt.key)
-                failure = StorageError(f"A commit to {receipt.key!r} met an error: {error!r}.")
+                failure = UnexpectedStorageError(
+                    f"A commit to {receipt.key!r} met an error: {error!r}."
+                )
         if failure is None:
             receipt.settle(outcome)
         else:
@@ -199,7 +209,7 @@ class GroupCommit:
             subscriber()
         for receipt in batch:
             # One error each, since every `raise` adds to an error's traceback.
-            own = StorageError(*error.args)
+            own = type(error)(*error.args)
             own.__cause__ = error.__cause__
             receipt.settle(WriteOutcome(None, own, None, ()))
 

@@ -194,10 +194,13 @@ class MemoryStorage(Storage):
         stored = self._by_key.get(key)
         return stored.record if stored else None
 
-    async def turns(self, session_id: int, first: int, last: int) -> list[StoredTurn]:
+    async def turns(
+        self, session_id: int, first: int, last: int, from_row: int = 0
+    ) -> list[StoredTurn]:
         await checkpoint()
         stored = self._by_id.get(session_id)
-        return stored.turns[max(first - 1, 0) : last] if stored else []
+        found = stored.turns[max(first - 1, 0) : last] if stored else []
+        return [StoredTurn(record, rows[from_row:]) for record, rows in found]
 
     async def marks(self, session_id: int) -> Marks:
         await checkpoint()

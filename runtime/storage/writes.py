@@ -1,15 +1,18 @@
 """The life of a turn, as changes to a ledger. Every storage runs these same rules."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from runtime.errors import ConflictError, SessionBusyError, TurnCancelledError
+from runtime.errors import ConflictError, SessionBusyError, StorageError, TurnCancelledError
 from runtime.storage.base import Write, message_size, text_size
 from runtime.storage.ledger import Ledger
 from runtime.values.messages import NO_USAGE, PromptMessage, TurnStatus, Usage, fingerprint
 from runtime.values.progress import Note, NoteKind
 from runtime.values.records import Claim, Failure, TurnRecord
+
+# How many turns past its limit a session may have while their processes are cancelling them.
+MAX_INTERRUPTED = 8
 
 
 class OnBusy(StrEnum):
@@ -35,8 +38,10 @@ class Accept(Write[TurnRecord]):
     request_id: str | None
     on_busy: OnBusy
     max_open: int
-    # This process's other runs in the session.
+    # This process's other runs in the session: those that have a turn, and the oldest that is
+    # still asking for one. Runs are numbered in order, so every later one is alive too.
     siblings: Collection[Claim]
+    first_asking_run: int
     at: int
     # Both are set for a turn that can resume.
     resume: str | None = None
@@ -79,7 +84,7 @@ class Accept(Write[TurnRecord]):
         for turn in ledger.open_turns():
             if (claim := turn.claim) is None or claim.process != self.claim.process:
                 continue
-            if claim.run < self.claim.run and claim not in self.siblings:
+            if claim.run < self.first_asking_run and claim not in self.siblings:
                 Release(self.key, claim, self.at).apply(ledger)
 
     def _earlier_request(self, ledger: Ledger) -> TurnRecord | None:
@@ -103,12 +108,28 @@ class Accept(Write[TurnRecord]):
     def _make_room(self, ledger: Ledger) -> None:
         open_turns = ledger.open_turns()
         if self.on_busy is OnBusy.INTERRUPT:
-            for turn in open_turns:
-                _cancel(ledger, turn.number, self.at)
+            self._interrupt(ledger, open_turns)
         elif open_turns and self.on_busy is OnBusy.REJECT:
             raise SessionBusyError("The session has an open turn. Wait for it, or let this queue.")
         elif len(open_turns) >= self.max_open:
             raise session_busy(self.max_open)
+
+    def _interrupt(self, ledger: Ledger, open_turns: Sequence[TurnRecord]) -> None:
+        # A queued turn has no text to keep, so it ends here, and interruptions cannot pile up.
+        # Another process's is left to it, since that may be of a release which would misreport it.
+        ends_here = [
+            turn
+            for turn in open_turns
+            if turn.claim is None
+            or (turn.claim.process == self.claim.process and turn.status is TurnStatus.QUEUED)
+        ]
+        if len(open_turns) - len(ends_here) > self.max_open + MAX_INTERRUPTED:
+            raise session_busy(self.max_open)
+        for turn in reversed(open_turns):  # So that none is started just to be cancelled.
+            if turn in ends_here:
+                end_turn(ledger, turn, TurnStatus.CANCELLED, self.at)
+            else:
+                _cancel(ledger, turn.number, self.at)
 
     def _store_question(self, ledger: Ledger) -> TurnRecord:
         last = ledger.last_turn()
@@ -128,9 +149,13 @@ class Accept(Write[TurnRecord]):
 
 @dataclass(frozen=True, slots=True)
 class AddStep(Write[TurnRecord | None]):
-    """Add a message, a note or both to the turn that has `claim`. Return None if none has it."""
+    """Add a message, a note or both to the turn that has `claim`. Return None if none has it.
+
+    It can be written any number of times, since it adds its rows only as rows `seq` and on.
+    """
 
     claim: Claim
+    seq: int
     message: PromptMessage | None
     usage: Usage
     at: int
@@ -143,6 +168,10 @@ class AddStep(Write[TurnRecord | None]):
     def apply(self, ledger: Ledger) -> TurnRecord | None:
         if (turn := ledger.claimed(self.claim)) is None:
             return None
+        if turn.size > self.seq:
+            return turn
+        if turn.size < self.seq:
+            raise StorageError("The step before this one has not been stored.")
         turn = ledger.spend(turn, self.usage)
         if self.message is not None:
             turn = ledger.add(turn, self.message, self.at)

@@ -289,7 +289,7 @@ class StorageConformance:
         async with open_storage(world.url) as storage:
             long_ago = (await storage.beat(owner)).at - 3600
             await storage.commit(
-                owner, [Accept(key, claim, question, None, None, OnBusy.QUEUE, 9, (), 0)]
+                owner, [Accept(key, claim, question, None, None, OnBusy.QUEUE, 9, (), claim.run, 0)]
             )
             assert await storage.claims_of(owner) == [(key, claim)]
             assert (key, claim) not in await storage.claims_of_silent(long_ago)

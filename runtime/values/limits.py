@@ -45,6 +45,7 @@ class Limits(ValidatedModel):
     Attributes:
         max_concurrency: Model calls in flight.
         max_sessions: Sessions that are cached in memory.
+        max_cache_bytes: The memory that the histories of idle sessions take.
         max_pending: Open turns, whether queued or running.
         tenant_share: One tenant's share of the open turns that other tenants leave free.
         max_pending_per_session: One session's open turns, in all processes together.
@@ -67,5 +68,6 @@ class Limits(ValidatedModel):
     max_indexed_passages: PositiveInt = 200_000
     shutdown_grace: NonNegativeFloat = 10.0
     max_silence: float = Field(default=10.0, ge=0.5)
+    max_cache_bytes: PositiveInt = 128 * _MIB
     tenants: Mapping[str, TenantLimit] = Field(default_factory=dict)
     default_tenant: TenantLimit = TenantLimit()

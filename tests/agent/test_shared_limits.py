@@ -93,7 +93,7 @@ async def test_a_429_pauses_every_process(sqlite, redis, refusals):
     async with runtimes(model, redis, sqlite, sqlite) as (one, two):
         with pytest.raises(ModelError):
             await session(one).send("Hi")
-        await one._parts.relay._sidecar.ask("ping")
+        await one._parts.followers._relay._sidecar.ask("ping")
         await session(two).start("Hi")
         await refusals()
         assert len(model.calls) == 1

@@ -24,6 +24,7 @@ from runtime import (
     open_runtime,
 )
 from runtime.memory.cleaning import UNKNOWN_OUTCOME
+from runtime.storage.base import LastingStorageError
 from runtime.storage.writes import AddStep
 from runtime.testing import ScriptedModel, ScriptedServer, Thought, prompt_faults
 from tests.kit import FlakyStorage, call, session, statuses, texts
@@ -231,6 +232,7 @@ async def test_a_tool_does_not_start_before_its_call_is_committed():
 async def test_a_step_that_landed_despite_an_error_is_in_the_next_prompt():
     storage, model = FlakyStorage(), ScriptedModel([call("double", n=1), "ok"])
     storage.lose_answer = lambda writes: isinstance(writes[0], AddStep)
+    storage.lost_as = LastingStorageError
     async with open_runtime(Agent(model, tools=[double]), storage=storage) as rt:
         assert [event async for event in await session(rt).start("q")][-1].status == "failed"
         await session(rt).send("next")

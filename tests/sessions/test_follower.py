@@ -5,7 +5,7 @@ from runtime import Agent, ClosedError, open_runtime
 from runtime.sessions.relay import Fragment
 from runtime.storage.in_memory import MemoryStorage
 from runtime.testing import ScriptedModel
-from tests.kit import session
+from tests.kit import call, session
 
 pytestmark = pytest.mark.trio
 
@@ -13,9 +13,9 @@ pytestmark = pytest.mark.trio
 class CountedStorage(MemoryStorage):
     reads = 0
 
-    async def turns(self, session_id, first, last):
+    async def turns(self, *span):
         self.reads += 1
-        return await super().turns(session_id, first, last)
+        return await super().turns(*span)
 
 
 async def test_a_reader_polls_less_while_nothing_changes(autojump_clock):
@@ -70,3 +70,31 @@ async def test_text_that_died_with_its_attempt_is_not_continued_by_the_next(auto
         assert await anext(pieces) == "Who"
         with pytest.raises(ClosedError):
             await anext(pieces)
+
+
+async def test_many_readers_of_a_turn_share_one_poll_which_reads_only_new_rows(autojump_clock):
+    class RowCounting(CountedStorage):
+        rows = 0
+
+        async def turns(self, *span):
+            found = await super().turns(*span)
+            self.rows += sum(len(turn.rows) for turn in found)
+            return found
+
+    async def look() -> str:
+        return "found"
+
+    storage = RowCounting()
+    agent = Agent(ScriptedModel([call("look"), [60, "Done"]]), tools=[look])
+    async with (
+        open_runtime(agent, storage=storage) as one,
+        open_runtime(agent, storage=storage) as two,
+    ):
+        await session(one).start("Hi")
+        await trio.sleep(1)
+        turns = [await session(two).turn(1) for _ in range(300)]
+        storage.reads = storage.rows = 0
+        async with trio.open_nursery() as readers:
+            for turn in turns:
+                readers.start_soon(turn.result)
+    assert (storage.reads < 135, storage.rows) == (True, 1)

@@ -68,7 +68,8 @@ def tool_starts_while_its_call_is_committed(patch):
     async def hasty(turn, message):
         if not message.tool_calls:
             return await commit(turn, message)
-        turn._services.submit(AddStep(turn.key, turn._claim, message, NO_USAGE, now()))
+        turn._services.submit(AddStep(turn.key, turn._claim, turn._size, message, NO_USAGE, now()))
+        turn._size += 1
         turn.messages.append(message)
         return turn._log.add_calls(message.tool_calls)
 

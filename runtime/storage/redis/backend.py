@@ -195,10 +195,14 @@ class RedisStorage(Storage):
         with decoding(key):
             return rows.read_session(value) if value else None
 
-    async def turns(self, session_id: int, first: int, last: int) -> list[StoredTurn]:
+    async def turns(
+        self, session_id: int, first: int, last: int, from_row: int = 0
+    ) -> list[StoredTurn]:
         turns: list[StoredTurn] = []
         for start in range(max(first, 1), last + 1, _PAGE):
-            page = await self._run("turns", session_id, start, min(start + _PAGE - 1, last))
+            page = await self._run(
+                "turns", session_id, start, min(start + _PAGE - 1, last), from_row
+            )
             if page is None:
                 raise damaged(session_id, "some of its rows are missing or cannot be read")
             with decoding(session_id):

@@ -159,8 +159,8 @@ return pcall(function()
   for n = tonumber(ARGV[2]), tonumber(ARGV[3]) do
     local rows = {read_turn(body, n)}
     if not rows[1] then break end
-    for seq = 0, cjson.decode(string.match(rows[1], '^[^\n]*'))[4] - 1 do
-      rows[seq + 2] = assert(redis.call('HGET', body, 'm' .. n .. '.' .. seq))
+    for seq = tonumber(ARGV[4]), cjson.decode(string.match(rows[1], '^[^\n]*'))[4] - 1 do
+      rows[#rows + 1] = assert(redis.call('HGET', body, 'm' .. n .. '.' .. seq))
     end
     turns[#turns + 1] = rows
   end

@@ -145,8 +145,10 @@ class SqlStorage(Storage):
     async def session(self, key: SessionKey) -> SessionRecord | None:
         return await self._read(reads.session, key)
 
-    async def turns(self, session_id: int, first: int, last: int) -> list[StoredTurn]:
-        return await self._read(reads.turn_range, session_id, first, last)
+    async def turns(
+        self, session_id: int, first: int, last: int, from_row: int = 0
+    ) -> list[StoredTurn]:
+        return await self._read(reads.turn_range, session_id, first, last, from_row)
 
     async def marks(self, session_id: int) -> Marks:
         return await self._read(reads.marks, session_id)

@@ -51,16 +51,18 @@ _TURN_COLUMNS = [
 ]
 _TURNS = (
     select(*_TURN_COLUMNS, *messages.c[*_MESSAGE_NAMES])
-    .join_from(
+    .outerjoin_from(
         turns,
         messages,
-        (messages.c.session_id == turns.c.session_id) & (messages.c.turn == turns.c.number),
+        (messages.c.session_id == turns.c.session_id)
+        & (messages.c.turn == turns.c.number)
+        & (messages.c.seq >= bindparam("from_row"))
+        # A planner does not carry a range across a join, and might read all the session's messages.
+        & messages.c.turn.between(bindparam("first"), bindparam("last")),
     )
     .where(
         turns.c.session_id == bindparam("id"),
         turns.c.number.between(bindparam("first"), bindparam("last")),
-        # A planner does not carry a range across a join, and might read all the session's messages.
-        messages.c.turn.between(bindparam("first"), bindparam("last")),
     )
     .order_by(turns.c.number, messages.c.seq)
 )
@@ -77,14 +79,22 @@ def session(connection: Connection, key: SessionKey) -> SessionRecord | None:
         return decode_session(rows[0], key) if rows else None
 
 
-def turn_range(connection: Connection, session_id: int, first: int, last: int) -> list[StoredTurn]:
+def turn_range(
+    connection: Connection, session_id: int, first: int, last: int, from_row: int
+) -> list[StoredTurn]:
     with decoding(session_id):
-        rows = connection.execute(_TURNS, {"id": session_id, "first": first, "last": last}).all()
+        rows = connection.execute(
+            _TURNS, {"id": session_id, "first": first, "last": last, "from_row": from_row}
+        ).all()
         width, found = len(_TURN_NAMES), []
         for _, group in groupby(rows, itemgetter(_TURN_NAMES.index("number"))):
             joined = list(group)
             record = decode_turn(dict(zip(_TURN_NAMES, joined[0][:width], strict=True)))
-            named = (dict(zip(_MESSAGE_NAMES, row[width:], strict=True)) for row in joined)
+            named = (
+                dict(zip(_MESSAGE_NAMES, row[width:], strict=True))
+                for row in joined
+                if row[width] is not None
+            )
             found.append(StoredTurn(record, tuple(map(decode_message, named))))
         return found
 

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Double, QueuePool, create_engine, literal_col
 from sqlalchemy.exc import OperationalError
 
 from runtime.errors import InvalidInputError, StorageError
-from runtime.storage.base import RolledBackError
+from runtime.storage.base import LastingStorageError, RolledBackError
 from runtime.storage.sql.database import READERS, Database
 from runtime.storage.sql.process_locks import ProcessLocks
 from runtime.storage.sql.sqlite_files import SqliteFiles
@@ -28,6 +28,7 @@ _CAUSES = {
 }
 # A smaller transaction may succeed where one with these codes failed.
 _CONTENT_ERRORS = {sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_TOOBIG, sqlite3.SQLITE_FULL}
+_LASTING_ERRORS = {sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_READONLY}
 
 
 def _code(error: BaseException | None) -> int:
@@ -117,4 +118,5 @@ class Sqlite(Database):
     def explain(self, error: BaseException) -> StorageError:
         code = _code(error)
         kind = RolledBackError if code in _CONTENT_ERRORS or not code else StorageError
+        kind = LastingStorageError if code in _LASTING_ERRORS else kind
         return kind(f"{self.name} {_CAUSES.get(code, f'reported an error: {error}')}.")

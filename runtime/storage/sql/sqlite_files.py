@@ -17,6 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from runtime.errors import StorageError
+from runtime.storage.base import LastingStorageError
 
 # Long enough for the runtime's own reads to end. Writers wait meanwhile.
 _READER_WAIT_MS = 50
@@ -61,7 +62,7 @@ class SqliteFiles:
                 self._is_out_of_place = True
                 with suppress(sqlite3.Error):
                     self._empty_log()
-            raise StorageError(
+            raise LastingStorageError(
                 f"The SQLite file {name} {fate} while it was in use. Restart the runtime."
             )
         self._is_out_of_place = False
