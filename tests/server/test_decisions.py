@@ -276,7 +276,7 @@ async def test_a_stream_that_a_wait_holds_up_closes_at_shutdown_with_no_end(resu
         await wait(server, "refund")
         await server.http.post(f"{CHAT}/turns", json={"text": "Hi"})
         async with connection(server, "GET", f"{CHAT}/turns/{number}/events") as stream:
-            await read_until(stream, "200 OK")
+            await read_until(stream, "HTTP/1.1 200")
             server.chat.begin_shutdown()
             with anyio.fail_after(5):
                 assert "event: end" not in await read_until(stream, "0\r\n\r\n")

@@ -73,7 +73,7 @@ async def test_a_hand_over_is_no_failure_and_the_next_server_observes_the_reply(
         for text in ("One", "Two"):
             await server.http.post(f"{CHAT}/turns", json={"text": text})
         async with connection(server, "GET", f"{CHAT}/turns/2/events") as stream:
-            await read_until(stream, "200 OK")
+            await read_until(stream, "HTTP/1.1 200")
             server.chat.begin_shutdown()
             assert "event: end" not in await read_until(stream, "0\r\n\r\n")
         assert await scrape(server.http, "turns_handed_over_total") == {(): 1}
