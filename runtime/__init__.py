@@ -45,6 +45,7 @@ from runtime.sessions.scanning import WaitingTurn
 from runtime.sessions.scope import Scope
 from runtime.sessions.session import Session
 from runtime.sessions.turn import ReplyStream, Turn
+from runtime.values.attachments import Attachment
 from runtime.values.events import (
     DecisionEvent,
     EndEvent,
@@ -61,6 +62,7 @@ from runtime.values.fallback import Fallback
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Limits, Priority, RateLimit, TenantLimit
 from runtime.values.messages import (
+    AttachmentRef,
     Message,
     PromptMessage,
     Reply,
@@ -77,6 +79,8 @@ __all__ = [
     "Agent",
     "AnthropicMessages",
     "Approval",
+    "Attachment",
+    "AttachmentRef",
     "ClosedError",
     "ConflictError",
     "DecisionEvent",

@@ -1,6 +1,6 @@
 """The names needed to write a model of one's own. docs/custom-models.md shows how."""
 
-from runtime.values.messages import MessagePart, PromptMessage, Role, ToolCall, Usage
+from runtime.values.messages import AttachmentRef, MessagePart, PromptMessage, Role, ToolCall, Usage
 from runtime.values.model import (
     Completion,
     Connections,
@@ -14,6 +14,7 @@ from runtime.values.model import (
 )
 
 __all__ = [
+    "AttachmentRef",
     "Completion",
     "Connections",
     "Endpoint",

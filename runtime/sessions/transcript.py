@@ -39,6 +39,7 @@ def to_messages(session_id: int, turns: Iterable[StoredTurn]) -> list[Message]:
                     tool_call_id=content.tool_call_id,
                     is_error=content.is_error,
                     reasoning=content.reasoning,
+                    attachments=content.attachments,
                 )
             )
     return messages

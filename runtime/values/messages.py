@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
@@ -98,6 +98,50 @@ def part_from_json(value: Mapping[str, Any]) -> MessagePart:
     return MessagePart(fields.pop("type", None), fields)
 
 
+PDF = "application/pdf"
+_ATTACHMENT = "attachment"
+
+
+@dataclass(frozen=True, slots=True)
+class AttachmentRef:
+    """What a message holds of an attachment: everything but its bytes.
+
+    Attributes:
+        id: A hash of the bytes, by which `Session.attachment` and `Prompt.attachments` give them.
+        media_type: A type of image, or application/pdf.
+        name: The file name, if one was given.
+        size: The number of bytes.
+        tokens: An estimate of what it takes in a prompt.
+    """
+
+    id: str
+    media_type: str
+    name: str | None
+    size: int
+    tokens: int
+
+    @property
+    def is_image(self) -> bool:
+        """Whether it is an image. Otherwise it is a PDF."""
+        return self.media_type != PDF
+
+    @property
+    def placeholder(self) -> str:
+        """The text that stands for it wherever the bytes are not sent."""
+        kind = "image" if self.is_image else "PDF"
+        return f"[{kind}: {self.name}]" if self.name else f"[{kind}]"
+
+
+def attachment_part(ref: AttachmentRef) -> MessagePart:
+    return MessagePart(_ATTACHMENT, asdict(ref))
+
+
+def attachment_in(part: MessagePart) -> AttachmentRef | None:
+    if part.type != _ATTACHMENT:
+        return None
+    return AttachmentRef(*(part.fields[name] for name in AttachmentRef.__match_args__))
+
+
 @dataclass(frozen=True, slots=True)
 class PromptMessage:
     """One message to or from a model.
@@ -115,6 +159,11 @@ class PromptMessage:
     reasoning: str = ""
     opaque: Mapping[str, Any] | None = None
     parts: tuple[MessagePart, ...] = ()
+
+    @property
+    def attachments(self) -> tuple[AttachmentRef, ...]:
+        """The images and PDFs among its parts. Only a user's message or a tool's result has any."""
+        return tuple(filter(None, map(attachment_in, self.parts))) if self.parts else ()
 
 
 def is_blank(text: str) -> bool:
@@ -162,6 +211,7 @@ class Message:
     tool_call_id: str | None = None
     is_error: bool = False
     reasoning: str = ""
+    attachments: tuple[AttachmentRef, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -54,11 +54,15 @@ class Prompt:
     """What a model is asked.
 
     Only the first message can be a system message, no two user or assistant messages are
-    neighbours, and every tool call is followed by its result.
+    neighbours, and every tool call is followed by its result. By the time a model renders it,
+    `attachments` has the bytes of each of its messages' attachments, by id.
     """
 
     messages: tuple[PromptMessage, ...]
     tools: tuple[ToolSpec, ...] = ()
+    attachments: Mapping[str, bytes] = field(
+        default_factory=dict, repr=False, hash=False, kw_only=True
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,141 @@
+"""Images and PDFs, as callers hand them over. Messages hold only an `AttachmentRef` to one."""
+
+import hashlib
+import io
+import re
+import zlib
+from dataclasses import KW_ONLY, dataclass, field
+
+import imagesize  # type: ignore[import-untyped]
+
+from runtime.errors import InvalidInputError
+from runtime.validation import mend_surrogates
+from runtime.values.messages import PDF, AttachmentRef
+
+# The types that every provider takes, and how a file of each begins. SVG is left out on
+# purpose, since it can hold scripts.
+_SIGNATURES = {
+    "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
+    "image/jpeg": re.compile(rb"\xff\xd8\xff"),
+    "image/gif": re.compile(rb"GIF8[79]a"),
+    "image/webp": re.compile(rb"RIFF.{4}WEBP", re.DOTALL),
+    PDF: re.compile(rb"(\xef\xbb\xbf)?\s{0,64}%PDF-"),
+}
+_MAX_NAME_CHARS = 255
+_CONTROL_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+
+# Providers charge for an image by its area, and scale a large one down first.
+_PIXELS_PER_TOKEN = 750
+_MIN_IMAGE_TOKENS = 85
+_MAX_IMAGE_TOKENS = 2_500
+# A page of a PDF is given to the model twice: as its text, and as a picture.
+_TOKENS_PER_PAGE = 2_500
+
+_PAGE = re.compile(rb"/Type\s{0,8}/Page\b")
+_OBJECT_STREAM = re.compile(rb"/ObjStm\b.{0,200}?stream\r?\n", re.DOTALL)
+_MAX_OBJECT_STREAMS = 500
+_MAX_INFLATED_BYTES = 4 * 1024 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Attachment:
+    """An image or a PDF, to go with a message or with a tool's result.
+
+    Attributes:
+        data: The file's bytes. They must really be of `media_type`.
+        media_type: One of image/png, image/jpeg, image/gif, image/webp and application/pdf.
+        name: A file name, which the model and `history()` may show.
+        ref: What a message holds in place of the bytes.
+    """
+
+    data: bytes = field(repr=False)
+    media_type: str
+    _: KW_ONLY
+    name: str | None = None
+    ref: AttachmentRef = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.data, bytes | bytearray | memoryview):
+            raise InvalidInputError(
+                f"An attachment's data must be bytes, not {type(self.data).__name__}. "
+                "Read the file first: no path is opened, and no URL is fetched."
+            )
+        data = bytes(self.data)
+        media_type = _check_media_type(self.media_type, data)
+        name = _check_name(self.name)
+        tokens = _TOKENS_PER_PAGE * _count_pages(data) if media_type == PDF else _image_tokens(data)
+        ref = AttachmentRef(content_id(data), media_type, name, len(data), tokens)
+        for key, value in {
+            "data": data,
+            "media_type": media_type,
+            "name": name,
+            "ref": ref,
+        }.items():
+            object.__setattr__(self, key, value)
+
+    @property
+    def id(self) -> str:
+        """A hash of the bytes. `Session.attachment` takes it."""
+        return self.ref.id
+
+
+def content_id(data: bytes) -> str:
+    """Ids are stored, so this must not change."""
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def detect_media_type(data: bytes) -> str | None:
+    """The type that the bytes begin as, if it is one that can be attached."""
+    return next((name for name, start in _SIGNATURES.items() if start.match(data)), None)
+
+
+def _check_media_type(given: object, data: bytes) -> str:
+    name = given.partition(";")[0].strip().lower() if isinstance(given, str) else ""
+    name = "image/jpeg" if name == "image/jpg" else name
+    if name not in _SIGNATURES:
+        raise InvalidInputError(
+            f"An attachment's media_type must be one of {', '.join(_SIGNATURES)}, "
+            f"not {given!r:.60}."
+        )
+    if (found := detect_media_type(data)) != name:
+        hint = f"They are {found}." if found else "Pass the file's own bytes, not base64."
+        raise InvalidInputError(f"The attachment's {len(data)} bytes are not {name}. {hint}")
+    return name
+
+
+def _check_name(name: object) -> str | None:
+    if name is None:
+        return None
+    if not isinstance(name, str) or len(name) > _MAX_NAME_CHARS or _CONTROL_CHARACTER.search(name):
+        raise InvalidInputError(
+            f"An attachment's name must be one line of at most {_MAX_NAME_CHARS} characters."
+        )
+    return mend_surrogates(name) or None
+
+
+def _image_tokens(data: bytes) -> int:
+    try:
+        width, height = imagesize.get(io.BytesIO(data))
+    except ValueError:
+        width = height = 0
+    if width <= 0 or height <= 0:
+        raise InvalidInputError("The image is damaged: its header gives no width and height.")
+    return min(max(int(width * height) // _PIXELS_PER_TOKEN, _MIN_IMAGE_TOKENS), _MAX_IMAGE_TOKENS)
+
+
+def _count_pages(pdf: bytes) -> int:
+    """Estimate the pages from the objects that declare one, most of which are compressed.
+
+    A parser would be exact, but its time on a stranger's upload has no bound.
+    """
+    pages, room = len(_PAGE.findall(pdf)), _MAX_INFLATED_BYTES
+    for _, found in zip(range(_MAX_OBJECT_STREAMS), _OBJECT_STREAM.finditer(pdf), strict=False):
+        compressed = memoryview(pdf)[found.end() : found.end() + 65_536]
+        try:
+            objects = zlib.decompressobj().decompress(compressed, room)
+        except zlib.error:
+            continue
+        pages += len(_PAGE.findall(objects))
+        if (room := room - len(objects)) <= 0:
+            break
+    return max(pages, 1)
