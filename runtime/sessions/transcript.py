@@ -9,7 +9,7 @@ from anyio.lowlevel import checkpoint
 from runtime.values.messages import Message
 from runtime.values.records import MessageRecord, StoredTurn, TurnRecord, message_id, to_datetime
 
-_TURNS_PER_STEP = 200
+_ROWS_PER_STEP = 500
 
 
 def metadata_of(turn: TurnRecord, row: MessageRecord) -> dict[str, Any]:
@@ -47,8 +47,13 @@ def to_messages(session_id: int, turns: Iterable[StoredTurn]) -> list[Message]:
 
 async def to_messages_in_steps(session_id: int, turns: Sequence[StoredTurn]) -> list[Message]:
     """Let other tasks run meanwhile, since a whole history can be of any length."""
-    messages = to_messages(session_id, turns[:_TURNS_PER_STEP])
-    for start in range(_TURNS_PER_STEP, len(turns), _TURNS_PER_STEP):
-        await checkpoint()
-        messages += to_messages(session_id, turns[start : start + _TURNS_PER_STEP])
+    messages: list[Message] = []
+    next_pause = _ROWS_PER_STEP
+    for record, rows in turns:
+        for start in range(0, len(rows), _ROWS_PER_STEP):
+            if len(messages) >= next_pause:
+                await checkpoint()
+                next_pause = len(messages) + _ROWS_PER_STEP
+            part = StoredTurn(record, rows[start : start + _ROWS_PER_STEP])
+            messages += to_messages(session_id, [part])
     return messages

@@ -162,3 +162,37 @@ async def test_usage_and_whole_listings_add_up_across_pages(database, monkeypatc
             assert await rt.usage("acme") == total != Usage()
             listed = await rt.scope("acme", "u1").sessions()
             assert [each.key.conversation for each in listed] == names
+
+
+@pytest.mark.parametrize("database", ["redis"], indirect=True)
+@pytest.mark.parametrize("size", [1000, 1001, 2500])
+async def test_redis_gives_one_huge_turn_whole_in_bounded_parts(database, size, monkeypatch):
+    messages = [{"role": "assistant", "content": str(number)} for number in range(size)]
+    async with runtime(database) as rt:
+        await session(rt).append(messages)
+        connection, sizes = rt._services.storage._connection, []
+        run = connection.run
+
+        async def measured(*arguments, **options):
+            sizes.append(repr(answer := await run(*arguments, **options)).count("assistant"))
+            return answer
+
+        monkeypatch.setattr(connection, "run", measured)
+        assert texts(await session(rt).history()) == [each["content"] for each in messages]
+    assert max(sizes) == 1000
+
+
+@pytest.mark.parametrize("database", ["redis"], indirect=True)
+async def test_a_huge_turn_that_is_deleted_between_parts_is_not_cut_short(database, monkeypatch):
+    async with runtime(database) as rt:
+        await session(rt).append([{"role": "assistant", "content": "x"}] * 1500)
+        storage = rt._services.storage
+        read = storage._page
+
+        async def read_and_delete(*arguments):
+            page = await read(*arguments)
+            await session(rt).delete()
+            return page
+
+        monkeypatch.setattr(storage, "_page", read_and_delete)
+        assert await session(rt).history() == []

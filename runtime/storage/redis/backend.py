@@ -37,7 +37,17 @@ from runtime.storage.redis import rows
 from runtime.storage.redis.connection import PREFIX, RedisConnection, Value, open_connection
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
-from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Summary, Unclaimed
+from runtime.values.records import (
+    Claim,
+    Marks,
+    MessageRecord,
+    NoteRecord,
+    SessionRecord,
+    StoredTurn,
+    Summary,
+    TurnRecord,
+    Unclaimed,
+)
 
 logger = logging.getLogger("runtime")
 
@@ -50,7 +60,7 @@ _RESERVED_PAUSE = 0.005
 _COMMIT_TIMEOUT = 15.0
 # The staged rows of a process that died expire this long after their last part.
 _STAGED_MS = 60_000
-# A script blocks Redis, so none reads more than this many sessions or turns.
+# A script blocks Redis, so none reads more than this many sessions, turns, or rows of one turn.
 _PAGE = 1000
 
 _Applied = tuple[list[WriteOutcome], dict[SessionKey, list[rows.Command]]]
@@ -200,19 +210,32 @@ class RedisStorage(Storage):
     ) -> list[StoredTurn]:
         turns: list[StoredTurn] = []
         for start in range(max(first, 1), last + 1, _PAGE):
-            page = await self._run(
-                "turns", session_id, start, min(start + _PAGE - 1, last), from_row
-            )
-            if page is None:
-                raise damaged(session_id, "some of its rows are missing or cannot be read")
-            with decoding(session_id):
-                for turn, *messages in page:
-                    turns.append(
-                        StoredTurn(rows.read_turn(turn), tuple(map(rows.read_message, messages)))
-                    )
+            page = await self._page(session_id, start, min(start + _PAGE - 1, last), from_row)
+            for record, found in page:
+                # Rows are never rewritten, so the rest of a huge turn is as of the same moment.
+                number = record.number
+                for row in range(from_row + _PAGE, record.size, _PAGE):
+                    more = await self._page(session_id, number, number, row)
+                    if not more:
+                        return []  # The session was deleted meanwhile.
+                    found += more[0][1][: record.size - row]
+                turns.append(StoredTurn(record, tuple(found)))
             if len(page) < _PAGE:
                 break
         return turns
+
+    async def _page(
+        self, session_id: int, first: int, last: int, from_row: int
+    ) -> list[tuple[TurnRecord, list[MessageRecord | NoteRecord]]]:
+        """Read these turns, each with at most `_PAGE` of its rows."""
+        page = await self._run("turns", session_id, first, last, from_row, from_row + _PAGE)
+        if page is None:
+            raise damaged(session_id, "some of its rows are missing or cannot be read")
+        with decoding(session_id):
+            return [
+                (rows.read_turn(turn), list(map(rows.read_message, values)))
+                for turn, *values in page
+            ]
 
     async def marks(self, session_id: int) -> Marks:
         cut, *summaries = await self._run("marks", session_id)

@@ -153,13 +153,15 @@ return {stale, reserved}
 return redis.call('HGET', P .. 'sessions', ARGV[1])
 
 --- turns
+-- Arguments: a session's id, the first and last turn, and the rows of each to start at and stop before.
 -- Returns nil if the rows cannot be read.
 local body, turns = P .. 'session:' .. ARGV[1], {}
 return pcall(function()
   for n = tonumber(ARGV[2]), tonumber(ARGV[3]) do
     local rows = {read_turn(body, n)}
     if not rows[1] then break end
-    for seq = tonumber(ARGV[4]), cjson.decode(string.match(rows[1], '^[^\n]*'))[4] - 1 do
+    local size = cjson.decode(string.match(rows[1], '^[^\n]*'))[4]
+    for seq = tonumber(ARGV[4]), math.min(size, tonumber(ARGV[5])) - 1 do
       rows[#rows + 1] = assert(redis.call('HGET', body, 'm' .. n .. '.' .. seq))
     end
     turns[#turns + 1] = rows
