@@ -11,6 +11,7 @@ import anyio
 
 from runtime.errors import SessionRuntimeError, StorageError
 from runtime.storage.ledger import Ledger
+from runtime.values.attachments import Blobs
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
 from runtime.values.messages import PromptMessage, Usage
@@ -60,6 +61,15 @@ def message_size(message: PromptMessage | None) -> int:
     if message.tool_calls or message.opaque or message.parts:
         size += len(repr((message.tool_calls, message.opaque, message.parts)))
     return size
+
+
+def blobs_size(blobs: Blobs | None) -> int:
+    return sum(ROW_BYTES + len(data) for data in blobs.values()) if blobs else 0
+
+
+def lane_for(blobs: Blobs | None) -> Lane:
+    """The lane of a turn's write. Large attachments must not hold up the commits of others."""
+    return Lane.BULK if blobs and blobs_size(blobs) > MAX_COMMIT_BYTES else Lane.ORDINARY
 
 
 @dataclass(frozen=True, slots=True)
@@ -223,6 +233,10 @@ class Reader(ABC):
     @abstractmethod
     async def marks(self, session_id: int) -> Marks:
         """Read the cut and the summaries, as of one moment."""
+
+    @abstractmethod
+    async def blob(self, session_id: int, blob_id: str) -> bytes | None:
+        """Read the bytes of an attachment, if that session has it."""
 
     @abstractmethod
     async def vectors(

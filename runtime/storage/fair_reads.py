@@ -86,6 +86,9 @@ class TenantReader(Reader):
         except DamagedError:
             raise damaged(self._key or session_id, "its summaries cannot be read") from None
 
+    async def blob(self, session_id: int, blob_id: str) -> bytes | None:
+        return await self.run(self._storage.blob, session_id, blob_id)
+
     async def vectors(
         self, session_id: int, model: int, digests: Sequence[int]
     ) -> dict[int, bytes]:

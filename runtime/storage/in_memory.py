@@ -35,6 +35,7 @@ class _StoredSession:
     requests: dict[str, int] = field(default_factory=dict)
     summaries: dict[SummaryKind, Summary] = field(default_factory=dict)
     vectors: dict[tuple[int, int], bytes] = field(default_factory=dict)
+    blobs: dict[str, bytes] = field(default_factory=dict)
     vector_mark: VectorMark | None = None
 
     def tail(self) -> list[StoredTurn]:
@@ -170,6 +171,7 @@ class MemoryStorage(Storage):
         stored = self._by_key[ledger.key]
         stored.record = ledger.session
         stored.summaries |= ledger.summaries
+        stored.blobs |= ledger.new_blobs
         for mark, vectors, afresh in ledger.vectors:
             if afresh:
                 stored.vectors.clear()
@@ -208,6 +210,11 @@ class MemoryStorage(Storage):
         return (
             Marks(stored.record.cut, *map(stored.summaries.get, SummaryKind)) if stored else Marks()
         )
+
+    async def blob(self, session_id: int, blob_id: str) -> bytes | None:
+        await checkpoint()
+        stored = self._by_id.get(session_id)
+        return stored.blobs.get(blob_id) if stored else None
 
     async def vectors(
         self, session_id: int, model: int, digests: Sequence[int]

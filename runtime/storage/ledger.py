@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from typing import Any
 
+from runtime.values.attachments import Blobs
 from runtime.values.embeddings import VectorChange
 from runtime.values.keys import SessionKey
 from runtime.values.messages import PromptMessage, TurnStatus, Usage
@@ -53,6 +54,7 @@ class Ledger:
         self.loaded_turns = self.turns.copy()
         self.changed: set[int] = set()
         self.new_rows: list[MessageRecord | NoteRecord] = []
+        self.new_blobs: dict[str, bytes] = {}
         self.summaries: dict[SummaryKind, Summary] = {}
         self.dropped: SessionRecord | None = None
         self.loaded_claims = {turn.claim for turn in self.turns.values() if turn.claim}
@@ -117,6 +119,11 @@ class Ledger:
         self.new_rows.append(row)
         return self.put(turn._replace(size=turn.size + 1))
 
+    def attach(self, blobs: Blobs | None) -> None:
+        """Store the bytes that new messages refer to. A session keeps each id once."""
+        if blobs:
+            self.new_blobs.update(blobs)
+
     def note(self, turn: TurnRecord, kind: str, data: Mapping[str, Any], at: int) -> TurnRecord:
         """Put `turn`, with one more note. `data` must be JSON."""
         self.new_rows.append(NoteRecord(turn.number, turn.size, turn.attempt, at, kind, data))
@@ -160,6 +167,7 @@ class Ledger:
         self.turns.clear()
         self.changed.clear()
         self.new_rows.clear()
+        self.new_blobs.clear()
         self.summaries.clear()
         self.vectors = ()
 

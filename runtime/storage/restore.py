@@ -1,12 +1,21 @@
 """The writes of an import."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from runtime.errors import ConflictError
-from runtime.storage.base import MAX_COMMIT_BYTES, ROW_BYTES, Lane, Write, message_size, text_size
+from runtime.storage.base import (
+    MAX_COMMIT_BYTES,
+    ROW_BYTES,
+    Lane,
+    Write,
+    blobs_size,
+    message_size,
+    text_size,
+)
 from runtime.storage.ledger import Ledger, SummaryKind
+from runtime.values.attachments import Blobs
 from runtime.values.messages import Usage
 from runtime.values.records import Marks, NoteRecord, SessionRecord, StoredTurn
 
@@ -41,10 +50,11 @@ class RestoreTurns(Write[None]):
     created_at: int
     updated_at: int
     usage: Usage
+    blobs: Blobs | None = field(default=None, repr=False, kw_only=True)
 
     @property
     def stored_bytes(self) -> int:
-        return sum(
+        return blobs_size(self.blobs) + sum(
             ROW_BYTES + len(repr(row.data))
             if isinstance(row, NoteRecord)
             else message_size(row.content) + text_size(row.metadata)
@@ -54,6 +64,7 @@ class RestoreTurns(Write[None]):
 
     def apply(self, ledger: Ledger) -> None:
         ledger.ensure_session(self.created_at)
+        ledger.attach(self.blobs)
         for record, rows in self.turns:
             if earlier := ledger.turns.get(record.number):
                 ledger.revise()

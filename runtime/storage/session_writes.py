@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from runtime.errors import NotFoundError
-from runtime.storage.base import MAX_COMMIT_BYTES, Lane, Write, message_size, text_size
+from runtime.storage.base import MAX_COMMIT_BYTES, Lane, Write, blobs_size, message_size, text_size
 from runtime.storage.ledger import Ledger
+from runtime.values.attachments import Blobs, blobs_of
 from runtime.values.messages import Role, TurnStatus, fingerprint, is_placeholder
 from runtime.values.records import NewMessage, TurnRecord
 
@@ -18,10 +19,13 @@ class Append(Write[None]):
     at: int
     # Added up once, by the thread that builds the write.
     _bytes: int = field(init=False, repr=False)
+    _blobs: Blobs = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         sizes = (message_size(each.content) + text_size(each.metadata) for each in self.messages)
-        object.__setattr__(self, "_bytes", sum(sizes))
+        blobs = blobs_of(file for each in self.messages for file in each.attachments)
+        object.__setattr__(self, "_bytes", sum(sizes) + blobs_size(blobs))
+        object.__setattr__(self, "_blobs", blobs)
 
     @property
     def stored_bytes(self) -> int:
@@ -40,7 +44,7 @@ class Append(Write[None]):
             ledger.revise()
         asks = (at for at, each in enumerate(self.messages) if each.content.role is Role.USER)
         last_question = max(asks, default=None)
-        for index, (content, created_at, metadata) in enumerate(self.messages):
+        for index, (content, created_at, metadata, _) in enumerate(self.messages):
             if turn is None or content.role is Role.USER:
                 number += 1
                 asked = fingerprint(content) if index == last_question else None
@@ -50,6 +54,7 @@ class Append(Write[None]):
             turn = ledger.add(
                 turn, content, self.at if created_at is None else created_at, metadata
             )
+        ledger.attach(self._blobs)
         ledger.advance(self.at)
 
 

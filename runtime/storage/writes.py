@@ -1,12 +1,13 @@
 """The life of a turn, as changes to a ledger. Every storage runs these same rules."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from runtime.errors import ConflictError, SessionBusyError, StorageError, TurnCancelledError
-from runtime.storage.base import Write, message_size, text_size
+from runtime.storage.base import Lane, Write, blobs_size, lane_for, message_size, text_size
 from runtime.storage.ledger import Ledger
+from runtime.values.attachments import Blobs
 from runtime.values.messages import NO_USAGE, PromptMessage, TurnStatus, Usage, fingerprint
 from runtime.values.progress import Note, NoteKind
 from runtime.values.records import Claim, Failure, TurnRecord
@@ -46,6 +47,7 @@ class Accept(Write[TurnRecord]):
     # Both are set for a turn that can resume.
     resume: str | None = None
     options: str | None = None
+    blobs: Blobs | None = field(default=None, repr=False, kw_only=True)
 
     @property
     def wanted(self) -> str | None:
@@ -53,7 +55,12 @@ class Accept(Write[TurnRecord]):
 
     @property
     def stored_bytes(self) -> int:
-        return message_size(self.question) + text_size(self.metadata) + text_size(self.options)
+        texts = text_size(self.metadata) + text_size(self.options)
+        return message_size(self.question) + texts + blobs_size(self.blobs)
+
+    @property
+    def lane(self) -> Lane:
+        return lane_for(self.blobs)
 
     def apply(self, ledger: Ledger) -> TurnRecord:
         self._release_orphans(ledger)
@@ -144,6 +151,7 @@ class Accept(Write[TurnRecord]):
             request_id=self.request_id,
             fingerprint=None if self.request_id is None else fingerprint(self.question),
         )
+        ledger.attach(self.blobs)
         return ledger.add(turn, self.question, self.at, self.metadata)
 
 
@@ -160,10 +168,16 @@ class AddStep(Write[TurnRecord | None]):
     usage: Usage
     at: int
     note: Note | None = None
+    blobs: Blobs | None = field(default=None, repr=False, kw_only=True)
 
     @property
     def stored_bytes(self) -> int:
-        return message_size(self.message) + (len(repr(self.note)) if self.note else 0)
+        note = len(repr(self.note)) if self.note else 0
+        return message_size(self.message) + note + blobs_size(self.blobs)
+
+    @property
+    def lane(self) -> Lane:
+        return lane_for(self.blobs)
 
     def apply(self, ledger: Ledger) -> TurnRecord | None:
         if (turn := ledger.claimed(self.claim)) is None:
@@ -174,6 +188,7 @@ class AddStep(Write[TurnRecord | None]):
             raise StorageError("The step before this one has not been stored.")
         turn = ledger.spend(turn, self.usage)
         if self.message is not None:
+            ledger.attach(self.blobs)
             turn = ledger.add(turn, self.message, self.at)
         if self.note is not None:
             turn = ledger.note(turn, *self.note, self.at)

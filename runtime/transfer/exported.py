@@ -7,9 +7,11 @@ from runtime.errors import ConflictError
 from runtime.storage.base import Write
 from runtime.storage.restore import RestoreMarks, RestoreTurns
 from runtime.storage.session_writes import Rename
+from runtime.transfer.attachments import AttachmentLine, attachments_in, check_attachments_of
 from runtime.transfer.documents import BadLineError, Document, errors_at_line
 from runtime.transfer.lines import FORMAT, VERSION, EndLine, SessionLine, TurnLine
 from runtime.transfer.snapshots import Snapshot
+from runtime.values.attachments import Blobs
 from runtime.values.keys import SessionKey
 from runtime.values.messages import TurnStatus
 from runtime.values.records import NO_MARKS, NoteRecord, StoredTurn, to_stamp
@@ -20,13 +22,15 @@ class ExportedSession(NamedTuple):
     key: SessionKey
     session: SessionLine
     turns: list[StoredTurn]
+    blobs: Blobs
 
     def changes(self, stored: Snapshot | None) -> list[Write[Any]]:
         key, session = self.key, self.session
         writes: list[Write[Any]] = []
         if turns := self._new_turns(stored.turns if stored else []):
             times = to_stamp(session.created_at), to_stamp(session.updated_at)
-            writes.append(RestoreTurns(key, turns, *times, session.usage.to_usage()))
+            blobs = {ref.id: self.blobs[ref.id] for ref in attachments_in(turns)}
+            writes.append(RestoreTurns(key, turns, *times, session.usage.to_usage(), blobs=blobs))
 
         # A title has no time, so only new turns show that the file's is the later one.
         title = stored.session.title if stored else None
@@ -96,7 +100,12 @@ def read_exported(documents: Iterator[Document]) -> Iterator[ExportedSession]:
                 session = SessionLine.model_validate(value)
                 key = session.to_key()
             start, count = start or line, count + 1
-            yield ExportedSession(line, key, session, _read_turns(documents, line, session.turns))
+            turns = _read_turns(documents, line, session.turns)
+            blobs = _read_blobs(documents, line, session.attachments)
+            with errors_at_line(line):
+                for turn in turns:
+                    check_attachments_of(turn, blobs)
+            yield ExportedSession(line, key, session, turns, blobs)
         else:
             raise BadLineError(line, "A line of type 'session' or 'end' must come here")
     if start is not None:
@@ -124,6 +133,20 @@ def _cut_off(start: int) -> BadLineError:
 
 def _type(value: Any) -> Any:
     return value.get("type") if isinstance(value, dict) else None
+
+
+def _read_blobs(documents: Iterator[Document], start: int, count: int) -> Blobs:
+    blobs = {}
+    for number in range(1, count + 1):
+        line, value = next(documents, (start, None))
+        if _type(value) != "attachment":
+            raise BadLineError(
+                line, f"Attachment {number} of {count} is missing from the session on line {start}"
+            )
+        with errors_at_line(line):
+            attachment = AttachmentLine.model_validate(value)
+            blobs[attachment.id] = attachment.to_bytes()
+    return blobs
 
 
 def _read_turns(documents: Iterator[Document], start: int, count: int) -> list[StoredTurn]:

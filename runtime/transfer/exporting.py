@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import IO
 
 from runtime.storage.base import DamagedError, Storage
+from runtime.transfer.attachments import AttachmentLine, read_blobs
 from runtime.transfer.lines import HEADER, EndLine, SessionLine, TurnLine, to_json
 from runtime.transfer.snapshots import scan_all, take_snapshot
 
@@ -20,14 +21,16 @@ async def export(
     async for listed in scan_all(storage, owner):
         try:
             snapshot = await take_snapshot(storage, listed.key)
+            blobs = await read_blobs(storage, snapshot) if snapshot else None
         except DamagedError as error:
             if on_damage is None:
                 raise
             on_damage(error)
             continue
-        if snapshot:
-            file.write(SessionLine.of(snapshot.session, snapshot.marks).encode())
+        if snapshot and blobs is not None:
+            file.write(SessionLine.of(snapshot.session, snapshot.marks, len(blobs)).encode())
             file.writelines(TurnLine.of(turn).encode() for turn in snapshot.turns)
+            file.writelines(AttachmentLine.of(*each).encode() for each in blobs.items())
             count += 1
     file.write(EndLine(type="end", sessions=count).encode())
     return count

@@ -38,7 +38,7 @@ async def restore(storage: Storage, incoming: Incoming) -> Literal["new", "updat
     if not (writes := incoming.changes(stored)):
         return "unchanged"
     write = IfUnchanged(incoming.key, stored.session if stored else None, writes)
-    if isinstance(incoming, ExportedSession) and incoming.needs_format_2():
+    if incoming.needs_format_2():
         await _check_format_1_is_gone(storage)
     # An import claims no turn, so its process needs no heartbeat.
     [outcome] = await storage.commit(secrets.randbits(63), [write])

@@ -279,6 +279,8 @@ class SessionLine(ExportModel):
     updated_at: Time
     # That many turn lines follow, so a file that was cut short shows it.
     turns: Annotated[Count, Field(ge=1)]
+    # And then that many attachment lines.
+    attachments: Count = 0
     usage: ExportedUsage = _NO_USAGE
     cut: Count = 0
     summary_in_use: ExportedSummary | None = None
@@ -295,7 +297,7 @@ class SessionLine(ExportModel):
         return self
 
     @classmethod
-    def of(cls, session: SessionRecord, marks: Marks) -> Self:
+    def of(cls, session: SessionRecord, marks: Marks, attachments: int = 0) -> Self:
         key = session.key
         return cls(
             type="session",
@@ -307,6 +309,7 @@ class SessionLine(ExportModel):
             created_at=to_datetime(session.created_at),
             updated_at=to_datetime(session.updated_at),
             turns=session.last_turn,
+            attachments=attachments,
             usage=ExportedUsage.of(session.usage),
             cut=marks.cut,
             summary_in_use=ExportedSummary(**marks.in_use._asdict()) if marks.in_use else None,

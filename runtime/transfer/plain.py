@@ -49,6 +49,9 @@ class PlainSession(NamedTuple):
             writes.append(Rename(self.key, self.title))
         return writes
 
+    def needs_format_2(self) -> bool:
+        return any(message.content.parts for message in self.messages)
+
 
 @dataclass(slots=True)
 class _Conversation:
@@ -60,7 +63,8 @@ class _Conversation:
 
 def _said(message: PromptMessage) -> tuple[Any, ...]:
     calls = [(call.id, call.name, call.arguments) for call in message.tool_calls]
-    return message.role.value, message.text, calls, message.tool_call_id
+    files = (ref.id for ref in message.attachments)
+    return message.role.value, message.text, calls, message.tool_call_id, *files
 
 
 def read_plain(documents: Iterable[Document], to: Destination) -> Iterator[PlainSession]:
@@ -89,7 +93,7 @@ def _conversations(documents: Iterable[Document]) -> Iterator[_Conversation]:
                 yield from _from_list(line, item, f"conversation {number}, ")
         elif _holds_messages(value):
             yield from _from_list(line, value, "")
-        elif isinstance(value, dict) and value.get("type") in ("session", "turn"):
+        elif isinstance(value, dict) and value.get("type") in ("session", "turn", "attachment"):
             raise BadLineError(line, "It is part of an export whose first line is missing")
         else:
             _add(loose, line, value, "")

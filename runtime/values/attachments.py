@@ -4,6 +4,7 @@ import hashlib
 import io
 import re
 import zlib
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 
 import imagesize  # type: ignore[import-untyped]
@@ -11,6 +12,9 @@ import imagesize  # type: ignore[import-untyped]
 from runtime.errors import InvalidInputError
 from runtime.validation import mend_surrogates
 from runtime.values.messages import PDF, AttachmentRef
+
+# The bytes of attachments, by id. That is all that storage knows of them.
+Blobs = Mapping[str, bytes]
 
 # The types that every provider takes, and how a file of each begins. SVG is left out on
 # purpose, since it can hold scripts.
@@ -77,6 +81,10 @@ class Attachment:
     def id(self) -> str:
         """A hash of the bytes. `Session.attachment` takes it."""
         return self.ref.id
+
+
+def blobs_of(attachments: Iterable[Attachment]) -> dict[str, bytes]:
+    return {each.id: each.data for each in attachments}
 
 
 def content_id(data: bytes) -> str:

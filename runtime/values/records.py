@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from runtime.errors import ErrorKind
+from runtime.values.attachments import Attachment
 from runtime.values.keys import SessionKey
 from runtime.values.messages import NO_USAGE, PromptMessage, Role, TurnStatus, Usage
 
@@ -147,6 +148,8 @@ class NewMessage(NamedTuple):
     content: PromptMessage
     created_at: int | None = None
     metadata: str | None = None
+    # Those that `content` refers to.
+    attachments: tuple[Attachment, ...] = ()
 
 
 class StoredTurn(NamedTuple):

@@ -243,6 +243,10 @@ class RedisStorage(Storage):
             found = (each and Summary(*json.loads(each)) for each in summaries)
             return Marks(int(cut or 0), *found)
 
+    async def blob(self, session_id: int, blob_id: str) -> bytes | None:
+        data: bytes | None = await self._run("blob", session_id, blob_id)
+        return data
+
     async def vectors(
         self, session_id: int, model: int, digests: Sequence[int]
     ) -> dict[int, bytes]:

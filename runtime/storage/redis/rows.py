@@ -167,7 +167,8 @@ def stage(
             parts.append([])
             room = MAX_COMMIT_BYTES
         parts[-1] += command[2:]
-        room -= ROW_BYTES + len(str(command[3]))
+        value = command[3]
+        room -= ROW_BYTES + len(value if isinstance(value, bytes) else str(value))
         count += 1
     # The merge comes first, since it can fail, and a script that fails is not rolled back.
     return parts, [("MERGE", staged, body, count), *rest] if parts else rest
@@ -206,6 +207,8 @@ def _session_commands(ledger: Ledger, session: SessionRecord, path: str) -> Iter
         yield "HSET", body, slot.value, _encode_json(summary)
     for number in ledger.changed:
         yield from _turn_commands(ledger, ledger.turns[number], body)
+    for blob_id, data in ledger.new_blobs.items():
+        yield "HSET", body, f"b{blob_id}", data
     for row in ledger.new_rows:
         yield "HSET", body, f"m{row.turn}.{row.seq}", _MESSAGE.dump(encode_message(row))
 

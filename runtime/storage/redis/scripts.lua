@@ -171,6 +171,9 @@ end) and turns
 --- marks
 return redis.call('HMGET', P .. 'session:' .. ARGV[1], 'cut', 'in_use', 'latest')
 
+--- blob
+return redis.call('HGET', P .. 'session:' .. ARGV[1], 'b' .. ARGV[2])
+
 --- vectors
 return redis.call('HMGET', P .. 'vectors:' .. ARGV[1], unpack(ARGV, 2))
 

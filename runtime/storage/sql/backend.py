@@ -24,7 +24,7 @@ from runtime.storage.base import (
 )
 from runtime.storage.encoding import path_range, to_key
 from runtime.storage.faults import raises_only_storage_errors
-from runtime.storage.sql import batch, liveness, reads, vectors
+from runtime.storage.sql import batch, blobs, liveness, reads, vectors
 from runtime.storage.sql.database import READERS, Database
 from runtime.storage.sql.migrations import migrate
 from runtime.storage.sql.process_locks import ProcessLocks
@@ -152,6 +152,9 @@ class SqlStorage(Storage):
 
     async def marks(self, session_id: int) -> Marks:
         return await self._read(reads.marks, session_id)
+
+    async def blob(self, session_id: int, blob_id: str) -> bytes | None:
+        return await self._read(blobs.read, session_id, blob_id)
 
     async def vectors(
         self, session_id: int, model: int, digests: Sequence[int]

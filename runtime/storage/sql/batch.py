@@ -18,7 +18,9 @@ from runtime.storage.encoding import (
 )
 from runtime.storage.faults import is_undecodable
 from runtime.storage.ledger import Ledger
+from runtime.storage.sql.blobs import save as save_blobs
 from runtime.storage.sql.schema import (
+    blobs,
     messages,
     notices,
     sessions,
@@ -58,6 +60,7 @@ _REQUESTED = select(turns).where(
     turns.c.request_id.in_(bindparam("requests", expanding=True, type_=turns.c.request_id.type)),
 )
 _DROP = (
+    blobs.delete().where(blobs.c.session_id.in_(_IDS)),
     vectors.delete().where(vectors.c.session_id.in_(_IDS)),
     vector_marks.delete().where(vector_marks.c.session_id.in_(_IDS)),
     summaries.delete().where(summaries.c.session_id.in_(_IDS)),
@@ -186,6 +189,8 @@ def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> s
             rows[_INSERT_SUMMARY].append(place | summary._asdict())
         for change in ledger.vectors:
             save_vectors(connection, session.id, change)
+        if ledger.new_blobs:
+            save_blobs(connection, session.id, ledger.new_blobs)
     if no_longer_unclaimed:
         connection.execute(_REMOVE_UNCLAIMED, {"ids": no_longer_unclaimed})
     for each, values in rows.items():

@@ -17,7 +17,7 @@ from sqlalchemy import (
     text,
 )
 
-from runtime.storage.sql.types import ID, PART, PATH, TEXT
+from runtime.storage.sql.types import BYTES, ID, PART, PATH, TEXT
 
 metadata = MetaData()
 
@@ -106,6 +106,15 @@ messages = Table(
     Column("text", TEXT, nullable=False),
     Column("parts", TEXT),
     Column("metadata", TEXT),
+)
+
+blobs = Table(
+    "runtime_blobs",
+    metadata,
+    Column("session_id", BigInteger, primary_key=True, autoincrement=False),
+    Column("id", PART, primary_key=True),
+    Column("piece", Integer, primary_key=True, autoincrement=False),
+    Column("data", BYTES, nullable=False),
 )
 
 unclaimed = Table(

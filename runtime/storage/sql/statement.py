@@ -10,8 +10,8 @@ from sqlalchemy.dialects import sqlite
 from runtime.storage.base import MAX_COMMIT_BYTES, ROW_BYTES
 from runtime.storage.encoding import Row
 
-# The columns that can hold a long text.
-_LARGE = ("text", "parts", "metadata", "options")
+# The columns that can hold much.
+_LARGE = ("text", "parts", "metadata", "options", "data")
 
 
 def named_rows(result: Result[Any]) -> list[Row]:

@@ -36,6 +36,7 @@ def _text(max_bytes: int | None = None) -> TypeEngine[str]:
 # On SQLite only a column of type INTEGER can be the row id.
 ID = BigInteger().with_variant(Integer(), "sqlite")
 TEXT = _text()
+BYTES = LargeBinary().with_variant(mysql.LONGBLOB(), "mysql")
 # 128 characters of four bytes each, and four such parts with their separators.
 PART = _text(512)
 PATH = _text(4 * 512 + 3)

@@ -1,4 +1,4 @@
-"""Open turns that no process owns, heartbeats that carry a version, and an index for listings.
+"""Turns that no process owns, attachments, heartbeats with a version, and an index for listings.
 
 Processes of version 1 keep running through this step. They name their columns in every statement,
 so they do not notice new tables and nullable columns, and adding those rebuilds no table.
@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from alembic.operations import Operations
 
 from runtime.storage.sql import recency
-from runtime.storage.sql.types import ID, PART, PATH, TEXT
+from runtime.storage.sql.types import BYTES, ID, PART, PATH, TEXT
 
 
 def upgrade(op: Operations) -> None:
@@ -33,6 +33,15 @@ def upgrade(op: Operations) -> None:
     )
     index("runtime_unclaimed_queue", "runtime_unclaimed", ["queue", "path"])
     index("runtime_unclaimed_wake", "runtime_unclaimed", ["wake_at"], "wake_at IS NOT NULL")
+
+    op.create_table(
+        "runtime_blobs",
+        sa.Column("session_id", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("id", PART, primary_key=True),
+        sa.Column("piece", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("data", BYTES, nullable=False),
+        if_not_exists=True,
+    )
 
     _index_by_recency(op)
 
