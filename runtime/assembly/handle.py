@@ -16,8 +16,11 @@ from runtime.sessions.scanning import SessionKeys, SessionPages, WaitingTurn, Wa
 from runtime.sessions.scope import Scope
 from runtime.storage.base import Scan
 from runtime.storage.group_commit import StorageStatistics
+from runtime.storage.writes import Inspect
 from runtime.values.keys import SessionKey, check_part
 from runtime.values.messages import Usage
+
+_PROBE = SessionKey("(readiness)", "(readiness)", "default", "(readiness)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +109,13 @@ class Runtime:
     async def erase_tenant(self, tenant: str) -> int:
         """Delete all of a tenant's sessions and summaries. Return the number of sessions."""
         return await erase(self._services, (check_part("tenant", tenant),))
+
+    async def check_storage(self) -> None:
+        """Raise `StorageError` unless storage takes this process's writes. It is for probes."""
+        services = self._services
+        await services.submit(Inspect(_PROBE)).wait()
+        # That commit changed nothing, so a full disk would have let it pass. A beat writes a row.
+        await services.storage.beat(services.process, services.limits.max_silence)
 
     def statistics(self) -> Statistics:
         """Take a snapshot of this process. It reads no storage."""

@@ -23,7 +23,7 @@ def run(args: Namespace) -> int:
         import uvicorn
 
         from runtime.server.settings import load_settings, unknown_variables
-        from runtime.server.standalone import HANDOVER, build_app
+        from runtime.server.standalone import HANDOVER, RUNTIME_FAILED, build_app
     except ModuleNotFoundError as error:
         raise SessionRuntimeError(
             f"serve needs {error.name}. "
@@ -51,6 +51,13 @@ def run(args: Namespace) -> int:
     os.environ[HANDOVER] = settings.model_dump_json()
     # uvicorn raises the signal again once it has stopped, but a drain is a success.
     signal.signal(signal.SIGTERM, lambda number, frame: None)
+    failed = threading.Event()
+
+    def stop_as_failed(number: int, frame: object) -> None:
+        failed.set()
+        signal.raise_signal(signal.SIGTERM)
+
+    signal.signal(RUNTIME_FAILED, stop_as_failed)
     if settings.resume and settings.workers > 1:
         _pass_sigterm_on()
     uvicorn.run(
@@ -62,6 +69,8 @@ def run(args: Namespace) -> int:
         lifespan="on",
         timeout_graceful_shutdown=_FLUSH,
     )
+    if failed.is_set():
+        raise SessionRuntimeError("The runtime failed, so the server stopped. The log says why.")
     return 0
 
 

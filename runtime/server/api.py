@@ -94,8 +94,8 @@ class ChatApi:
             module.add_routes(self.router)
         self.probes = APIRouter(route_class=route)
         """The routes /health and /ready, which need no identity."""
-        self.probes.get("/health", name="health")(_health)
-        self.probes.get("/ready", name="ready", responses={503: {"model": ErrorBody}})(self._ready)
+        for name, probe in (("health", self._health), ("ready", self._ready)):
+            self.probes.get(f"/{name}", name=name, responses={503: {"model": ErrorBody}})(probe)
 
     @property
     def runtime(self) -> Runtime:
@@ -114,15 +114,16 @@ class ChatApi:
         """
         self._service.begin_shutdown()
 
+    async def _health(self) -> dict[str, str]:
+        """Whether the process answers, and its runtime has not failed."""
+        if self._service.has_failed:
+            raise HTTPException(503, "The server's runtime has failed. Restart the process.")
+        return {"status": "ok"}
+
     async def _ready(self) -> dict[str, str]:
         """Whether new turns are taken."""
         if not self._service.ready:
             raise HTTPException(503, "The server is starting or stopping.")
         if not await self._service.storage_answers():
-            raise HTTPException(503, "The server's storage does not answer.")
+            raise HTTPException(503, "The server's storage does not answer, or takes no writes.")
         return {"status": "ready"}
-
-
-async def _health() -> dict[str, str]:
-    """Whether the process answers."""
-    return {"status": "ok"}

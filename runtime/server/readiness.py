@@ -1,10 +1,10 @@
-"""Whether the storage answers, found by one read that many probes share."""
+"""Whether the storage can be read and written, found by one check that many probes share."""
 
 import math
 
 import anyio
 
-from runtime import Scope
+from runtime import Runtime, Scope
 from runtime.server.observing import log
 
 _TIME_LIMIT = 1.0
@@ -12,15 +12,15 @@ _CACHE_SECONDS = 1.0
 
 
 class StorageCheck:
-    """One read of the storage, whose result is kept for a second.
+    """One read of the storage and one write, whose result is kept for a second.
 
-    `run` has a task of its own, because a read in a thread cannot be cancelled and a probe must
+    `run` has a task of its own, because a call in a thread cannot be cancelled and a probe must
     still answer in time.
     """
 
     def __init__(self) -> None:
         self._deadline = anyio.current_time() + _TIME_LIMIT
-        # A check is never stale while it runs, so reads do not pile up behind one that hangs.
+        # A check is never stale while it runs, so calls do not pile up behind one that hangs.
         self._expiry = math.inf
         self._ended = anyio.Event()
         self._has_passed = False
@@ -29,10 +29,11 @@ class StorageCheck:
     def is_stale(self) -> bool:
         return anyio.current_time() >= self._expiry
 
-    async def run(self, scope: Scope) -> None:
+    async def run(self, runtime: Runtime, scope: Scope) -> None:
         try:
             with anyio.move_on_at(self._deadline):
                 await scope.sessions(limit=1)
+                await runtime.check_storage()
                 self._has_passed = True
         except Exception as error:
             log.warning("Not ready: %s", error)

@@ -66,6 +66,8 @@ class Service:
     tune: Tune
 
     ready: bool = field(default=False, init=False)
+    # Whether the runtime was ended by an error, and not by a shutdown.
+    has_failed: bool = field(default=False, init=False)
     # Set at the first sign of a shutdown.
     stopping: anyio.Event = field(init=False)
     _deadline: float = field(default=math.inf, init=False)
@@ -90,6 +92,7 @@ class Service:
         if self._runtime is not None:
             raise RuntimeError("This ChatApi is already running. Make one for each app.")
         self.stopping, self._deadline = anyio.Event(), math.inf
+        self.has_failed = False
         resume = self.resume
         if resume and self.observers:
             resume = replace(resume, on_resume=partial(self._on_resume, resume))
@@ -109,6 +112,7 @@ class Service:
                 self._watchers.cancel_scope.deadline = anyio.current_time() + _WATCHER_GRACE
         except BaseExceptionGroup as group:
             # Watchers raise nothing, so this is the runtime's error or the body's.
+            self.has_failed = True
             raise group.exceptions[0] from None
         finally:
             self.ready, self._runtime, self._check = False, None, None
@@ -130,7 +134,7 @@ class Service:
     async def storage_answers(self) -> bool:
         if self._check is None or self._check.is_stale:
             self._check = StorageCheck()
-            self._watchers.start_soon(self._check.run, self.scope(_PROBE_IDENTITY))
+            self._watchers.start_soon(self._check.run, self.runtime, self.scope(_PROBE_IDENTITY))
         return await self._check.passes()
 
     @contextmanager

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import multiprocessing
 import os
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from importlib.metadata import version
@@ -31,12 +32,23 @@ from runtime.testing import ScriptedModel
 
 # How `serve` hands its settings, as JSON, to the processes that uvicorn starts.
 HANDOVER = "_SESSION_RUNTIME_SETTINGS"
+# How a worker tells `serve` that its runtime has failed. uvicorn has no handler for this one.
+RUNTIME_FAILED = signal.SIGABRT
 
 
 def worker_app() -> FastAPI:
     logging.getLogger("uvicorn.access").addFilter(_without_query)
     logging.getLogger("uvicorn.error").addFilter(_abort_in_one_line)
-    return build_app(Settings.model_validate_json(os.environ[HANDOVER]))
+    return build_app(Settings.model_validate_json(os.environ[HANDOVER]), _tell_serve)
+
+
+def _tell_serve() -> None:
+    """A lone worker runs in the process of `serve`. Several are its children."""
+    parent = multiprocessing.parent_process()
+    if parent is not None and not parent.is_alive():
+        signal.raise_signal(signal.SIGTERM)
+    else:
+        os.kill(os.getpid() if parent is None else os.getppid(), RUNTIME_FAILED)
 
 
 def _without_query(record: logging.LogRecord) -> bool:
@@ -73,7 +85,7 @@ def _agent(settings: Settings) -> Agent:
     )
 
 
-def build_app(settings: Settings) -> FastAPI:
+def build_app(settings: Settings, on_failure: Callable[[], None] = lambda: None) -> FastAPI:
     keys = Keys(settings.key, settings.operator_key)
     metrics = Metrics()
     chat = ChatApi(
@@ -92,7 +104,7 @@ def build_app(settings: Settings) -> FastAPI:
     app = FastAPI(
         title="session-runtime",
         version=version("session-runtime"),
-        lifespan=partial(_draining, chat),
+        lifespan=partial(_draining, chat, on_failure),
         docs_url=None,  # These pages load scripts from other sites.
         redoc_url=None,
         exception_handlers={HTTPException: _unrouted},
@@ -110,11 +122,14 @@ def build_app(settings: Settings) -> FastAPI:
 
 
 @asynccontextmanager
-async def _draining(chat: ChatApi, app: FastAPI) -> AsyncIterator[None]:
+async def _draining(
+    chat: ChatApi, on_failure: Callable[[], None], app: FastAPI
+) -> AsyncIterator[None]:
     """On a signal, let open turns end before telling uvicorn, which stops listening at once.
 
     Meanwhile /ready answers 503, and clients can still resume and cancel. A second Ctrl-C goes
-    straight to uvicorn.
+    straight to uvicorn. If the runtime fails, uvicorn would go on serving, so `on_failure` is
+    called.
     """
     loop, stop = asyncio.get_running_loop(), anyio.Event()
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
@@ -143,7 +158,14 @@ async def _draining(chat: ChatApi, app: FastAPI) -> AsyncIterator[None]:
         if heard:
             signal.raise_signal(heard[0])
 
-    async with anyio.create_task_group() as tasks:
-        await tasks.start(run)
-        yield
-        stop.set()
+    has_started = False
+    try:
+        async with anyio.create_task_group() as tasks:
+            await tasks.start(run)
+            has_started = True
+            yield
+            stop.set()
+    except Exception:
+        if has_started:
+            on_failure()
+        raise

@@ -3,6 +3,8 @@ import httpx
 import pytest
 
 from runtime import StorageError
+from runtime.sessions.heartbeat import Heartbeat
+from runtime.storage.base import Scan
 from runtime.storage.in_memory import MemoryStorage
 from runtime.testing import ScriptedModel
 from tests.server.kit import make_app
@@ -33,3 +35,45 @@ async def test_readiness_follows_the_storage_and_probes_share_a_read(fault, auto
         await anyio.sleep(1.5)
         assert (await http.get("/ready")).status_code == 200
         assert len(reads) == 2
+
+
+@pytest.mark.trio
+@pytest.mark.parametrize("call", ["commit", "beat"])
+async def test_a_storage_that_answers_reads_and_takes_no_writes_is_not_ready(call, autojump_clock):
+    storage = MemoryStorage()
+    app, chat = make_app(ScriptedModel(), storage=storage)
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
+
+    async def refuse(*args):
+        raise StorageError("The disk is full.")
+
+    async with chat.lifespan(), http:
+        setattr(storage, call, refuse)
+        assert (await http.get("/ready")).status_code == 503
+        delattr(storage, call)
+        await anyio.sleep(1.5)
+        assert (await http.get("/ready")).status_code == 200
+        assert await storage.scan(Scan()) == []
+
+
+@pytest.mark.anyio
+async def test_health_fails_once_the_runtime_has_failed(monkeypatch):
+    doom = anyio.Event()
+
+    async def fail(*args):
+        await doom.wait()
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(Heartbeat, "run", fail)
+    app, chat = make_app(ScriptedModel())
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://t") as http:
+
+        async def serve():
+            async with chat.lifespan():
+                assert (await http.get("/health")).status_code == 200
+                doom.set()
+                await anyio.sleep_forever()
+
+        with pytest.raises(ZeroDivisionError):
+            await serve()
+        assert (await http.get("/health")).status_code == 503

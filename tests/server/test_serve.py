@@ -1,7 +1,9 @@
 """`session-runtime serve`, in processes of its own."""
 
+import os
 import re
 import socket
+import sys
 import time
 from contextlib import ExitStack, contextmanager
 
@@ -173,3 +175,32 @@ def test_a_port_in_use_is_told_in_one_line(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "--port", str(taken.getsockname()[1])]) == 1
     assert "Change --host or --port" in capsys.readouterr().err
+
+
+# Ends the runtime of whichever worker first removes the file "doom".
+DOOM = """
+import contextlib, os, anyio
+from runtime.sessions.heartbeat import Heartbeat
+
+async def run(*args):
+    while True:
+        await anyio.sleep(0.05)
+        with contextlib.suppress(FileNotFoundError):
+            os.remove("doom")
+            raise ZeroDivisionError
+
+Heartbeat.run = run
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_it_exits_with_an_error_when_a_runtime_fails(tmp_path, workers):
+    (tmp_path / "sitecustomize.py").write_text(DOOM)
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    with serve_command(tmp_path, "--workers", workers, env={"PYTHONPATH": path}) as server:
+        (tmp_path / "doom").touch()
+        assert server.process.wait(30) == 1
+    log = server.log.read_text()
+    assert "ZeroDivisionError" in log
+    assert "The runtime failed" in log
