@@ -9,9 +9,11 @@ import inspect
 from enum import Enum
 from importlib import import_module
 from pathlib import Path
+from typing import get_type_hints
 
 from pydantic import BaseModel
 
+from runtime import Statistics
 from runtime.cli.arguments import parser
 from runtime.server.settings import Settings
 from runtime.server.standalone import build_app
@@ -56,7 +58,14 @@ def _members(name, cls):
                     yield from _parameters(f"{name}.{member}", value)
 
 
+def _statistics():
+    """The classes of a snapshot's parts are not exported, but their fields are public."""
+    for part, cls in get_type_hints(Statistics).items():
+        yield from (f"runtime.Statistics.{part}.{each.name}" for each in dataclasses.fields(cls))
+
+
 def _library():
+    yield from _statistics()
     for module in map(import_module, MODULES):
         for short in module.__all__:
             name, value = f"{module.__name__}.{short}", getattr(module, short)
