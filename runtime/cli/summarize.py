@@ -2,7 +2,8 @@
 
 import logging
 from argparse import Namespace
-from collections import Counter
+from collections import Counter, deque
+from itertools import groupby, islice
 
 import anyio
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
@@ -40,6 +41,7 @@ async def _summarize(agent: Agent, owner: tuple[str, ...], url: str, jobs: int) 
         pass  # A runtime would set up a database that is not ours.
     bystander = Agent(agent.model)
     counts: Counter[str] = Counter()
+    running: Counter[str] = Counter()
     console = open_console(stderr=True)
     columns = BarColumn(), MofNCompleteColumn(), "sessions", TimeRemainingColumn()
     progress = Progress(*columns, console=console)
@@ -49,20 +51,29 @@ async def _summarize(agent: Agent, owner: tuple[str, ...], url: str, jobs: int) 
         return agent if (key.tenant, key.user)[: len(owner)] == owner else bystander
 
     async def work() -> None:
-        for key in todo:
+        while todo:
+            # Tenants take turns, and one with long sessions does not gather all the workers.
+            tenant = min(islice(todo, jobs), key=running.__getitem__)
+            left = todo.pop(tenant)
+            key = left.popleft()
+            if left:
+                todo[tenant] = left
+            running[tenant] += 1
             chat = rt.scope(key.tenant, key.user, key.source).session(key.conversation)
             try:
                 counts["summarized" if await chat.summarize() else "short"] += 1
             except SessionRuntimeError as error:
                 complain(f"{label(key)}: {error}", console)
                 counts["failed"] += 1
+            running[tenant] -= 1
             progress.advance(bar)
 
     # Every piece is committed as it is written, so there is nothing to wait for at Ctrl-C.
     limits = Limits(max_concurrency=jobs, shutdown_grace=0)
     async with open_runtime(agent_for, storage=url, limits=limits) as rt:
         keys = [key async for key in rt.session_keys(*owner)]
-        todo, bar = iter(keys), progress.add_task("", total=len(keys))
+        todo = {name: deque(own) for name, own in groupby(keys, lambda key: key.tenant)}
+        bar = progress.add_task("", total=len(keys))
         with progress:
             async with anyio.create_task_group() as tasks:
                 for _ in range(jobs):

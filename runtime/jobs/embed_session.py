@@ -44,7 +44,8 @@ async def embed_page(
 ) -> int | None:
     """Embed one page, from turn `first` or from the stored mark if that is later.
 
-    Return the first turn of the next page, or None if this job has nothing more to do.
+    Return the first turn of the next page, or None if this job has nothing more to do. If the
+    tenant's limits would hold a call back, stop and return the first turn of this page.
     """
     storage, model = services.reader(session.key), model_id(embeddings)
     caller = services.caller_for(session.key, session.id, Priority.LOW)
@@ -71,7 +72,10 @@ async def embed_page(
         stored = (
             await storage.vectors(session.id, model, batch) if batch and not is_new_model else {}
         )
-        vectors = await _embed(caller, embeddings, [texts[d] for d in batch if d not in stored])
+        missing = [texts[d] for d in batch if d not in stored]
+        if missing and services.pool.slots.is_tenant_limited(session.key.tenant):
+            return first
+        vectors = await _embed(caller, embeddings, missing)
         change = VectorChange(
             reached if start + _TEXTS_PER_CALL >= len(digests) else mark, vectors, is_new_model
         )

@@ -6,6 +6,7 @@ storage keeps two processes from paying for the same vectors.
 """
 
 import logging
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -18,10 +19,12 @@ from runtime.concurrency.cancellation import contain_cancellation
 from runtime.jobs.embed_session import embed_page, is_embedded, session_digest
 from runtime.jobs.leases import Leases
 from runtime.jobs.queue import JobQueue, QueuePolicy, RunResult
+from runtime.jobs.sweep import SessionSweep
 from runtime.recall.passages import MAX_CHARS
+from runtime.scheduler.semaphore import FairSemaphore
 from runtime.sessions.run_writes import RunEnded
 from runtime.sessions.services import Services
-from runtime.storage.base import Scan, Write, WriteOutcome
+from runtime.storage.base import Write, WriteOutcome
 from runtime.storage.restore import IfUnchanged
 from runtime.storage.session_writes import Append
 from runtime.values.embeddings import Embeddings, VectorMark
@@ -40,6 +43,8 @@ MAX_PAGES = 16
 MAX_PAGES_OF_TENANT = 4
 # How often a job checks on a session that another process is embedding.
 LEASE_POLL = 0.5
+# How often a page checks whether its tenant's limits admit a call again.
+LIMIT_POLL = 0.1
 
 
 class _EmbeddingRequest(NamedTuple):
@@ -58,18 +63,20 @@ class Indexer:
     def __init__(self, actors: Supervisor, services: Services, leases: Leases) -> None:
         self._services = services
         self._leases = leases
-        self._pages = anyio.Semaphore(_page_limit(services.limits.max_concurrency, MAX_PAGES))
+        limits = services.limits
+        self._pages = FairSemaphore(_page_limit(limits.max_concurrency, MAX_PAGES), limits)
         # A tenant's entry lives for as long as one of its jobs refers to it.
         self._tenants: WeakValueDictionary[str, _TenantPages] = WeakValueDictionary()
-        self._has_swept = False
         policy = QueuePolicy(
             max_jobs=MAX_JOBS,
             max_jobs_of_tenant=MAX_JOBS_OF_TENANT,
             sweep_interval=SWEEP_INTERVAL,
             # Every message asks for a run, and each would be one more call to a failing server.
             requests_wait_for_retry=True,
+            keeps_room=True,
         )
         self._queue = JobQueue("indexer", actors, policy, self._embed, self._sweep, _merge)
+        self._sessions = SessionSweep(services, self._queue, self._select, at_once=SWEEP_AT_ONCE)
         services.commits.subscribe(self._on_commit)
         if isinstance(services.agent, Agent) and _embeddings_of(services.agent):
             self.start()
@@ -120,37 +127,45 @@ class Indexer:
         tenant = self._tenants.setdefault(name, _TenantPages(slots))
         first: int | None = 1
         while first is not None:
-            marks = await services.storage.vector_marks([session.id])
+            marks = await services.reader(session.key).vector_marks([session.id])
             if is_embedded(session, marks.get(session.id), embeddings):
                 return
             # Release these after each page, so that short sessions need not wait for long ones.
-            async with (
-                tenant.pages,
-                self._pages,
-                self._leases.hold(f"vectors:{session.id}") as held,
-            ):
-                if held is not None:
-                    first = await embed_page(services, session, embeddings, first)
-                    continue
+            async with tenant.pages:
+                # A tenant waits for its own limits here, where it keeps no other from a page.
+                while services.pool.slots.is_tenant_limited(name):  # noqa: ASYNC110
+                    await anyio.sleep(LIMIT_POLL)
+                async with (
+                    self._pages.hold(name, session.key.user),
+                    self._leases.hold(f"vectors:{session.id}") as held,
+                ):
+                    if held is not None:
+                        first = await embed_page(services, session, embeddings, first)
+                        continue
             await anyio.sleep(LEASE_POLL)
 
     async def _sweep(self) -> None:
-        storage, scan = self._services.storage, Scan()
-        while sessions := await storage.scan(scan):
-            marks = await storage.vector_marks([session.id for session in sessions])
-            behind = [
-                _EmbeddingRequest(session.key)
-                for session in sessions
-                if await self._is_behind(session, marks.get(session.id))
-            ]
-            await self._queue.work_through(behind, SWEEP_AT_ONCE)
-            scan = Scan(after=sessions[-1].key)
-        self._has_swept = True
+        await self._sessions.run()
 
-    async def _is_behind(self, session: SessionRecord, mark: VectorMark | None) -> bool:
+    async def _select(
+        self, sessions: Sequence[SessionRecord], is_first: bool
+    ) -> list[_EmbeddingRequest]:
+        if not sessions:
+            return []
+        reader = self._services.reader(sessions[0].key)
+        marks = await reader.vector_marks([session.id for session in sessions])
+        return [
+            _EmbeddingRequest(session.key)
+            for session in sessions
+            if await self._is_behind(session, marks.get(session.id), is_first)
+        ]
+
+    async def _is_behind(
+        self, session: SessionRecord, mark: VectorMark | None, is_first: bool
+    ) -> bool:
         # The first sweep asks for every session's agent, since its model may have changed while no
         # process ran. Later sweeps spare the agent factory the sessions that have not changed.
-        if self._has_swept and mark is not None and mark.state == session_digest(session):
+        if not is_first and mark is not None and mark.state == session_digest(session):
             return False
         try:
             with contain_cancellation():

@@ -14,6 +14,10 @@ A run never serves a request that arrived after it began, since it may have read
 All such requests are merged into the one next run. A *demand* is a request whose caller waits for
 that run and gets its error.
 
+A job can last long, as when its tenant's rate limit holds it. With `keeps_room`, a tenant gets a
+job only while it has fewer than there are places left, and the last tenth of the places go to
+tenants that have none. So a few such tenants cannot fill the queue.
+
 After a background run fails, its key *backs off*. That holds no job, so keys that keep failing
 cannot fill the queue. The delay doubles from 1 s. Up to 32 s the queue retries by itself, for as
 many of a tenant's keys as that tenant may have jobs. Otherwise only a sweep, a new request or a
@@ -27,7 +31,7 @@ begins with a sweep. Requests that arrive while no instance is up wait for the n
 import logging
 import random
 from collections import Counter, OrderedDict, deque
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -85,6 +89,8 @@ class QueuePolicy:
     """The longest that sweeps skip a failing key. With 0 it is forgotten after its last retry."""
     requests_wait_for_retry: bool = False
     """Whether a request joins a retry that is scheduled, instead of running at once."""
+    keeps_room: bool = False
+    """Whether tenants with many jobs must leave places for the others."""
 
 
 @dataclass(slots=True)
@@ -114,8 +120,8 @@ class _KeyBackoff(Generic[R]):
 class JobQueue(Generic[R]):
     """Call it only on the loop's thread. It has no actor until it is started or first used.
 
-    `run` does one job's work. `sweep` finds outstanding work in storage, and passes it to `offer`
-    or `work_through`. `merge(earlier, later)` combines two requests for one job.
+    `run` does one job's work. `sweep` finds outstanding work in storage, and passes it to `offer`.
+    `merge(earlier, later)` combines two requests for one job.
     """
 
     def __init__(
@@ -134,6 +140,7 @@ class JobQueue(Generic[R]):
         self._sweep = sweep
         self._merge = merge
         self._actor: ActorRef[Never, None] | None = None
+        self._tasks: TaskGroup | None = None
         self._jobs: dict[Hashable, _KeyJob[R]] = {}
         self._jobs_of_tenant: Counter[str] = Counter()
         self._unstarted: deque[_KeyJob[R]] = deque()
@@ -199,18 +206,10 @@ class JobQueue(Generic[R]):
         run = self._add_request(request)
         return run.ended if run else None
 
-    async def work_through(self, requests: Sequence[R], at_once: int) -> None:
-        """Offer a few requests at a time and wait for them, so that a sweep leaves others room."""
-        remaining = iter(requests)
-
-        async def offer_remaining() -> None:
-            for request in remaining:
-                if ended := self.offer(request):
-                    await ended.wait()
-
-        async with anyio.create_task_group() as tasks:
-            for _ in range(min(at_once, len(requests))):
-                tasks.start_soon(offer_remaining)
+    def start_sweep_task(self, part: Callable[[], Awaitable[None]]) -> None:
+        """Run a part of a sweep that the next sweep does not wait for. Only a sweep calls this."""
+        assert self._tasks is not None
+        self._tasks.start_soon(self._sweep_once, part)
 
     def sweep_now(self) -> None:
         """Sweep at once, or as soon as the sweep that is under way has ended."""
@@ -232,10 +231,7 @@ class JobQueue(Generic[R]):
             raise ClosedError(f"The {self._name} has stopped, because its supervisor has closed.")
         if (job := self._jobs.get(request.job_key)) is None:
             tenant = request.key.tenant
-            if (
-                len(self._jobs) >= self._policy.max_jobs
-                or self._jobs_of_tenant[tenant] >= self._policy.max_jobs_of_tenant
-            ):
+            if not self._has_room(tenant):
                 raise OverloadedError(f"The {self._name} has too many jobs. Try again shortly.")
             job = self._jobs[request.job_key] = _KeyJob(request.job_key, tenant)
             self._jobs_of_tenant[tenant] += 1
@@ -245,12 +241,20 @@ class JobQueue(Generic[R]):
         job.next_run = job.next_run or _Run()
         return job.next_run
 
+    def _has_room(self, tenant: str) -> bool:
+        policy, own = self._policy, self._jobs_of_tenant[tenant]
+        left = policy.max_jobs - len(self._jobs)
+        if policy.keeps_room and own and left <= max(own, policy.max_jobs // 10):
+            return False
+        return left > 0 and own < policy.max_jobs_of_tenant
+
     def _merged(self, earlier: R | None, later: R) -> R:
         return later if earlier is None else self._merge(earlier, later)
 
     async def _serve(self) -> None:
         try:
             async with anyio.create_task_group() as tasks:
+                self._tasks = tasks
                 if self._sweep is not None:
                     tasks.start_soon(self._sweep_repeatedly, self._sweep)
                 while True:
@@ -368,12 +372,15 @@ class JobQueue(Generic[R]):
         while True:
             self._sweep_wanted = False
             began = anyio.current_time()
-            try:
-                with contain_cancellation(), suppress(ClosedError):
-                    await sweep()
-            except StorageError as error:
-                logger.warning("The %s's sweep failed: %s", self._name, error)
+            await self._sweep_once(sweep)
             with anyio.CancelScope(deadline=interval.next_due(began, anyio.current_time())):
                 await anyio.lowlevel.checkpoint()
                 if not self._sweep_wanted:
                     await self._sweep_wakeup.wait()
+
+    async def _sweep_once(self, sweep: Callable[[], Awaitable[None]]) -> None:
+        try:
+            with contain_cancellation(), suppress(ClosedError):
+                await sweep()
+        except StorageError as error:
+            logger.warning("The %s's sweep failed: %s", self._name, error)

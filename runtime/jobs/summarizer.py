@@ -5,6 +5,7 @@ finds the sessions whose summary is still behind their cut. A lease in storage k
 from paying for the same summary.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import anyio
@@ -15,10 +16,11 @@ from runtime.errors import InvalidInputError
 from runtime.jobs.leases import Leases
 from runtime.jobs.queue import JobQueue, QueuePolicy, RunResult
 from runtime.jobs.summarize import due_cut, summarize
+from runtime.jobs.sweep import SessionSweep
 from runtime.memory.kinds import RollingSummary
 from runtime.sessions.run_writes import RunMovedCut
 from runtime.sessions.services import Services
-from runtime.storage.base import Scan, Write, WriteOutcome
+from runtime.storage.base import Write, WriteOutcome
 from runtime.values.keys import SessionKey
 from runtime.values.records import SessionRecord
 
@@ -53,17 +55,20 @@ class Summarizer:
     def __init__(self, actors: Supervisor, services: Services, leases: Leases) -> None:
         self._services = services
         self._leases = leases
-        self._swept_to: SessionKey | None = None
         policy = QueuePolicy(
             max_jobs=MAX_JOBS,
             max_jobs_of_tenant=MAX_JOBS_OF_TENANT,
             sweep_interval=SWEEP_INTERVAL,
             max_backoff=MAX_BACKOFF,
+            keeps_room=True,
         )
         # A sweep can only use the runtime's agent, so it is pointless if that has no summary model.
         sweeps = not isinstance(services.agent, Agent) or has_summary_model(services.agent)
         self._queue = JobQueue(
             "summarizer", actors, policy, self._summarize, self._sweep if sweeps else None
+        )
+        self._sessions = SessionSweep(
+            services, self._queue, _select, at_once=SWEEP_AT_ONCE, behind=True, size=SWEEP_SIZE
         )
         self._queue.start()
         services.commits.subscribe(self._on_commit)
@@ -110,8 +115,8 @@ class Summarizer:
             await anyio.sleep(LEASE_POLL)
 
     async def _sweep(self) -> None:
-        """Summarize one page of the sessions that are behind. The next sweep takes the next."""
-        scan = Scan(after=self._swept_to, limit=SWEEP_SIZE, behind=True)
-        behind = await self._services.storage.scan(scan)
-        self._swept_to = behind[-1].key if len(behind) == SWEEP_SIZE else None
-        await self._queue.work_through([_SummaryRequest(each) for each in behind], SWEEP_AT_ONCE)
+        await self._sessions.run()
+
+
+async def _select(behind: Sequence[SessionRecord], is_first: bool) -> list[_SummaryRequest]:
+    return [_SummaryRequest(session) for session in behind]

@@ -1,6 +1,7 @@
 """A semaphore whose waiters are served in the scheduler's fair order."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 import anyio
 
@@ -22,6 +23,18 @@ class FairSemaphore:
         self._limits = limits
         self._tenants: dict[str, Limiter] = {}
         self._queue, self._idle_queue = FairQueue(idle=False), FairQueue(idle=True)
+
+    @asynccontextmanager
+    async def hold(self, tenant: str, user: str) -> AsyncIterator[None]:
+        """Wait to be admitted, and hold the semaphore for an `async with`."""
+        granted = anyio.Event()
+        request = self.request(tenant, user, Priority.MEDIUM, granted.set)
+        try:
+            if request.state is RequestState.WAITING:
+                await granted.wait()
+            yield
+        finally:
+            self.release(request)
 
     def request(
         self, tenant: str, user: str, priority: Priority, on_grant: Callable[[], object] | None

@@ -143,12 +143,14 @@ class Scan(NamedTuple):
     idle_before: int | None = None
     # Only the sessions that need a new summary, as their cut is past their latest one.
     behind: bool = False
+    after_tenant: str | None = None
 
     def matches(self, session: SessionRecord) -> bool:
         key = session.key
         return (
             (key.tenant, key.user, key.source)[: len(self.owner)] == self.owner
             and (self.after is None or key > self.after)
+            and (self.after_tenant is None or key.tenant > self.after_tenant)
             and (self.idle_before is None or session.updated_at < self.idle_before)
             and (not self.behind or session.cut > session.latest_summary)
         )

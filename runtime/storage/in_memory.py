@@ -230,7 +230,7 @@ class MemoryStorage(Storage):
 
     async def scan(self, scan: Scan) -> list[SessionRecord]:
         await checkpoint()
-        keys = self._sessions.in_range(*path_range(scan.owner, scan.after))
+        keys = self._sessions.in_range(*path_range(scan.owner, scan.after, scan.after_tenant))
         found = filter(scan.matches, (self._by_key[key].record for key in keys))
         return list(islice(found, scan.limit))
 

@@ -277,6 +277,8 @@ class StorageConformance:
                 (Scan(owner, behind=True), "b"),
                 (Scan(owner, idle_before=second.updated_at), "ac"),
                 (Scan(owner, after=first.key, limit=1), "b"),
+                (Scan(owner, after_tenant=world.tenant), ""),
+                (Scan(owner, after_tenant=world.tenant[:-1], behind=True), "b"),
             ):
                 assert [each.key.conversation for each in await storage.scan(scan)] == list(names)
             recent = await rt.scope(world.tenant, "u").sessions(limit=2, offset=1)

@@ -144,6 +144,15 @@ def test_summarize_goes_past_a_failure_and_a_rerun_does_only_the_rest(cli, store
     assert len(server.prompts) == 1
 
 
+def test_summarize_takes_the_tenants_in_turn(cli, store):
+    for name in "abc":
+        store(name, dialogue(20), "--tenant", "big")
+    store("a", dialogue(20, 100), "--tenant", "small")
+    with serving("A summary.") as (server, _, summarize):
+        cli(*summarize, "--jobs", "1")
+    assert ["q100" in prompt.messages[-1].text for prompt in server.prompts] == [0, 1, 0, 0]
+
+
 def test_summarize_sends_nothing_of_a_tenant_that_is_filtered_out(cli, store):
     store("a", dialogue(20, 100), "--tenant", "aaa")
     store("b", dialogue(20))

@@ -142,11 +142,15 @@ async def test_sweeps_skip_a_key_that_is_not_applicable(autojump_clock):
     assert work.times == [0, 180]
 
 
-async def test_a_sweep_works_through_a_few_keys_at_a_time(autojump_clock):
-    work = Work(10)
-    async with open_queue(work, lambda queue: queue.work_through([*map(Ask, "abcde")], 2)):
-        await anyio.sleep(50)
-    assert work.times == [0, 0, 10, 10, 20]
+async def test_tenants_whose_jobs_hang_leave_room_for_others(autojump_clock):
+    policy = {"max_jobs": 1000, "max_jobs_of_tenant": 500, "keeps_room": True}
+    async with open_queue(Work(999), **policy) as (queue, _):
+        for tenant in map(str, range(104)):
+            for n in range(600):
+                queue.request(Ask(f"{tenant} {n}", tenant=tenant))
+        assert [queue.count(str(n)) for n in range(104)] == [500, 250, 125, 25, *[1] * 100]
+        with pytest.raises(OverloadedError):
+            await queue.demand(Ask("a"))
 
 
 async def test_a_sweep_can_be_woken_even_while_it_runs_and_survives_an_outage(autojump_clock):

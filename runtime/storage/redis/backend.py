@@ -258,7 +258,7 @@ class RedisStorage(Storage):
         return {session_id: VectorMark(*json.loads(mark)) for session_id, mark in found if mark}
 
     async def scan(self, scan: Scan) -> list[SessionRecord]:
-        low, high = _lex_range(*path_range(scan.owner, scan.after))
+        low, high = _lex_range(*path_range(scan.owner, scan.after, scan.after_tenant))
         found: list[SessionRecord] = []
         size = _PAGE if scan.idle_before is not None else min(scan.limit, _PAGE)
         while len(found) < scan.limit:

@@ -125,7 +125,7 @@ def _listed(
 
 
 def scan(connection: Connection, scan: Scan) -> list[SessionRecord]:
-    in_range = _between(sessions.c.path, *path_range(scan.owner, scan.after))
+    in_range = _between(sessions.c.path, *path_range(scan.owner, scan.after, scan.after_tenant))
     query = select(sessions).where(in_range).order_by(sessions.c.path).limit(scan.limit)
     if scan.idle_before is not None:
         query = query.where(sessions.c.updated_at < scan.idle_before)
