@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
-import anyio
-
+from runtime.agent.threads import ToolThreads
 from runtime.values.fallback import Fallback
 from runtime.values.keys import SessionKey
 from runtime.values.messages import PromptMessage
@@ -46,7 +45,7 @@ class TurnContext(Protocol):
     # What the caller passed as `context=`, or what was rebuilt in its place.
     context: Any
     # Bounds the threads of blocking work. They are not the host's.
-    threads: anyio.CapacityLimiter
+    threads: ToolThreads
     # How far the turn had come when this run began.
     progress: Progress
 

@@ -16,6 +16,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from runtime.agent.call_limits import CallLimits
 from runtime.agent.health import OUTAGES, EndpointHealth
+from runtime.agent.threads import ToolThreads
 from runtime.errors import ErrorKind, ModelError
 from runtime.pool.dispatcher import Dispatcher
 from runtime.scheduler.rates import estimate_tokens
@@ -52,7 +53,7 @@ class _EndpointCalls:
 class ModelCallResources:
     """What all the model calls and tool calls of a runtime share.
 
-    `threads` is how many sync tools may run at once.
+    `threads` is how many of one tenant's sync tools may run at once.
     """
 
     def __init__(
@@ -61,8 +62,7 @@ class ModelCallResources:
         self.pool = pool
         self.connections = connections
         self.limits = limits
-        # Sync tools have their own limiter, so they do not compete with the host for threads.
-        self.threads = anyio.CapacityLimiter(threads)
+        self.threads = ToolThreads(threads)
         self.health = EndpointHealth()
         self._calls: WeakValueDictionary[Endpoint, _EndpointCalls] = WeakValueDictionary()
 

@@ -1,5 +1,6 @@
 """The built-in body of a turn: ask the model, run the tools that it calls, and ask again."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,12 +10,16 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from runtime.agent.agent import Agent, may_wait
 from runtime.agent.body import DecisionRequest, TurnContext, TurnSuspended
 from runtime.agent.signatures import ToolContext
-from runtime.agent.tool import error_result
+from runtime.agent.tool import Tool, error_result
 from runtime.errors import ErrorKind, ModelError, SessionRuntimeError
 from runtime.memory.cleaning import UNKNOWN_OUTCOME
 from runtime.values.messages import PromptMessage
 from runtime.values.model import Completion
 from runtime.values.progress import CallState, OpenCall
+
+logger = logging.getLogger("runtime")
+
+NOT_STARTED = "This call was not run, because the tool could not be started. It had no effect."
 
 
 async def run_tool_loop(agent: Agent, turn: TurnContext) -> Completion:
@@ -92,7 +97,25 @@ async def _handle_call(
         is_new = state is CallState.NOT_STARTED
         if is_new and (request := await tool._request_for(open_call, context)):
             return request
-        await turn.start_call(open_call)
-        result = await tool._run(call, context, turn.threads)
+        may_have_run = state in (CallState.STARTED, CallState.UNKNOWN)
+        result = await _run_call(tool, open_call, context, turn) or error_result(
+            call, UNKNOWN_OUTCOME if may_have_run else NOT_STARTED
+        )
     await turn.commit(result)
     return None
+
+
+async def _run_call(
+    tool: Tool, open_call: OpenCall, context: ToolContext, turn: TurnContext
+) -> PromptMessage | None:
+    """Record the call's start and run it. Return None if a sync tool got no thread."""
+    if tool._is_async:
+        await turn.start_call(open_call)
+        return await tool._run(open_call.call, context)
+    with turn.threads.reserve(turn.key) as thread:
+        # The start is recorded after the wait, so that a later attempt can run a call that waited.
+        if not await thread.wait(tool._timeout):
+            logger.warning("The tool %s got no thread in %r", open_call.call.name, turn.key)
+            return None
+        await turn.start_call(open_call)
+        return await tool._run(open_call.call, context, thread)

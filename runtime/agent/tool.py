@@ -15,6 +15,7 @@ from pydantic_core import to_json
 from runtime.agent.approval import DEFAULT_EXPIRY, Approval, check_expiry, needs_approval
 from runtime.agent.body import DecisionRequest
 from runtime.agent.signatures import Parameters, ToolContext, parameters_of, schema_parameters
+from runtime.agent.threads import ToolThread
 from runtime.concurrency.cancellation import contain_cancellation
 from runtime.errors import InvalidInputError
 from runtime.validation import check_count, describe, mend_surrogates
@@ -58,7 +59,7 @@ class Tool:
         function: A sync or async function. Its signature and docstring tell the model about it.
         name: By default, the function's name.
         description: By default, the function's docstring.
-        timeout: The seconds that a call may take.
+        timeout: The seconds that a call may take. A sync one may first wait as long for a thread.
         max_result_chars: A longer result is cut.
         repeatable: Whether a call that was cut short may run again, with the same `call_id`.
         approval: True or an `Approval` makes a call wait until someone has approved it.
@@ -174,12 +175,12 @@ class Tool:
         return f"<Tool {self._spec.name}>"
 
     async def _run(
-        self, call: ToolCall, context: ToolContext, threads: anyio.CapacityLimiter
-    ) -> PromptMessage:
-        """Whatever goes wrong becomes an error result."""
+        self, call: ToolCall, context: ToolContext, thread: ToolThread | None = None
+    ) -> PromptMessage | None:
+        """Whatever goes wrong becomes an error result. Return None if `thread` never started."""
         try:
             with anyio.move_on_after(self._timeout), contain_cancellation():
-                value = await self._invoke(self._bind(call, context), threads)
+                value = await self._invoke(self._bind(call, context), thread)
                 return PromptMessage(
                     Role.TOOL,
                     fit_result(_to_text(value), self._max_result_chars),
@@ -189,10 +190,10 @@ class Tool:
             return error_result(call, fit_result(str(error), self._max_result_chars))
         except (Exception, SystemExit):
             logger.exception("The tool %s failed in %r", call.name, context.key)
-            return error_result(call, "The tool failed. It may or may not have taken effect.")
-        return error_result(
-            call, f"The tool timed out after {self._timeout:g} s. It may still take effect."
-        )
+            text = "The tool failed. It may or may not have taken effect."
+        else:
+            text = f"The tool timed out after {self._timeout:g} s. It may still take effect."
+        return error_result(call, text) if thread is None or thread.has_started else None
 
     def _bind(self, call: ToolCall, context: ToolContext) -> Callable[[], Any]:
         try:
@@ -205,10 +206,10 @@ class Tool:
         contexts = dict.fromkeys(self._parameters.context_names, context)
         return partial(self._function, **arguments, **contexts)
 
-    async def _invoke(self, bound: Callable[[], Any], threads: anyio.CapacityLimiter) -> Any:
-        if self._is_async:
+    async def _invoke(self, bound: Callable[[], Any], thread: ToolThread | None) -> Any:
+        if thread is None:
             return await bound()
-        value = await anyio.to_thread.run_sync(bound, abandon_on_cancel=True, limiter=threads)
+        value = await thread.run(bound)
         # A sync decorator can hide an async function.
         return await value if inspect.isawaitable(value) else value
 

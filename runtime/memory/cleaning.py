@@ -55,7 +55,8 @@ _SPEAKERS = (Role.USER, Role.ASSISTANT)
 
 def _results(messages: Sequence[PromptMessage], index: int) -> dict[str | None, PromptMessage]:
     found: dict[str | None, PromptMessage] = {}
-    for message in messages[index + 1 :]:
+    for at in range(index + 1, len(messages)):  # A slice would copy the rest for each round.
+        message = messages[at]
         if message.tool_calls:
             break
         if message.role is Role.TOOL:

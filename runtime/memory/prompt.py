@@ -11,9 +11,13 @@ def arrange(
     """Put one system message first, and merge neighbours of one role."""
     heading = "\n\n".join(part for part in system if part and not is_blank(part))
     arranged = [PromptMessage(Role.SYSTEM, heading)] if heading else []
+    # Each run is merged once. Merging pair by pair would copy its text again for every message.
+    runs: dict[int, list[PromptMessage]] = {}
     for message in messages:
         if arranged and arranged[-1].role is message.role and message.role is not Role.TOOL:
-            arranged[-1] = merge(arranged[-1], message)
+            runs.setdefault(len(arranged) - 1, [arranged[-1]]).append(message)
         else:
             arranged.append(message)
+    for index, run in runs.items():
+        arranged[index] = merge(run)
     return tuple(arranged)

@@ -25,6 +25,7 @@ _FIELDS = ("role", "content", "tool_calls", "tool_call_id")
 class _Turn:
     status: TurnStatus = TurnStatus.COMPLETED
     ends_in_notice: bool = False
+    has_reply: bool = False
     # By the index of their rows.
     messages: dict[int, PromptMessage] = field(default_factory=dict)
 
@@ -127,10 +128,9 @@ def _take(
     if message.role is not Role.USER and any(
         text.startswith(each) if isinstance(each, str) else each.search(text) for each in notices
     ):
-        turn.ends_in_notice = not any(
-            each.role is Role.ASSISTANT and not each.tool_calls for each in turn.messages.values()
-        )
+        turn.ends_in_notice = not turn.has_reply
         return message
     turn.ends_in_notice &= is_blank(text)
+    turn.has_reply |= message.role is Role.ASSISTANT and not message.tool_calls
     turn.messages[index] = message
     return None

@@ -6,6 +6,7 @@ stays the same, and the provider's prompt cache still matches it.
 
 import hashlib
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -20,7 +21,7 @@ def portable(
 ) -> Iterator[PromptMessage]:
     """Give each call an id of its own in `id_form` and valid arguments, and each result a text."""
     used: set[str] = set()
-    awaited: dict[str | None, list[str]] = {}
+    awaited: dict[str | None, deque[str]] = {}
     for message in messages:
         if message.tool_calls:
             awaited, calls = {}, []
@@ -30,7 +31,7 @@ def portable(
                     # Nine letters or digits suit every provider.
                     id_ = hashlib.sha256(ascii((id_, len(used))).encode()).hexdigest()[:9]
                 used.add(id_)
-                awaited.setdefault(call.id, []).append(id_)
+                awaited.setdefault(call.id, deque()).append(id_)
                 # Servers parse replayed arguments, and would refuse every later turn for one.
                 arguments = call.arguments if is_object(call.arguments) else "{}"
                 calls.append(ToolCall(id_, call.name, arguments))
@@ -40,7 +41,7 @@ def portable(
             yield replace(
                 message,
                 text=message.text if message.text.strip() else _NO_OUTPUT,
-                tool_call_id=ids.pop(0) if ids else message.tool_call_id,
+                tool_call_id=ids.popleft() if ids else message.tool_call_id,
             )
         else:
             yield message

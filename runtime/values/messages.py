@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
@@ -180,10 +180,11 @@ def is_placeholder(message: PromptMessage) -> bool:
     return message.role is Role.ASSISTANT and is_empty(message)
 
 
-def merge(earlier: PromptMessage, later: PromptMessage) -> PromptMessage:
-    """Join the content of two neighbours of one role. The other fields are those of `later`."""
-    text = "\n\n".join(filter(None, (earlier.text, later.text)))
-    return replace(later, text=text, parts=earlier.parts + later.parts)
+def merge(neighbours: Sequence[PromptMessage]) -> PromptMessage:
+    """Join the content of neighbours of one role. The other fields are those of the last."""
+    text = "\n\n".join(each.text for each in neighbours if each.text)
+    parts = tuple(part for each in neighbours for part in each.parts)
+    return replace(neighbours[-1], text=text, parts=parts)
 
 
 def fingerprint(question: PromptMessage) -> bytes:

@@ -81,18 +81,19 @@ def _append(messages: list[Block], role: str, blocks: list[Block]) -> None:
 
 def _reply(message: PromptMessage, layout: Sequence[Block]) -> Iterator[Block]:
     """`layout` has the thinking blocks whole, and the places of the text and calls among them."""
-    text, calls = message.text, iter(message.tool_calls)
+    start, calls = 0, iter(message.tool_calls)
     for block in layout:
         if block["type"] == "text":
-            piece, text = text[: block["length"]], text[block["length"] :]
+            piece = message.text[start : start + block["length"]]
+            start += block["length"]
             if piece.strip():
                 yield _text(piece)
         elif block["type"] != "tool_use":
             yield dict(block)
         elif call := next(calls, None):
             yield _use(call)
-    if text.strip():
-        yield _text(text)
+    if (rest := message.text[start:]).strip():
+        yield _text(rest)
     yield from map(_use, calls)
 
 
