@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Mapping
 from enum import StrEnum
 from importlib.util import find_spec
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -55,28 +56,55 @@ def check_text(name: str, text: str, max_bytes: int) -> str:
         raise InvalidInputError(f"{name} must be a str, not {type(text).__name__}.")
     # Characters are counted first, so that a huge text is refused without being encoded.
     if len(text) > max_bytes or utf8_size(text := mend_surrogates(text)) > max_bytes:
-        raise InvalidInputError(
-            f"{name} is longer than {max_bytes} bytes. "
-            "Shorten it, or raise Limits.max_message_bytes."
-        )
+        raise _too_long(name, max_bytes)
     return text
+
+
+def _too_long(name: str, max_bytes: int) -> InvalidInputError:
+    return InvalidInputError(
+        f"{name} is longer than {max_bytes} bytes. Shorten it, or raise Limits.max_message_bytes."
+    )
+
+
+def _room_after(value: object, room: int) -> int:
+    """Subtract the least that `value` takes as JSON. Stop looking once the room is negative."""
+    if isinstance(value, str):
+        return room - len(value) - 2
+    if isinstance(value, dict | list | tuple):
+        room -= len(value) + 1
+        for each in chain.from_iterable(value.items()) if isinstance(value, dict) else value:
+            if room < 0:
+                break
+            room = _room_after(each, room)
+        return room
+    return room - 1 - (value.bit_length() // 4 if isinstance(value, int) else 0)
+
+
+def encode_json(name: str, value: object, max_bytes: int, **options: Any) -> str:
+    """Return `value` as JSON text. The work of refusing a huge one is bounded by `max_bytes`."""
+    try:
+        fits = _room_after(value, max_bytes) >= 0
+        text = json.dumps(value, ensure_ascii=False, **options) if fits else None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInputError(f"{name} must hold only JSON values: {error}.") from None
+    if text is None:
+        raise _too_long(name, max_bytes)
+    return check_text(name, text, max_bytes)
 
 
 def encode_metadata(metadata: Mapping[str, Any] | None, max_bytes: int) -> str | None:
     """Return `metadata` as JSON, which the caller can no longer change. Empty gives None."""
     if metadata is None:
         return None
+    if isinstance(metadata, Mapping) and len(metadata) * len('"":0,') > max_bytes:
+        raise _too_long("metadata", max_bytes)
     if not isinstance(metadata, Mapping) or not all(isinstance(key, str) for key in metadata):
         raise InvalidInputError("metadata must be a mapping with str keys.")
     if not metadata:
         return None
-    try:
-        text = json.dumps(
-            dict(metadata), ensure_ascii=False, allow_nan=False, separators=(",", ":")
-        )
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidInputError(f"metadata must hold only JSON values: {error}.") from None
-    return check_text("metadata", text, max_bytes)
+    return encode_json(
+        "metadata", dict(metadata), max_bytes, allow_nan=False, separators=(",", ":")
+    )
 
 
 def require_extra(extra: str, *modules: str) -> None:

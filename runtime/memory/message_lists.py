@@ -1,12 +1,11 @@
 """Read OpenAI-style messages, the form in which callers hand over a conversation."""
 
-import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from runtime.errors import InvalidInputError
-from runtime.validation import check_choice, check_text, encode_metadata
+from runtime.validation import check_choice, check_text, encode_json, encode_metadata
 from runtime.values.messages import PromptMessage, Role, ToolCall
 from runtime.values.records import NewMessage, to_stamp
 
@@ -66,14 +65,15 @@ def _tool_call(call: Any, max_bytes: int) -> ToolCall:
     try:
         function = call["function"]
         arguments = function.get("arguments") or "{}"
-        if not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False)
-        fields = call["id"], function["name"], arguments
-    except (KeyError, TypeError, AttributeError, ValueError):
+        fields = call["id"], function["name"]
+    except (KeyError, TypeError, AttributeError):
         raise InvalidInputError(
             "A tool call must be {'id': ..., 'function': {'name': ..., 'arguments': ...}}."
         ) from None
-    return ToolCall(*(check_text("A field of a tool call", each, max_bytes) for each in fields))
+    name = "A field of a tool call"
+    if not isinstance(arguments, str):
+        arguments = encode_json(name, arguments, max_bytes)
+    return ToolCall(*(check_text(name, each, max_bytes) for each in (*fields, arguments)))
 
 
 def _stamp(moment: Any) -> int | None:
