@@ -16,6 +16,14 @@ class CleanTurn(NamedTuple):
     messages: Sequence[PromptMessage]
     withheld: bool = False
 
+    def is_tool_row(self, index: int) -> bool:
+        """Whether that message is a call or a result, which does not count toward a reach.
+
+        The first message always counts, so that a reach also bounds the number of turns.
+        """
+        message = self.messages[index]
+        return index > 0 and (message.role is Role.TOOL or bool(message.tool_calls))
+
 
 def clean_backwards(turns: Sequence[PastTurn], refused: bool = False) -> Iterator[CleanTurn]:
     """Clean each turn, the newest first. `refused` is that of the turn which follows them."""
@@ -92,13 +100,16 @@ def _tool_names(messages: Sequence[PromptMessage]) -> Sequence[PromptMessage]:
 
 
 def shorten(turns: Sequence[PastTurn], reach: int) -> tuple[list[PastTurn], bool]:
-    """Keep the newest turns that give `reach` clean messages. Say whether there were enough."""
+    """Keep the newest turns that give `reach` clean messages besides their tool rows.
+
+    Say whether there were enough.
+    """
     kept: list[PastTurn] = []
     for turn, clean in zip(reversed(turns), clean_backwards(turns), strict=True):
         # A turn with nothing to show matters only if it withholds the ones before it.
         if clean.messages or (turn.refused and not (kept and _withholds_only(kept[-1]))):
             kept.append(turn)
-            reach -= len(clean.messages)
+            reach -= len(clean.messages) - sum(map(clean.is_tool_row, range(len(clean.messages))))
             if reach <= 0:
                 break
     kept.reverse()

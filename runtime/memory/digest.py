@@ -43,14 +43,33 @@ def quote_summary(text: str) -> str:
 def make_digest(
     turns: Sequence[CleanTurn], max_messages: int, message_chars: int, max_chars: int
 ) -> Recap:
-    """Quote the starts of the newest messages, as many as fit."""
-    lines: list[str] = []
-    quoted: list[PromptMessage] = []
-    for message in (each for turn in reversed(turns) for each in reversed(turn.messages)):
+    """Quote the starts of the newest messages, as many as fit.
+
+    Tool rows get only the characters that the others leave, or one long turn would fill it.
+    """
+    chosen: dict[int, tuple[str, PromptMessage]] = {}
+
+    def take(age: int, message: PromptMessage) -> bool:
+        nonlocal max_chars
         line = f"> {message.role}: {one_line(describe(message), message_chars)}"
-        max_chars -= len(line) + 1
-        if len(lines) == max_messages or max_chars < 0:
+        if fits := len(line) < max_chars:
+            chosen[age] = line, message
+            max_chars -= len(line) + 1
+        return fits
+
+    tool_rows: list[tuple[int, PromptMessage]] = []
+    places = ((turn, at) for turn in reversed(turns) for at in reversed(range(len(turn.messages))))
+    for age, (turn, at) in enumerate(places):
+        if len(chosen) == max_messages:
             break
-        lines.append(line)
-        quoted.append(message)
-    return Recap("\n".join([_DIGEST, *reversed(lines)]), quoted) if lines else Recap()
+        if turn.is_tool_row(at):
+            tool_rows.append((age, turn.messages[at]))
+        elif not take(age, turn.messages[at]):
+            break
+    for age, message in tool_rows:
+        if not take(age, message):
+            break
+    if not chosen:
+        return Recap()
+    lines, quoted = zip(*(chosen[age] for age in sorted(chosen, reverse=True)), strict=True)
+    return Recap("\n".join([_DIGEST, *lines]), quoted)

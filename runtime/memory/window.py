@@ -35,7 +35,7 @@ def _length(turn: CleanTurn) -> int:
 
 
 def reach_of(memory: Memory) -> int:
-    """How many earlier messages can matter to a prompt."""
+    """How many earlier messages can matter to a prompt. Tool rows come on top."""
     if isinstance(memory, SlidingWindow):
         return memory.size
     return memory.max_messages + memory.digest_messages + 1

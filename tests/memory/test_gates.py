@@ -188,3 +188,30 @@ def test_a_row_without_its_whole_key_is_named():
         build_prompt(
             KEY, "Q", [*own(dialogue(1))[:1], {"user": "u", "source": "s", "conversation": "c"}]
         )
+
+
+def tool_turn(calls, result):
+    made = [{"id": f"c{n}", "function": {"name": "look"}} for n in range(calls)]
+    return [
+        {"role": "user", "content": "Research."},
+        {"role": "assistant", "tool_calls": made},
+        *({"role": "tool", "tool_call_id": each["id"], "content": result} for each in made),
+        {"role": "assistant", "content": "Done."},
+    ]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("result", ["x", "x" * 1000], ids=["short", "long"])
+async def test_tool_rows_do_not_use_up_the_reach_of_the_digest(result):
+    messages = [*dialogue(40), *tool_turn(100, result), *tool_turn(100, result)]
+    model = ScriptedModel(lambda prompt: "ok")
+    async with open_runtime(Agent(model), storage="memory://") as rt:
+        await session(rt).append(messages)
+        await session(rt).send("Q")
+    sent = model.prompts[-1].messages
+    assert texts(sent) == texts(build_prompt(KEY, "Q", own(messages)).messages)
+    lines = sent[0].text.splitlines()[1:]
+    spoken = [line for line in lines if not line.startswith(("> tool", "> assistant: [called"))]
+    assert (len(spoken), spoken[0]) == (60, "> user: q13")
+    assert lines[-2].startswith("> tool: x")
+    assert len("\n".join(lines)) <= 6000
