@@ -35,6 +35,7 @@ from runtime.models.anthropic.model import AnthropicMessages
 from runtime.models.local.embeddings import LocalEmbeddings
 from runtime.models.openai.embeddings import OpenAIEmbeddings
 from runtime.models.openai.model import OpenAIChat
+from runtime.models.responses.model import OpenAIResponses
 from runtime.pool.execution import current_task
 from runtime.pool.handle import TaskHandle
 from runtime.pool.pool import TaskPool, TaskRunner, open_pool
@@ -98,6 +99,7 @@ __all__ = [
     "NotFoundError",
     "OpenAIChat",
     "OpenAIEmbeddings",
+    "OpenAIResponses",
     "OverloadedError",
     "PendingCall",
     "Preview",

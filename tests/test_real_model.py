@@ -63,14 +63,7 @@ async def test_a_summary_is_written_stored_and_used(sqlite):
         assert (await session(rt).send("What is my name?")).text
 
 
-async def test_a_tool_is_called_and_answered(sqlite):
-    asked = []
-
-    def get_weather(city: str) -> str:
-        """Get the current weather in a city."""
-        asked.append(city)
-        return "snowy"
-
+def weather_examples():
     # The model calls a tool only after it has seen examples.
     examples = []
     for city, weather in (("Paris", "sunny"), ("Tokyo", "rainy")):
@@ -81,8 +74,19 @@ async def test_a_tool_is_called_and_answered(sqlite):
             {"role": "tool", "tool_call_id": city, "content": weather},
             {"role": "assistant", "content": f"It is {weather} in {city}."},
         ]
+    return examples
+
+
+async def test_a_tool_is_called_and_answered(sqlite):
+    asked = []
+
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city."""
+        asked.append(city)
+        return "snowy"
+
     async with open_runtime(Agent(model(max_tokens=64), tools=[get_weather]), storage=sqlite) as rt:
-        await session(rt).append(examples)
+        await session(rt).append(weather_examples())
         reply = await session(rt).send("What is the weather in Berlin?")
     print(f"Called with {asked}: {reply.text!r}")
     assert asked == ["Berlin"]

@@ -9,6 +9,7 @@ from runtime.models.anthropic.model import AnthropicMessages
 from runtime.models.local.embeddings import LocalEmbeddings
 from runtime.models.openai.embeddings import OpenAIEmbeddings
 from runtime.models.openai.model import OpenAIChat
+from runtime.models.responses.model import OpenAIResponses
 from runtime.transport.connections import HttpConnections
 
 __all__ = [
@@ -17,4 +18,5 @@ __all__ = [
     "LocalEmbeddings",
     "OpenAIChat",
     "OpenAIEmbeddings",
+    "OpenAIResponses",
 ]

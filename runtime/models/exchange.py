@@ -70,6 +70,10 @@ class Exchange:
 
     async def run(self, connections: Connections, body: bytes) -> None:
         route = self._route
+        if key := route.renewed_key:
+            # Only this request's copy has the token, so a new token is no new endpoint.
+            value = await key.fetch(self._timeouts.first_token)
+            route = route.with_secret_header(key.header, value)
         status, headers = 200, {}
         error_body = bytearray()
         reported = None

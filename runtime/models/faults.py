@@ -52,6 +52,14 @@ _ADVICE = {
     ErrorKind.CONTENT_FILTER: "The provider's moderation refused the content.",
     ErrorKind.BAD_REQUEST: "Check the model's name, base_url and options.",
 }
+_STALE_REASONING = re.compile(
+    "invalid_encrypted_content|encrypted content .{0,80}could not be|item with id 'rs_"
+    "|without its required (following|'reasoning') item"
+)
+
+
+class StaleReasoningError(ModelError):
+    """The server refused reasoning that was sent back to it. The request may pass without that."""
 
 
 def classify(route: Route, status: int, headers: Mapping[str, str], body: Any) -> ModelError:
@@ -68,7 +76,8 @@ def classify(route: Route, status: int, headers: Mapping[str, str], body: Any) -
     retryable = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable)
     answer = "reported an error" if status < 300 else f"answered {status}"
     words = route.quote(message).rstrip(".") or "no reason given"
-    return ModelError(
+    is_stale = _STALE_REASONING.search(" ".join([*codes, message.lower()]))
+    return (StaleReasoningError if is_stale else ModelError)(
         f"{route.base_url} {answer} ({kind}): {words}. {advice}",
         kind=kind,
         retryable=retryable,

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -21,6 +20,7 @@ from pydantic import (
 
 from runtime.errors import InvalidInputError
 from runtime.models.exchange import Exchange, ReplyReader, Timeouts
+from runtime.models.keys import KeyFunction
 from runtime.models.route import Route
 from runtime.models.wire import dump
 from runtime.validation import describe
@@ -35,7 +35,7 @@ class ModelOptions(BaseModel):
 
     model: str = Field(pattern=r"\S")
     base_url: str | None
-    api_key: str | None
+    api_key: str | KeyFunction | None
     temperature: NonNegativeFloat | None
     top_p: float | None = Field(ge=0, le=1)
     max_tokens: PositiveInt | None
@@ -58,7 +58,7 @@ class HttpModel(ABC):
     model: str
     _: KW_ONLY
     base_url: str | None = None
-    api_key: str | None = None
+    api_key: str | KeyFunction | None = None
     temperature: float | None = None
     top_p: float | None = None
     max_tokens: int | None = None
@@ -102,9 +102,13 @@ class HttpModel(ABC):
     async def run(self, call: LlmCall, connections: Connections, sink: Sink) -> Completion:
         """Make one attempt at `call`, and give the reply to `sink` as it arrives."""
         reader = self._reader(call, sink)
+        return await self._exchange(call.text, connections, reader, sink.max_bytes)
+
+    async def _exchange(
+        self, body: str, connections: Connections, reader: ReplyReader, max_bytes: int
+    ) -> Completion:
         timeouts = Timeouts(self.connect_timeout, self.first_token_timeout, self.progress_timeout)
-        exchange = Exchange(self._route, timeouts, reader, sink.max_bytes)
-        await exchange.run(connections, call.text.encode())
+        await Exchange(self._route, timeouts, reader, max_bytes).run(connections, body.encode())
         return reader.completion()
 
     @abstractmethod
@@ -118,15 +122,6 @@ class HttpModel(ABC):
 
     @abstractmethod
     def _reader(self, call: LlmCall, sink: Sink) -> ReplyReader: ...
-
-    def _address(self, provider: str, default_url: str) -> tuple[str, str]:
-        """Return the base URL and the key, from the environment where they were not given."""
-        base_url, key = self.base_url, self.api_key
-        if base_url is None:
-            base_url = os.environ.get(f"{provider}_BASE_URL") or default_url
-        if key is None:
-            key = os.environ.get(f"{provider}_API_KEY", "")
-        return base_url, key.strip()
 
     def _check(self) -> None:
         try:

@@ -180,6 +180,17 @@ def keep(value: Any, budget: ByteBudget) -> Any:
     return parse(text)
 
 
+def typed_field(fields: Any, name: str, kind: type) -> Any:
+    """Return the field, or the empty value of `kind` if it is absent."""
+    if type(fields) is not dict:
+        raise MalformedError
+    if (value := fields.get(name)) is None:
+        return kind()
+    if type(value) is not kind:
+        raise MalformedError
+    return value
+
+
 def to_text(value: Any) -> str:
     try:
         return dump(value)

@@ -6,11 +6,12 @@ import html
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 from urllib.parse import quote, unquote, unquote_plus, urlsplit
 
 from runtime.errors import InvalidInputError
+from runtime.models.keys import ApiKey, account_name
 from runtime.validation import mend_surrogates
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -31,7 +32,8 @@ class Route:
     """Where a model's requests go.
 
     `base_url` has no user, password or query, so it is safe to show. `credential` is a hash of the
-    keys, by which models that share an account also share a rate limit.
+    keys, by which models that share an account also share a rate limit. `renewed_key` is a key
+    whose function must be called for each request.
     """
 
     base_url: str
@@ -40,10 +42,13 @@ class Route:
     headers: Mapping[str, str] = field(repr=False, hash=False)
     credential: str = field(repr=False)
     secrets: tuple[str, ...] = field(repr=False)
+    renewed_key: ApiKey | None = field(default=None, repr=False)
 
     @classmethod
-    def build(cls, base_url: str, path: str, headers: Mapping[str, str]) -> Self:
-        """`base_url` may already end with `path`. Of two headers of one name, the later wins."""
+    def build(
+        cls, base_url: str, path: str, headers: Mapping[str, str], key: ApiKey | None = None
+    ) -> Self:
+        """`base_url` may already end with `path`. Its login, or `headers`, can replace `key`."""
         try:
             parts = urlsplit(base_url.strip())
             host = parts.hostname or ""
@@ -59,6 +64,7 @@ class Route:
             raise InvalidInputError("base_url must be a URL such as https://api.openai.com/v1.")
         base = f"{parts.scheme}://{f'[{host}]' if ':' in host else host}{port}{prefix}"
 
+        headers = {**(key.fixed_headers() if key else {}), **headers}
         secrets = [*headers.values(), parts.username or "", parts.password or ""]
         secrets += [pair.split("=", 1)[-1] for pair in query.split("&")]
         headers = dict(_check_header(name, value) for name, value in headers.items())
@@ -66,6 +72,9 @@ class Route:
             headers["authorization"] = f"Basic {base64.b64encode(login).decode()}"
             secrets.append(headers["authorization"])
         identity = repr((query, sorted(item for item in headers.items() if _is_key(item[0]))))
+        renewed_key = key if key and callable(key.source) and key.header not in headers else None
+        if renewed_key:
+            identity += account_name(renewed_key.source)
         return cls(
             base_url=base,
             host=host,
@@ -73,7 +82,11 @@ class Route:
             headers=_OWN_HEADERS | headers,
             credential=hashlib.sha256(identity.encode()).hexdigest()[:32],
             secrets=tuple(filter(None, secrets)),
+            renewed_key=renewed_key,
         )
+
+    def with_secret_header(self, name: str, value: str) -> Self:
+        return replace(self, headers={**self.headers, name: value}, secrets=(*self.secrets, value))
 
     def quote(self, text: str) -> str:
         """Make a server's words fit for an error: short, printable, and with no secret."""

@@ -1,7 +1,7 @@
-"""A server on loopback that plays a script, in OpenAI's format and in Anthropic's."""
+"""A server on loopback that plays a script, in OpenAI's two formats and in Anthropic's."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -17,9 +17,15 @@ from runtime.testing.anthropic import AnthropicFormat
 from runtime.testing.faults import PlainJson
 from runtime.testing.openai import OpenAIFormat
 from runtime.testing.response import ResponseEndedError, ResponseWriter
+from runtime.testing.responses import ResponsesFormat
 from runtime.testing.script import ModelScript, ScriptPlayer
 
 _DISCONNECTED = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError)
+_FORMATS: dict[str, Callable[[Any], wire.ProviderFormat]] = {
+    "/chat/completions": OpenAIFormat,
+    "/responses": ResponsesFormat,
+    "/v1/messages": AnthropicFormat,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +48,7 @@ class RecordedRequest:
 class ScriptedServer(ScriptPlayer):
     """A model server for tests, which plays a script on 127.0.0.1 inside an `async with`.
 
-    Give its `base_url` to `OpenAIChat` or `AnthropicMessages`: it answers both.
+    Give its `base_url` to `OpenAIChat`, `OpenAIResponses` or `AnthropicMessages`: it answers all.
 
     Args:
         script: What to answer, as for `ScriptedModel`. A step can also have the faults `HttpError`,
@@ -149,19 +155,18 @@ class ScriptedServer(ScriptPlayer):
             connection.cancel()
 
     async def _respond(self, request: RecordedRequest, stream: SocketStream) -> None:
-        is_messages = request.path.endswith("/v1/messages")
-        provider: wire.ProviderFormat = (AnthropicFormat if is_messages else OpenAIFormat)(
-            request.body
-        )
+        served_as = next((f for path, f in _FORMATS.items() if request.path.endswith(path)), None)
+        provider = (served_as or OpenAIFormat)(request.body)
         writer = ResponseWriter(stream, provider)
-        is_served = is_messages or request.path.endswith("/chat/completions")
-        if request.method != "POST" or not is_served:
-            served = "Only POST /v1/chat/completions and /v1/messages are served."
+        if request.method != "POST" or not served_as:
+            served = "Only POST /v1/chat/completions, /v1/responses and /v1/messages are served."
             return await writer.refuse(wire.refusal(404, served))
         if self._api_key and not provider.has_api_key(request.headers, self._api_key):
             return await writer.refuse(wire.refusal(401, "Wrong API key.", "invalid_api_key"))
         try:
             prompt = provider.read_prompt(self._strict)
+        except wire.RefusedError as error:
+            return await writer.refuse(wire.refusal(400, str(error), error.code))
         except ValueError as error:
             return await writer.refuse(wire.refusal(400, str(error)))
         except (AttributeError, LookupError, TypeError) as error:

@@ -27,6 +27,14 @@ _ERRORS = {
 }
 
 
+class RefusedError(ValueError):
+    """A reason to refuse a request, for which the provider has a code of its own."""
+
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 class ProviderFormat(Protocol):
     """Reads one request and encodes its response, in the format of one provider."""
 

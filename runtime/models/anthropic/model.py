@@ -1,5 +1,6 @@
 """A model on any server that speaks Anthropic's Messages."""
 
+import os
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,7 @@ from runtime.errors import InvalidInputError
 from runtime.models.anthropic import request
 from runtime.models.anthropic.reader import MessagesReader
 from runtime.models.http_model import HttpModel, ModelOptions
+from runtime.models.keys import ApiKey
 from runtime.models.route import Route
 from runtime.values.model import LlmCall, Prompt, Sink
 
@@ -29,7 +31,8 @@ class AnthropicMessages(HttpModel):
     Args:
         model: The model's name on that server.
         base_url: The server's address. The default is ANTHROPIC_BASE_URL, or else Anthropic's.
-        api_key: Sent as `x-api-key`. The default is ANTHROPIC_API_KEY, and "" sends none.
+        api_key: Sent as `x-api-key`. It can be a function that returns the key. The default is
+            ANTHROPIC_API_KEY, and "" sends none.
         max_tokens: The most tokens in a reply, thinking included.
         thinking: "adaptive", or a budget of tokens from 1,024 to below `max_tokens`.
         cache: Whether to mark the prompt for the provider's cache.
@@ -54,14 +57,15 @@ class AnthropicMessages(HttpModel):
         return request.render(prompt, self._fields, self._author, cache=self.cache)
 
     def _find_route(self) -> Route:
-        base_url, key = self._address("ANTHROPIC", "https://api.anthropic.com")
-        headers = {"x-api-key": key} if key else {}
+        base_url = self.base_url
+        if base_url is None:
+            base_url = os.environ.get("ANTHROPIC_BASE_URL") or "https://api.anthropic.com"
         address, mark, query = base_url.strip().partition("?")
         address = address.rstrip("/")
         if not address.endswith(("/v1", "/v1/messages")) and "://" in address:
             address += "/v1"
-        headers.update(self.extra_headers or {})
-        route = Route.build(address + mark + query, "/messages", headers)
+        key = ApiKey.anthropic(self.api_key)
+        route = Route.build(address + mark + query, "/messages", self.extra_headers or {}, key)
         # Added last, or it would be hidden in errors as a secret.
         return replace(route, headers={**_VERSION, **route.headers})
 

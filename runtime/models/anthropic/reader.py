@@ -6,7 +6,7 @@ from typing import Any
 from runtime.errors import ErrorKind, ModelError
 from runtime.models.anthropic.request import Block, Prefix
 from runtime.models.exchange import ReportedError
-from runtime.models.reply import BaseReader, MalformedError, to_text, token_count
+from runtime.models.reply import BaseReader, MalformedError, to_text, token_count, typed_field
 from runtime.models.route import Route
 from runtime.models.wire import parse
 from runtime.validation import mend_surrogates, utf8_size
@@ -104,48 +104,48 @@ class MessagesReader(BaseReader):
 
     def _take(self, kind: Any, event: dict[str, Any]) -> None:
         if kind == "content_block_delta":
-            if (block := self._by_index.get(_field(event, "index", int))) is None:
+            if (block := self._by_index.get(typed_field(event, "index", int))) is None:
                 raise MalformedError
-            self._extend(block, _field(event, "delta", dict))
+            self._extend(block, typed_field(event, "delta", dict))
         elif kind == "content_block_start":
-            self._start(_field(event, "index", int), _field(event, "content_block", dict))
+            self._start(typed_field(event, "index", int), typed_field(event, "content_block", dict))
         elif kind == "message_start":
-            self._take_message(_field(event, "message", dict))
+            self._take_message(typed_field(event, "message", dict))
         elif kind == "message_delta":
             self._take_usage(event.get("usage"))
-            self._take_stop(_field(_field(event, "delta", dict), "stop_reason", str))
+            self._take_stop(typed_field(typed_field(event, "delta", dict), "stop_reason", str))
         elif kind == "message_stop":
             self.is_whole = self.is_over = True
 
     def _take_message(self, message: dict[str, Any]) -> None:
         self._take_usage(message.get("usage"))
-        for index, fields in enumerate(_field(message, "content", list)):
+        for index, fields in enumerate(typed_field(message, "content", list)):
             self._start(index, fields)
-        self._take_stop(_field(message, "stop_reason", str))
+        self._take_stop(typed_field(message, "stop_reason", str))
 
     def _start(self, index: int, fields: Any) -> None:
-        block = _Block(_field(fields, "type", str)[:32], len(self._blocks))
+        block = _Block(typed_field(fields, "type", str)[:32], len(self._blocks))
         self._reply.budget.spend(_BLOCK_BYTES)
         self._blocks.append(block)
         self._by_index[index] = block
         if block.type == "tool_use":
-            if not (name := _field(fields, "name", str)):
+            if not (name := typed_field(fields, "name", str)):
                 raise MalformedError
             arguments = to_text(fields["input"]) if fields.get("input") else ""
-            self._calls.add(block.position, _field(fields, "id", str), name, arguments)
+            self._calls.add(block.position, typed_field(fields, "id", str), name, arguments)
         self._extend(block, fields)
 
     def _extend(self, block: _Block, fields: dict[str, Any]) -> None:
         """Add content from a block's start or from a delta. Both use the same field names."""
         if block.type in ("text", "thinking"):
-            if piece := _field(fields, block.type, str):
+            if piece := typed_field(fields, block.type, str):
                 (self._reply.text if block.type == "text" else self._reply.reasoning).add(piece)
                 block.pieces.append(piece)
-            signature = _field(fields, "signature", str)
+            signature = typed_field(fields, "signature", str)
         elif block.type == "redacted_thinking":
-            signature = _field(fields, "data", str)
+            signature = typed_field(fields, "data", str)
         elif block.type == "tool_use":
-            self._calls.add(block.position, "", "", _field(fields, "partial_json", str))
+            self._calls.add(block.position, "", "", typed_field(fields, "partial_json", str))
             return
         else:
             return  # Such as a tool that the provider runs itself.
@@ -171,14 +171,3 @@ class MessagesReader(BaseReader):
     def _take_usage(self, usage: Any) -> None:
         for name in _COUNTS:
             self._counts[name] = token_count(usage, name) or self._counts[name]
-
-
-def _field(fields: Any, name: str, kind: type) -> Any:
-    """Return the field, or the empty value of `kind` if it is absent."""
-    if type(fields) is not dict:
-        raise MalformedError
-    if (value := fields.get(name)) is None:
-        return kind()
-    if type(value) is not kind:
-        raise MalformedError
-    return value

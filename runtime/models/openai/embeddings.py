@@ -1,6 +1,5 @@
 """An embedding model on any server that speaks OpenAI's Embeddings."""
 
-import os
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -10,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationErro
 
 from runtime.errors import ErrorKind, InvalidInputError, ModelError
 from runtime.models.exchange import Exchange, ReportedError, Timeouts
+from runtime.models.keys import KeyFunction
+from runtime.models.openai.base import openai_route
 from runtime.models.route import Route
 from runtime.models.wire import dump
 from runtime.validation import describe
@@ -25,7 +26,7 @@ class _EmbeddingsOptions(BaseModel):
 
     model: str = Field(pattern=r"\S")
     base_url: str | None
-    api_key: str | None
+    api_key: str | KeyFunction | None
     extra_headers: Mapping[str, str] | None
     timeout: PositiveFloat
     rate_limit: RateLimit | None
@@ -68,14 +69,14 @@ class _EmbeddingsReader:
 class OpenAIEmbeddings:
     """An embedding model for `Recall`, on any server that speaks OpenAI's Embeddings.
 
-    `base_url` and `api_key` default to OPENAI_BASE_URL and OPENAI_API_KEY. `timeout` is the
-    seconds that one request may take.
+    `base_url` and `api_key` default to OPENAI_BASE_URL and OPENAI_API_KEY. The key can be a
+    function that returns it. `timeout` is the seconds that one request may take.
     """
 
     model: str
     _: KW_ONLY
     base_url: str | None = None
-    api_key: str | None = None
+    api_key: str | KeyFunction | None = None
     extra_headers: Mapping[str, str] | None = field(default=None, compare=False)
     timeout: float = 60.0
     rate_limit: RateLimit | None = None
@@ -85,12 +86,7 @@ class OpenAIEmbeddings:
 
     def __post_init__(self) -> None:
         self._check()
-        base_url, key = self.base_url, self.api_key
-        if base_url is None:
-            base_url = os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1"
-        key = (os.environ.get("OPENAI_API_KEY", "") if key is None else key).strip()
-        headers = {"authorization": f"Bearer {key}"} if key else {}
-        route = Route.build(base_url, "/embeddings", {**headers, **(self.extra_headers or {})})
+        route = openai_route(self.base_url, "/embeddings", self.api_key, self.extra_headers)
         endpoint = Endpoint(route.base_url, self.model, route.credential)
         vars(self).update(endpoint=endpoint, _route=route)
 

@@ -3,26 +3,28 @@
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.models.http_model import HttpModel, ModelOptions
 from runtime.models.openai import request
+from runtime.models.openai.base import OpenAIModel, OpenAIOptions, openai_route
 from runtime.models.openai.reader import ChatReader
 from runtime.models.route import Route
 from runtime.values.model import LlmCall, Prompt, Sink
 
 
-class _ChatOptions(ModelOptions):
+class _ChatOptions(OpenAIOptions):
     seed: int | None
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class OpenAIChat(HttpModel):
+class OpenAIChat(OpenAIModel):
     """A model on any server that speaks OpenAI's Chat Completions. See docs/providers.md.
 
     Args:
         model: The model's name on that server.
         base_url: The server's address. The default is OPENAI_BASE_URL, or else OpenAI's.
-        api_key: A Bearer token. The default is OPENAI_API_KEY, and "" sends none.
+        api_key: A Bearer token, or a function that returns one. The default is OPENAI_API_KEY,
+            and "" sends none.
         max_tokens: The most tokens in a reply.
+        reasoning_effort: How much the model reasons, from "none" to "max". None is not sent.
         seed: Asks the server to sample repeatably.
         temperature: A sampling option, like `top_p` and `stop`. None is not sent.
         extra_headers: Headers to add to each request. They replace the model's own.
@@ -43,9 +45,7 @@ class OpenAIChat(HttpModel):
         return request.render(prompt, self._fields, self._author, self._route.host)
 
     def _find_route(self) -> Route:
-        base_url, key = self._address("OPENAI", "https://api.openai.com/v1")
-        headers = {"authorization": f"Bearer {key}"} if key else {}
-        return Route.build(base_url, "/chat/completions", {**headers, **(self.extra_headers or {})})
+        return openai_route(self.base_url, "/chat/completions", self.api_key, self.extra_headers)
 
     def _fixed_fields(
         self, route: Route, stop: list[str] | None, extra_body: dict[str, Any]
@@ -56,6 +56,7 @@ class OpenAIChat(HttpModel):
             "top_p": self.top_p,
             "stop": stop,
             "seed": self.seed,
+            "reasoning_effort": self.reasoning_effort,
         }
         return request.fixed_fields(route.host, self.max_tokens, options, extra_body)
 

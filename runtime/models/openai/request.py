@@ -30,14 +30,20 @@ def fixed_fields(
     return {name: value for name, value in {**fields, **extra_body}.items() if value is not None}
 
 
-def render(prompt: Prompt, fields: Mapping[str, Any], author: str, host: str) -> str:
+def with_tools(fields: Mapping[str, Any], tools: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return a copy of `fields` with `tools` after any that `extra_body` gave."""
     body = dict(fields)
-    if prompt.tools:
-        body["tools"] = [*fields.get("tools", ()), *map(_tool, prompt.tools)]
+    if tools:
+        body["tools"] = [*fields.get("tools", ()), *tools]
     elif "tools" not in body:
         # Servers refuse these where there is no tool, as in a call that writes a summary.
         body.pop("tool_choice", None)
         body.pop("parallel_tool_calls", None)
+    return body
+
+
+def render(prompt: Prompt, fields: Mapping[str, Any], author: str, host: str) -> str:
+    body = with_tools(fields, [*map(_tool, prompt.tools)])
     pairs = zip(prompt.messages, portable(prompt.messages, _id_form(host)), strict=True)
     body["messages"] = [_message(message, written, author) for written, message in pairs]
     return dump(body)
