@@ -86,6 +86,7 @@ class ErrorKind(StrEnum):
 
 
 _TRANSIENT = {ErrorKind.RATE_LIMIT, ErrorKind.UNAVAILABLE, ErrorKind.TIMEOUT, ErrorKind.INCOMPLETE}
+_REFUSALS = {ErrorKind.CONTEXT_LENGTH, ErrorKind.BAD_REQUEST}
 
 
 class ModelError(SessionRuntimeError):
@@ -93,6 +94,8 @@ class ModelError(SessionRuntimeError):
 
     `retryable` says whether the same request may succeed later; by default it follows from
     `kind`. `retry_after` is the server's hint in seconds, and `status` its HTTP status.
+    `may_be_history` says whether the request may succeed with less history. By default it is true
+    of `context_length` and `bad_request`.
     """
 
     def __init__(
@@ -103,12 +106,14 @@ class ModelError(SessionRuntimeError):
         retryable: bool | None = None,
         retry_after: float | None = None,
         status: int | None = None,
+        may_be_history: bool | None = None,
     ) -> None:
         super().__init__(message)
         self.kind = ErrorKind(kind)
         self.retryable = self.kind in _TRANSIENT if retryable is None else retryable
         self.retry_after = retry_after
         self.status = status
+        self.may_be_history = self.kind in _REFUSALS if may_be_history is None else may_be_history
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default would call the class without `kind`.

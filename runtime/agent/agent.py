@@ -12,7 +12,7 @@ from runtime.memory.composer import PromptSettings
 from runtime.memory.kinds import Memory, RollingSummary, check_memory
 from runtime.memory.recall import Recall
 from runtime.validation import check_count, mend_surrogates
-from runtime.values.fallback import Fallback, check_model
+from runtime.values.fallback import Fallback, check_model, name_of
 from runtime.values.keys import SessionKey
 from runtime.values.model import Model
 
@@ -66,7 +66,9 @@ def _by_name(functions: Sequence[Tool | Callable[..., Any]]) -> dict[str, Tool]:
 def frame_of(agent: Agent, instructions: str | None) -> PromptSettings:
     system = (agent.system, instructions)
     tools = tuple(tool._spec for tool in agent._toolbox.values())
-    return PromptSettings(agent.memory, agent.budget, system, tools, agent.model.max_tokens)
+    return PromptSettings(
+        agent.memory, agent.budget, system, tools, agent.model.max_tokens, name_of(agent.model)
+    )
 
 
 def may_wait(agent: Agent) -> bool:

@@ -74,7 +74,7 @@ async def summarize(
                     break
                 stored = summary
         except ModelError as error:
-            if error.kind is not ErrorKind.CONTEXT_LENGTH or piece_chars <= _SMALLEST_PIECE:
+            if not error.may_be_history or piece_chars <= _SMALLEST_PIECE:
                 raise
             piece_chars //= 2
 
@@ -103,6 +103,15 @@ async def _extend_summary(
         if error.kind is ErrorKind.CONTENT_FILTER:
             return so_far  # Skip it. It would always be refused, and block all later pieces.
         raise
-    if not (text := completion.message.text.strip()):
+    # Where a template opens the reasoning itself, only the closing tag is in the text.
+    text = completion.message.text.rpartition("</think>")[2].strip()
+    if not text or text.startswith("<think>"):
         raise ModelError("The model wrote no summary.", kind=ErrorKind.INCOMPLETE)
+    if completion.finish_reason == "length" and so_far and len(text) < memory.summary_chars:
+        raise ModelError(
+            "The model's output cap cut the new summary off, so the earlier one stays. "
+            "Raise the summary model's max_tokens, or lower summary_chars.",
+            kind=ErrorKind.INCOMPLETE,
+            retryable=False,
+        )
     return text[: memory.summary_chars]

@@ -10,6 +10,7 @@ from runtime.errors import ErrorKind, ModelError
 from runtime.memory.budget import TokenBudget, TokenCounter, estimate_tokens, prompt_tokens
 from runtime.memory.cleaning import CleanTurn, clean_backwards, well_formed
 from runtime.memory.digest import Recap
+from runtime.memory.healing import Healing, fit_in_force
 from runtime.memory.kinds import Memory
 from runtime.memory.prompt import arrange
 from runtime.memory.recall import Found, choose, quote
@@ -17,9 +18,6 @@ from runtime.memory.window import make_recap, newest_within, room_for_recap, sel
 from runtime.values.messages import PromptMessage
 from runtime.values.model import Prompt, ToolSpec
 from runtime.values.records import Marks, PastTurn
-
-# How often a prompt that the server finds too long is shrunk. The last try sends no history.
-MAX_SHRINKS = 4
 
 
 class PromptSettings(NamedTuple):
@@ -31,6 +29,8 @@ class PromptSettings(NamedTuple):
     system: Sequence[str | None] = ()
     tools: tuple[ToolSpec, ...] = ()
     reply_cap: int | None = None
+    # Tells one model from another. What one has refused says nothing about the other.
+    model: str = ""
 
 
 class Composer:
@@ -49,19 +49,29 @@ class Composer:
     ) -> None:
         self._settings = settings
         self._counter = TokenCounter(settings.budget.count if settings.budget else estimate_tokens)
+        fit = fit_in_force(past, settings.model)
+        self.healing = Healing(fit, settings.model, past[-1].number if past else 0)
+        budget = settings.budget
+        self._budget = prompt_tokens(budget, settings.reply_cap) if budget else None
+        caps = [cap for cap in (self._budget, fit.max_tokens if fit else None) if cap is not None]
         self._room: int | None = None
         room_for_cut = None
-        if settings.budget is not None:
-            heading = self._counter.heading(settings.system, settings.tools)
-            self._room = prompt_tokens(settings.budget, settings.reply_cap) - heading
+        if caps:
+            heading = self._heading()
+            self._room = min(caps) - heading
             # A cut is permanent, so this turn's own instructions must not count toward one.
             room_for_cut = (
                 self._room + heading - self._counter.heading(settings.system[:1], settings.tools)
             )
-        self._shrinks = 0
+        self._current: Sequence[PromptMessage] = ()
         self._offered: tuple[Sequence[Found], int] | None = None
         self.recalled: Sequence[Found] = ()
         self.turns = list(clean_backwards(past, refused))[::-1]
+        if fit and fit.skip_through:
+            self.turns = [
+                CleanTurn(turn.number, (), True) if turn.number <= fit.skip_through else turn
+                for turn in self.turns
+            ]
         self.window = select(settings.memory, self.turns, marks, self._counter, room_for_cut)
         self.start = self.window.start
         self.recap = self._recap(None if self._room is None else self._recap_room(self._room))
@@ -77,16 +87,16 @@ class Composer:
 
     def compose(self, current: Sequence[PromptMessage]) -> Prompt:
         """`current` is the question, and the turn's tool rounds so far. It is never cut."""
-        current = well_formed(current)
+        current = self._current = well_formed(current)
         room = math.inf
         if self._room is not None:
-            room = self._room - self._counter.messages(current)
-            if room < 0:
+            if self._budget is not None and (over := self._fixed_tokens() - self._budget) > 0:
                 raise ModelError(
-                    f"This turn is {-room} tokens over its budget even with no history. "
+                    f"This turn is {over} tokens over its budget even with no history. "
                     "Shorten the message, raise the TokenBudget, or lower its reply_tokens.",
                     kind=ErrorKind.CONTEXT_LENGTH,
                 )
+            room = max(self._room - self._counter.messages(current), 0)
             if self._history_tokens() > room:
                 self._fit_history(int(room))
             room -= self._history_tokens()
@@ -98,12 +108,18 @@ class Composer:
         system = (*self._settings.system, self.recap.text)
         return Prompt(arrange(system, (*history, *current)), self._settings.tools)
 
-    def shrink(self) -> bool:
-        """Halve the history, which the server found too long. Return False if there is none."""
-        tokens = self._history_tokens()
-        self._shrinks += 1
-        self._fit_history(tokens // 2 if self._shrinks < MAX_SHRINKS else 0)
-        return tokens > 0
+    def shrink(self, error: ModelError) -> bool:
+        """Cut the history of the prompt that got `error`. Return False if that cannot help."""
+        room = self.healing.next_room(error, self._history_tokens(), self._fixed_tokens())
+        if room is not None:
+            self._fit_history(room)
+        return room is not None
+
+    def _heading(self) -> int:
+        return self._counter.heading(self._settings.system, self._settings.tools)
+
+    def _fixed_tokens(self) -> int:
+        return self._heading() + self._counter.messages(self._current)
 
     def _tokens(self, turn: CleanTurn) -> int:
         return self._counter.messages(turn.messages)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import anyio
 
 from runtime.errors import ErrorKind, ModelError, too_long
+from runtime.models.decompressing import decompressed
 from runtime.models.faults import classify
 from runtime.models.route import Route
 from runtime.models.sse import SseDecoder
@@ -84,9 +85,9 @@ class Exchange:
                 status, headers = response.status, dict(response.headers)
                 try:
                     if 200 <= status < 300:
-                        await self._read_answer(response)
+                        await self._read_answer(decompressed(response))
                     else:
-                        await self._read_error(response, error_body)
+                        await self._read_error(decompressed(response), error_body)
                 except ReportedError as error:
                     reported = [error.body]
         # Raised out here, so that no error's context holds the server's unredacted words.

@@ -1,12 +1,13 @@
 """The `TurnContext` that a run gives to its body: model calls, and steps that are committed."""
 
+import logging
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
 
 from runtime.agent.body import DecisionRequest, TurnSuspended
 from runtime.agent.tool import error_result
-from runtime.errors import ConflictError, ErrorKind, ModelError
+from runtime.errors import ConflictError, ModelError
 from runtime.memory.composer import Composer
 from runtime.sessions.log import TurnLog
 from runtime.sessions.request import TurnRequest
@@ -17,7 +18,9 @@ from runtime.values.fallback import Fallback
 from runtime.values.messages import NO_USAGE, PromptMessage
 from runtime.values.model import Completion, Model
 from runtime.values.progress import CallState, Note, NoteKind, OpenCall, Progress, progress_of
-from runtime.values.records import SessionRecord, StoredTurn, TurnRecord, message_id, now
+from runtime.values.records import Fit, SessionRecord, StoredTurn, TurnRecord, message_id, now
+
+logger = logging.getLogger("runtime")
 
 _NO_PROGRESS = Progress()
 
@@ -60,6 +63,10 @@ class RunningTurn:
         self._records_starts = records_starts
         self._is_handing_over = False
 
+    @property
+    def fit(self) -> Fit | None:
+        return self._composer.healing.fit
+
     async def ask(self, model: Model | Fallback) -> Completion:
         self._begin_step()
         log, composer = self._log, self._composer
@@ -69,9 +76,11 @@ class RunningTurn:
             try:
                 completion = await self._caller.ask(model, prompt, log)
             except ModelError as error:
-                if error.kind is not ErrorKind.CONTEXT_LENGTH or log.shown or not composer.shrink():
+                if log.shown or not composer.shrink(error):
                     raise
+                logger.warning("Turn %d of %r tries less history: %s", self.number, self.key, error)
             else:
+                composer.healing.succeeded()
                 self.unstored_usage += completion.usage
                 return completion
 

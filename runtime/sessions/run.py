@@ -296,6 +296,7 @@ class TurnRun:
             turn.unstored_usage if turn else NO_USAGE,
             finish_reason,
             failure,
+            turn.fit if turn else None,
             agent=self._agent,
             transcript=transcript,
         )

@@ -23,6 +23,7 @@ from runtime.values.messages import (
 from runtime.values.records import (
     Claim,
     Failure,
+    Fit,
     MessageRecord,
     NoteRecord,
     SessionRecord,
@@ -140,6 +141,7 @@ def encode_turn(turn: TurnRecord) -> Row:
         "options": turn.options,
         "deaths": turn.deaths or None,
         "wake_at": turn.wake_at,
+        "fit": json.dumps(turn.fit._asdict()) if turn.fit else None,
     }
 
 
@@ -162,6 +164,7 @@ def decode_turn(row: Row) -> TurnRecord:
         options=row.get("options"),
         deaths=row.get("deaths") or 0,
         wake_at=row.get("wake_at"),
+        fit=Fit(**json.loads(row["fit"])) if row.get("fit") else None,
     )
 
 

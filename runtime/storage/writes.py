@@ -10,7 +10,7 @@ from runtime.storage.ledger import Ledger
 from runtime.values.attachments import Blobs
 from runtime.values.messages import NO_USAGE, PromptMessage, TurnStatus, Usage, fingerprint
 from runtime.values.progress import Note, NoteKind
-from runtime.values.records import Claim, Failure, TurnRecord
+from runtime.values.records import Claim, Failure, Fit, TurnRecord
 
 # How many turns past its limit a session may have while their processes are cancelling them.
 MAX_INTERRUPTED = 8
@@ -206,6 +206,7 @@ class End(Write[TurnRecord | None]):
     usage: Usage = NO_USAGE
     finish_reason: str | None = None
     failure: Failure | None = None
+    fit: Fit | None = None
 
     @property
     def stored_bytes(self) -> int:
@@ -218,6 +219,8 @@ class End(Write[TurnRecord | None]):
         if self.message is not None:
             turn = ledger.add(turn, self.message, self.at)
         turn = ledger.spend(turn, self.usage)
+        if self.fit is not None:
+            turn = turn._replace(fit=self.fit)
         return end_turn(ledger, turn, self.status, self.at, self.finish_reason, self.failure)
 
 

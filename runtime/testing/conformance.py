@@ -30,7 +30,7 @@ from runtime.testing.model import ScriptedModel
 from runtime.testing.script import ScriptPart, Thought
 from runtime.values.keys import SessionKey
 from runtime.values.messages import MessagePart, PromptMessage, Role, ToolCall, TurnStatus, Usage
-from runtime.values.records import Claim, NoteRecord, StoredTurn, TurnRecord, Unclaimed
+from runtime.values.records import Claim, Fit, NoteRecord, StoredTurn, TurnRecord, Unclaimed
 
 _AWKWARD = "a\0b 订单 😀 \\ ' \" %s ? \u2028 "
 
@@ -361,7 +361,13 @@ class StorageConformance:
     ) -> None:
         key = world.key()
         plain = TurnRecord(1, TurnStatus.QUEUED, attempt=1, size=1)
-        full = plain._replace(resume="😀" * 128, options=_AWKWARD + "\n", deaths=2, wake_at=2**52)
+        full = plain._replace(
+            resume="😀" * 128,
+            options=_AWKWARD + "\n",
+            deaths=2,
+            wake_at=2**52,
+            fit=Fit("m", 3, 900, 2),
+        )
         async with world.storage() as storage:
             for record in (full, full._replace(status=TurnStatus.WAITING, wake_at=0), plain):
                 await storage.commit(0, [_SetTurn(key, 1, record._asdict())])

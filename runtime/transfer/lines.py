@@ -31,6 +31,7 @@ from runtime.values.messages import (
 )
 from runtime.values.records import (
     Failure,
+    Fit,
     Marks,
     MessageRecord,
     NoteRecord,
@@ -184,6 +185,13 @@ class ExportedNote(ExportModel):
         return NoteRecord(turn, seq, self.attempt, to_stamp(self.created_at), self.kind, self.data)
 
 
+class ExportedFit(ExportModel):
+    model: Text
+    turn: Count
+    max_tokens: Count | None = None
+    skip_through: Count = 0
+
+
 class TurnLine(ExportModel):
     type: Literal["turn"]
     number: Count
@@ -198,6 +206,7 @@ class TurnLine(ExportModel):
     metadata: dict[str, Any] = {}
     messages: Annotated[list[ExportedMessage], Field(min_length=1)]
     notes: list[ExportedNote] = []
+    fit: ExportedFit | None = None
 
     @field_validator("status")
     @classmethod
@@ -237,6 +246,7 @@ class TurnLine(ExportModel):
                 ExportedMessage.of(row) for row in turn.rows if isinstance(row, MessageRecord)
             ],
             notes=[ExportedNote.of(note) for note in turn.notes],
+            fit=ExportedFit(**record.fit._asdict()) if record.fit else None,
         )
 
     def to_turn(self) -> StoredTurn:
@@ -252,6 +262,7 @@ class TurnLine(ExportModel):
             failure=Failure(**dict(self.failure)) if self.failure else None,
             usage=self.usage.to_usage(),
             metadata=encode_metadata(self.metadata, sys.maxsize),
+            fit=Fit(**dict(self.fit)) if self.fit else None,
         )
         notes, messages = {note.seq: note for note in self.notes}, iter(self.messages)
         rows = [

@@ -1,5 +1,6 @@
 """An ordered list of models, usable wherever one model is."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
@@ -35,6 +36,13 @@ class Fallback:
     def max_tokens(self) -> int | None:
         """The largest cap on a reply among the models, or None if none of them has one."""
         return max(model.max_tokens or 0 for model in self.models) or None
+
+
+def name_of(model: Model | Fallback) -> str:
+    """Return a short hash of where calls go, which is the same in every process."""
+    models = model.models if isinstance(model, Fallback) else (model,)
+    names = " ".join(f"{each.endpoint.base_url} {each.endpoint.model}" for each in models)
+    return f"{zlib.crc32(names.encode(errors='replace')):08x}"
 
 
 def _is_model(model: object) -> bool:

@@ -69,6 +69,17 @@ class Failure(NamedTuple):
         return self.kind in (ErrorKind.CONTENT_FILTER, ErrorKind.BAD_REQUEST)
 
 
+class Fit(NamedTuple):
+    """How prompts must be cut for `model`, a hash, which refused the one after turn `turn`."""
+
+    model: str
+    turn: int
+    # The most tokens in a whole prompt.
+    max_tokens: int | None = None
+    # The turns up to this one are left out.
+    skip_through: int = 0
+
+
 class TurnRecord(NamedTuple):
     """A turn without its rows. An open turn is in one of four states:
 
@@ -104,6 +115,7 @@ class TurnRecord(NamedTuple):
     deaths: int = 0
     # When a process should look at it again, while it has no claim.
     wake_at: int | None = None
+    fit: Fit | None = None
 
     @property
     def is_suspended(self) -> bool:
@@ -185,6 +197,7 @@ class PastTurn(NamedTuple):
     messages: tuple[PromptMessage, ...]
     # Some attempt was refused, so the unanswered turns just before it are withheld.
     refused: bool = False
+    fit: Fit | None = None
 
     @property
     def withheld(self) -> bool:
@@ -192,7 +205,7 @@ class PastTurn(NamedTuple):
 
     @classmethod
     def of(cls, record: TurnRecord, messages: tuple[PromptMessage, ...]) -> "PastTurn":
-        return cls(record.number, record.status, messages, record.refused)
+        return cls(record.number, record.status, messages, record.refused, record.fit)
 
 
 class Summary(NamedTuple):

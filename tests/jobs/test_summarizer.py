@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import anyio
 import pytest
 
@@ -245,3 +247,30 @@ async def test_closing_gives_its_grace_to_a_summary_that_a_caller_waits_for(auto
         (await rt.actors.spawn(Job)).tell_nowait(session(rt))
         await writer.wait_for_calls(1)
     assert heard == ["A summary"]
+
+
+class Capped(ScriptedModel):
+    async def run(self, call, connections, sink):
+        completion = await super().run(call, connections, sink)
+        is_cut = completion.message.text == "The user"
+        return replace(completion, finish_reason="length") if is_cut else completion
+
+
+@pytest.mark.parametrize("worse", ["The user", "<think>Let me see", "Let me see.</think> "])
+async def test_a_summary_is_not_replaced_by_reasoning_or_by_a_cut_text(worse):
+    async with runtime(Capped(["Hm.</think>\nThe code is 4417.", worse])) as rt:
+        await session(rt).append(dialogue(20))
+        await session(rt).summarize()
+        await session(rt).append(dialogue(20))
+        with pytest.raises(ModelError, match="summary"):
+            await session(rt).summarize()
+        assert await session(rt).summary() == "The code is 4417."
+
+
+async def test_a_piece_that_is_refused_for_no_known_cause_is_halved():
+    def small_context(prompt):
+        return ModelError("No.", kind="bad_request") if len(texts(prompt)[1]) > 2000 else "DONE"
+
+    async with runtime(ScriptedModel(small_context)) as rt:
+        await session(rt).append(dialogue(200))
+        assert await session(rt).summarize() == "DONE"

@@ -1,3 +1,4 @@
+import gzip
 import json
 import time
 import traceback
@@ -8,7 +9,7 @@ import pytest
 
 from runtime.errors import ModelError
 from runtime.models import OpenAIChat
-from tests.models.peers import MODEL, Canned, ask, event
+from tests.models.peers import MODEL, Canned, ask, delta, event
 
 pytestmark = pytest.mark.anyio
 KEY = "sk-se/cr+et-0123456789"
@@ -124,3 +125,75 @@ async def test_an_echoed_key_is_in_no_error(options, status, body):
 async def test_a_placeholder_key_leaves_errors_legible():
     model = OpenAIChat("m", base_url="http://127.0.0.1/v1", api_key="x")
     assert "max exceeded" in str(await failure(400, b"max exceeded", model=model))
+
+
+_OVERFLOW = json.dumps({"error": {"message": "Only 900 fit.", "code": "context_length_exceeded"}})
+_TPM = "Rate limit reached on tokens per min (TPM): Limit 900, {}. Please try again in 1m2.5s."
+
+
+def invalid(*place):
+    return {"detail": [{"loc": ["body", *place], "msg": "Not permitted", "type": "extra"}]}
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "kind", "may_be_history", "words"),
+    [
+        (400, {"message": "Failed", "metadata": {"raw": _OVERFLOW}}, "context_length", True, "900"),
+        (502, {"message": "Failed", "metadata": {"raw": "Asleep"}}, "unavailable", False, "Asleep"),
+        (422, invalid("seed"), "bad_request", False, "seed: Not permitted"),
+        (422, {"message": invalid("messages", 3)}, "bad_request", True, "messages.3: Not"),
+        (400, {"message": "No", "param": "temperature"}, "bad_request", False, "No"),
+        (400, {"message": "No", "param": "messages[2].role"}, "bad_request", True, "No"),
+        (400, {"message": "Das passt nicht."}, "bad_request", True, "passt"),
+        (404, {"message": "No such model"}, "bad_request", False, "No such"),
+        (429, {"code": "project_spend_limit_exceeded"}, "quota", False, "balance"),
+        (429, {"code": "contract_spend_limit_reached"}, "quota", False, "balance"),
+        (413, {"message": "Request too large for m"}, "context_length", True, "too large"),
+        (429, {"message": _TPM.format("Requested 1200")}, "context_length", True, "1200"),
+        (429, {"message": _TPM.format("Used 800, Requested 200")}, "rate_limit", False, "800"),
+        (400, {"code": "tool_use_failed"}, "incomplete", False, "tool_use_failed"),
+        (500, {"message": "input is too large to process"}, "context_length", True, "large"),
+        (500, {"message": "image input is not supported"}, "bad_request", True, "image"),
+        (500, {"message": "Cannot keep 9000 tokens"}, "unavailable", True, "9000"),
+        (500, {"message": "context deadline exceeded"}, "unavailable", False, "deadline"),
+        (200, "Unexpected endpoint or method.", "bad_request", False, "base_url"),
+    ],
+)
+async def test_an_error_is_read_as_its_provider_means_it(
+    status, error, kind, may_be_history, words
+):
+    found = await failure(status, {"error": error})
+    assert (found.kind, found.may_be_history) == (kind, may_be_history)
+    assert words in str(found)
+
+
+@pytest.mark.parametrize(
+    ("error", "seconds"),
+    [
+        ({"details": [{"@type": "QuotaFailure"}, {"retryDelay": "10s"}]}, 10),
+        ({"message": _TPM.format("Used 800, Requested 200")}, 62.5),
+        ({"message": "Please try again in 250ms."}, 0.25),
+        ({"message": "Please retry after 6 seconds."}, 6),
+        ({"message": "Try again in a while."}, None),
+    ],
+)
+async def test_a_wait_is_read_from_the_body_unless_a_header_gives_one(error, seconds):
+    assert (await failure(429, [{"error": error}])).retry_after == seconds
+    assert (await failure(429, [{"error": error}], {"retry-after": "3"})).retry_after == 3
+
+
+@pytest.mark.parametrize("status", [200, 404])
+async def test_a_web_page_points_at_the_base_url(status):
+    found = await failure(status, b"<!DOCTYPE html><html><title>Gateway</title></html>")
+    assert not found.retryable
+    assert "a web page. Check base_url" in str(found)
+
+
+async def test_an_answer_in_gzip_is_read_in_any_pieces():
+    packed = {"content-encoding": "gzip"}
+    text = "word " * 30_000
+    body = gzip.compress(delta("stop", content=text))
+    for pieces in ([body], [body[at : at + 7] for at in range(0, len(body), 7)]):
+        assert (await ask(Canned(pieces, 200, packed), MODEL)).message.text == text
+    assert "No luck" in str(await failure(400, gzip.compress(b'{"error": "No luck"}'), packed))
+    assert "damaged" in str(await failure(200, b"plain", packed))

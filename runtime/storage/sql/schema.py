@@ -80,6 +80,7 @@ turns = Table(
     Column("options", TEXT),
     Column("deaths", Integer),
     Column("wake_at", BigInteger),
+    Column("fit", TEXT),
     CheckConstraint(
         "(status IN ('queued', 'running')) = (process IS NOT NULL)", name="runtime_turns_owned"
     ),

@@ -51,6 +51,7 @@ def upgrade(op: Operations) -> None:
             "options": TEXT,
             "deaths": sa.Integer,
             "wake_at": sa.BigInteger,
+            "fit": TEXT,
         },
         "runtime_processes": {"version": sa.Integer, "silence": sa.Double},
     }
