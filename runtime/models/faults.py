@@ -114,7 +114,7 @@ def classify(route: Route, status: int, headers: Mapping[str, str], body: Any) -
     retryable = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable)
     answer = "reported an error" if status < 300 else f"answered {status}"
     words = route.quote(message).rstrip(".") or "no reason given"
-    is_stale = _STALE_REASONING.search(" ".join([*codes, message.lower()]))
+    is_stale = _STALE_REASONING.search(" ".join([*report.codes, said]))
     return (StaleReasoningError if is_stale else ModelError)(
         f"{route.base_url} {answer} ({kind}): {words}. {advice}",
         kind=kind,

@@ -46,7 +46,7 @@ def test_of_processes_that_migrate_at_once_exactly_one_finds_the_database_empty(
             process.stdin.close()
         said = sorted(process.stdout.read() for process in processes)
     assert [process.returncode for process in processes] == [0, 0, 0]
-    assert said == [f"Schema version: found {found}, reached 2.\n" for found in (0, 1, 1)]
+    assert said == [f"Schema version: found {found}, reached 2.\n" for found in (0, 2, 2)]
     assert main(["sessions", "--storage", database]) == 0
 
 
