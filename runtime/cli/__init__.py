@@ -12,6 +12,8 @@ from runtime.errors import InvalidInputError, SessionRuntimeError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
+    if argv is None:
+        _restart_in_utf8_if_ascii()
     args = parser().parse_args(argv)
     from runtime.cli.terminal import complain
 
@@ -36,3 +38,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         complain(error)
         status = 2 if isinstance(error, InvalidInputError) else 1
     return status
+
+
+def _restart_in_utf8_if_ascii() -> None:
+    """Take an ASCII locale for UTF-8, as Python does by default for the C locale.
+
+    Only UTF-8 mode reaches arguments, variables, file names, streams and child processes alike,
+    and it can be chosen only as the interpreter starts.
+    """
+    if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
+        command = [sys.executable, "-X", "utf8", *sys.orig_argv[1:]]
+        os.execve(sys.executable, command, {**os.environ, "PYTHONUTF8": "1"})

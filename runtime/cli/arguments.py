@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 
 from runtime.cli.bench_arguments import add_bench
@@ -34,7 +35,7 @@ def parser() -> ArgumentParser:
     chat = command("chat", "Hold a stored conversation. Ctrl-C cancels a reply; Ctrl-D leaves.")
     _add_session(chat)
     _add_model(chat, required=True)
-    chat.add_argument("--system", help="the system prompt")
+    chat.add_argument("--system", type=_text, help="the system prompt")
 
     sessions = command("sessions", "List the stored sessions.")
     _add_filters(sessions)
@@ -64,7 +65,7 @@ def parser() -> ArgumentParser:
         "--jobs", type=_jobs, default=4, metavar="N", help=f"model calls at once; {_DEFAULT}"
     )
     summarize.add_argument("--max-tokens", type=_positive, metavar="N", help="caps each reply")
-    summarize.add_argument("--prompt", help="the instruction for summaries")
+    summarize.add_argument("--prompt", type=_text, help="the instruction for summaries")
     for name, about in SUMMARY_SIZES.items():
         summarize.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=about)
 
@@ -111,6 +112,15 @@ def _name(text: str) -> str:
         raise ArgumentTypeError(str(error)) from None
 
 
+def _text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        encoding = sys.getfilesystemencoding()
+        raise ArgumentTypeError(f"It has bytes that are not {encoding}. Convert it.") from None
+    return text
+
+
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError("Give a whole number, 1 or more.")
@@ -142,6 +152,9 @@ def _add_filters(command: ArgumentParser) -> None:
 
 def _add_model(command: ArgumentParser, *, required: bool) -> None:
     command.add_argument(
-        "--model", required=required, help="the model's name; its key is read from OPENAI_API_KEY"
+        "--model",
+        type=_text,
+        required=required,
+        help="the model's name; its key is read from OPENAI_API_KEY",
     )
     command.add_argument("--base-url", help="an OpenAI-compatible server; default: OPENAI_BASE_URL")

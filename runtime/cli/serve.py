@@ -1,5 +1,6 @@
 """`session-runtime serve`: the HTTP API, for those who have no app of their own."""
 
+import json
 import multiprocessing
 import os
 import secrets
@@ -48,7 +49,8 @@ def run(args: Namespace) -> int:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     print(f"Serving on http://{host}:{settings.port} (open it for the console)", flush=True)
 
-    os.environ[HANDOVER] = settings.model_dump_json()
+    # This JSON is ASCII, since the locale's encoding may lack a letter that the file has.
+    os.environ[HANDOVER] = json.dumps(settings.model_dump())
     # uvicorn raises the signal again once it has stopped, but a drain is a success.
     signal.signal(signal.SIGTERM, lambda number, frame: None)
     failed = threading.Event()

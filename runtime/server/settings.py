@@ -1,6 +1,7 @@
 """The settings of the standalone server: flags, then the environment, then a TOML file."""
 
 import re
+import sys
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -51,6 +52,12 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> S
         elif value := environment.get(_PREFIX + name.upper()):
             given[name] = value
     path = given.pop("config", None)
+    for name, value in given.items():
+        # Python turns the bytes that it cannot decode into lone surrogates.
+        texts = value if isinstance(value, list) else [value]
+        if any(re.search("[\ud800-\udfff]", str(text)) for text in texts):
+            encoding = sys.getfilesystemencoding()
+            raise InvalidInputError(f"{name}: It has bytes that are not {encoding}. Convert it.")
     try:
         settings = Settings.model_validate({**({} if path is None else _read(path)), **given})
     except ValidationError as error:
