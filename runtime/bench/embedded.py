@@ -56,7 +56,13 @@ class EmbeddedTarget:
         self._called = model.called
         self._storage = storage
 
-    async def ask(self, own: Transcript, text: str, on_text: Callable[[str], None]) -> float | None:
+    async def ask(
+        self,
+        own: Transcript,
+        text: str,
+        on_text: Callable[[str], None],
+        on_restart: Callable[[], None],
+    ) -> float | None:
         try:
             with _by_kind():
                 async with self._session(own).stream(text) as turn:

@@ -60,22 +60,24 @@ class LoadGenerator:
     async def _take_turn(self, own: Transcript, start: float) -> None:
         latencies, pieces, last = self.latencies, list[str](), start
         add_gap = latencies["gap"].add
+        has_begun = False  # A restart empties `pieces`, but a turn has only one first token.
 
         def on_text(piece: str) -> None:
-            nonlocal last
+            nonlocal last, has_begun
             now = time.monotonic()
-            if pieces:
+            if has_begun:
                 add_gap(now - last)
             else:
                 latencies["first_token"].add(now - start)
                 self.recent_first_tokens.add(now - start)
             pieces.append(piece)
-            last = now
+            last, has_begun = now, True
 
         own.asked += 1
         self.open_turns += 1
         try:
-            called = await self._target.ask(own, self._checker.question(own, own.asked), on_text)
+            question = self._checker.question(own, own.asked)
+            called = await self._target.ask(own, question, on_text, pieces.clear)
         except TargetError as error:
             self.errors[error.kind] += 1
             return

@@ -29,7 +29,13 @@ class ServedTarget:
         # A shared client rescans its whole pool on each request, so each call borrows its own.
         self._idle: list[httpx.AsyncClient] = []
 
-    async def ask(self, own: Transcript, text: str, on_text: Callable[[str], None]) -> None:
+    async def ask(
+        self,
+        own: Transcript,
+        text: str,
+        on_text: Callable[[str], None],
+        on_restart: Callable[[], None],
+    ) -> None:
         key, turns = self._plan.keys[own.tenant], f"{_SESSIONS}/{own.name}/turns"
         async with self._request(key, "POST", turns, json={"text": text}) as response:
             number = int(json.loads(await response.aread())["number"])
@@ -42,6 +48,8 @@ class ServedTarget:
                     event = value
                 elif name == "data" and event == "text":
                     on_text(json.loads(value)["text"])
+                elif name == "data" and event == "restart":
+                    on_restart()
                 elif name == "data" and event == "end":
                     end = json.loads(value)
             if end is None or end["error"]:

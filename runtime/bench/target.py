@@ -27,9 +27,16 @@ class Target(Protocol):
 
     shares_process: bool
 
-    async def ask(self, own: Transcript, text: str, on_text: Callable[[str], None]) -> float | None:
+    async def ask(
+        self,
+        own: Transcript,
+        text: str,
+        on_text: Callable[[str], None],
+        on_restart: Callable[[], None],
+    ) -> float | None:
         """Take a turn, and add it to `own.accepted` once its question is stored.
 
+        `on_restart` is called when a new attempt takes back the text that `on_text` was given.
         Returns the `time.monotonic()` at which the model was called, if that is known.
         """
 

@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+import httpx
 import pytest
 
 from runtime import OpenAIChat, Session, StorageError, Turn
 from runtime.bench.checks import Checker
 from runtime.bench.markers import Marker, read_report, words, write_report
 from tests.bench.kit import bench, faults
+from tests.server.kit import serve_command
 
 MEMORY = ("--storage", "memory://")
 
@@ -83,6 +85,25 @@ def test_failed_turns_are_counted_by_kind_and_are_not_lost(tmp_path):
     assert step["errors"]["model_incomplete"] > 0
     assert step["completed"] + sum(step["errors"].values()) == 200
     assert step["checks"]["prompts"] == step["completed"]
+
+
+@pytest.mark.slow
+def test_text_that_a_restart_takes_back_is_no_part_of_the_reply(monkeypatch, tmp_path):
+    read_lines = httpx.Response.aiter_lines
+
+    async def after_a_lost_attempt(self):
+        for line in ["event: text", 'data: {"text":"Lost"}', "", "event: restart", "data: {}", ""]:
+            yield line
+        async for line in read_lines(self):
+            yield line
+
+    monkeypatch.setattr(httpx.Response, "aiter_lines", after_a_lost_attempt)
+    with serve_command(tmp_path, "--key", "ann=acme:ann") as server:
+        options = "--url", server.url, "--key", "ann"
+        status, result = bench(tmp_path, *options, turns=1, script=[])
+    (step,) = result["steps"]
+    assert (status, faults(result), step["checks"]["histories"]) == (0, set(), 3)
+    assert step["latencies"]["first_token"]["count"] == step["completed"] == 3
 
 
 def test_a_run_in_which_nothing_completes_fails(tmp_path):

@@ -30,7 +30,7 @@ class Slow:
     def __init__(self):
         self.starts = []
 
-    async def ask(self, own, text, hear):
+    async def ask(self, own, text, hear, restart):
         self.starts.append(anyio.current_time())
         await anyio.sleep(4)
         hear("Hi")
