@@ -20,12 +20,17 @@ from runtime import (
     Session,
     SessionRuntimeError,
     TurnCancelledError,
+    TurnStatus,
     open_runtime,
 )
 from runtime.cli.terminal import complain, open_console, printable
 
 _PROMPT = "> "
 _TURNS_SHOWN = 10
+_QUEUED = (
+    "[queued behind an earlier turn, which is still running or waits for a decision; "
+    "Ctrl-C cancels this one]"
+)
 
 
 def run(args: Namespace) -> int:
@@ -71,7 +76,7 @@ def _converse(console: Console, notes: Console, portal: BlockingPortal, chat: Se
             if text.strip() == "/exit":
                 return status
             if text.strip():
-                _ask(console, portal, chat, text)
+                _ask(console, notes, portal, chat, text)
         except EOFError:
             if sys.stdin.isatty():
                 notes.print()
@@ -87,18 +92,24 @@ def _converse(console: Console, notes: Console, portal: BlockingPortal, chat: Se
             status = 1
 
 
-def _ask(console: Console, portal: BlockingPortal, chat: Session, text: str) -> None:
+def _ask(
+    console: Console, notes: Console, portal: BlockingPortal, chat: Session, text: str
+) -> None:
     # A handler, since a KeyboardInterrupt could land between starting a turn and watching it.
     stop = portal.call(anyio.Event)
     previous = signal.signal(signal.SIGINT, lambda *_: portal.call(stop.set))
     try:
-        portal.call(_stream, console, chat, text, stop)
+        portal.call(_stream, console, notes, chat, text, stop)
     finally:
         signal.signal(signal.SIGINT, previous)
 
 
-async def _stream(console: Console, chat: Session, text: str, stop: anyio.Event) -> None:
+async def _stream(
+    console: Console, notes: Console, chat: Session, text: str, stop: anyio.Event
+) -> None:
     turn = await chat.start(text)
+    if turn.status is TurnStatus.QUEUED:
+        notes.print(_QUEUED, style="dim", soft_wrap=True)
 
     async def cancel_on_request() -> None:
         await stop.wait()

@@ -8,7 +8,8 @@ import anyio
 import pytest
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from runtime.testing import HttpError, ScriptedServer, Stall
+from runtime import Agent, Tool, open_runtime
+from runtime.testing import HttpError, ScriptedModel, ScriptedServer, Stall, ToolCall
 
 pytestmark = pytest.mark.anyio
 
@@ -101,3 +102,20 @@ async def test_a_file_that_is_no_database_is_one_line():
     [line] = run.stderr.splitlines()
     assert line.startswith(b"error: ")
     assert run.returncode == 1
+
+
+@pytest.mark.slow
+async def test_a_turn_behind_one_that_waits_for_a_decision_says_that_it_is_queued():
+    tool = Tool.from_schema("pick_date", "Ask for a date.", {"type": "object"})
+    agent = Agent(ScriptedModel([ToolCall("c1", "pick_date", "{}")]), tools=[tool])
+    async with open_runtime(agent, storage="sqlite:///chats.db") as rt:
+        earlier = await rt.scope("local", "me", "default").session("default").start("Book it")
+        assert await earlier.pending()
+        async with ScriptedServer() as server, chatting(server) as (process, press, expect):
+            await press(b"first\n")
+            await expect(b"[queued behind an earlier turn")
+            process.send_signal(signal.SIGINT)
+            await expect(b"[cancelled]")
+            await press(b"/exit\n")
+            assert await process.wait() == 0
+        assert await earlier.pending()
