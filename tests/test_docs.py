@@ -40,6 +40,8 @@ def anyio_backend():
 @pytest.fixture
 def _scripted_world(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
+    for name in ("DATABASE_URL", "REDIS_URL"):
+        monkeypatch.delenv(name, raising=False)
     # In a thread, so that a block which blocks is still served.
     with (
         start_blocking_portal() as portal,
@@ -100,6 +102,14 @@ async def test_the_tutorials_app_serves_its_customers_and_passes_its_own_test(mo
         assert (messages[0]["text"], messages[-1]["text"]) == ("Hello, I am Ann.", reply.text)
         assert (await http.get(history)).status_code == 401
         assert (await http.get("/console/")).status_code == 200
+
+
+@pytest.mark.usefixtures("_scripted_world")
+async def test_the_example_of_shared_limits_runs_with_a_redis(server_of, monkeypatch, caplog):
+    monkeypatch.setenv("REDIS_URL", server_of("redis").new_database())
+    page = await run_page(ROOT / "docs/redis.md", monkeypatch)
+    assert page.reply.text == "You said: Hello"
+    assert not caplog.records  # A Redis that cannot be reached would only be logged.
 
 
 def anchors(page):
