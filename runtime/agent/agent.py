@@ -14,6 +14,7 @@ from runtime.memory.recall import Recall
 from runtime.validation import check_count, mend_surrogates
 from runtime.values.fallback import Fallback, check_model, name_of
 from runtime.values.keys import SessionKey
+from runtime.values.limits import Limits
 from runtime.values.model import Model
 
 _DEFAULT_MEMORY = RollingSummary()
@@ -63,11 +64,17 @@ def _by_name(functions: Sequence[Tool | Callable[..., Any]]) -> dict[str, Tool]:
     return toolbox
 
 
-def frame_of(agent: Agent, instructions: str | None) -> PromptSettings:
+def frame_of(agent: Agent, instructions: str | None, limits: Limits) -> PromptSettings:
     system = (agent.system, instructions)
     tools = tuple(tool._spec for tool in agent._toolbox.values())
     return PromptSettings(
-        agent.memory, agent.budget, system, tools, agent.model.max_tokens, name_of(agent.model)
+        agent.memory,
+        agent.budget,
+        system,
+        tools,
+        agent.model.max_tokens,
+        name_of(agent.model),
+        limits=limits,
     )
 
 

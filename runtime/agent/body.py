@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 from runtime.agent.threads import ToolThreads
+from runtime.values.attachments import Attachment
 from runtime.values.fallback import Fallback
 from runtime.values.keys import SessionKey
 from runtime.values.messages import PromptMessage
@@ -56,10 +57,11 @@ class TurnContext(Protocol):
     async def ask(self, model: Model | Fallback) -> Completion:
         """Send the history and `messages` to a model. Readers get the reply as it arrives."""
 
-    async def commit(self, message: PromptMessage) -> None:
+    async def commit(self, message: PromptMessage, attachments: Sequence[Attachment] = ()) -> None:
         """Store a step: a reply that calls tools, or a tool's result.
 
-        The write goes ahead even if this call is cancelled.
+        The write goes ahead even if this call is cancelled. If a result's `attachments` cannot be
+        stored, its text is stored without them, and says why.
         """
 
     async def start_call(self, call: OpenCall) -> None:

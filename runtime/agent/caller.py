@@ -4,6 +4,9 @@
 at one model, and `_attempt` makes one attempt under the limits. A slot is held only during an
 attempt. Once a reader may have seen part of a reply, nothing is retried and no other model is
 tried, since the reader would see the reply begin twice.
+
+A prompt with attachments is read and rendered inside the slot, for each attempt. So the bytes in
+memory are bounded by the slots, however many calls wait.
 """
 
 import logging
@@ -14,6 +17,7 @@ from weakref import WeakValueDictionary
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
+from runtime.agent.attachments import ReadBlob, estimate_prompt, has_attachments, with_bytes
 from runtime.agent.call_limits import CallLimits
 from runtime.agent.health import OUTAGES, EndpointHealth
 from runtime.agent.threads import ToolThreads
@@ -80,6 +84,7 @@ class ModelCaller:
     user: str
     session_id: str
     priority: Priority
+    read_blob: ReadBlob
 
     async def ask(self, model: Model | Fallback, prompt: Prompt, sink: ReplySink) -> Completion:
         """Return the model's answer to the prompt, and stream its pieces to `sink` meanwhile.
@@ -139,7 +144,7 @@ class ModelCaller:
         retry_outages: bool,
         divert_scope: anyio.CancelScope | None = None,
     ) -> Completion:
-        call = LlmCall(self.session_id, model.render(prompt))
+        call = prompt if has_attachments(prompt) else self._render(model, prompt)
         calls = self.resources.calls_to(model.endpoint)
         successes_before = calls.successes
         retries = Retries(model.max_retries)
@@ -157,15 +162,23 @@ class ModelCaller:
                 return completion
             await anyio.sleep(delay)
 
+    def _render(self, model: Model, prompt: Prompt) -> LlmCall:
+        return LlmCall(self.session_id, model.render(prompt))
+
     async def _attempt(
         self,
         model: Model,
-        call: LlmCall,
+        call: LlmCall | Prompt,
         sink: ReplySink,
         retry_outages: bool,
         divert_scope: anyio.CancelScope | None,
     ) -> Completion:
-        resources, tokens = self.resources, estimate_tokens(model, call)
+        resources = self.resources
+        tokens = (
+            estimate_prompt(model, call)
+            if isinstance(call, Prompt)
+            else estimate_tokens(model, call)
+        )
         async with (
             resources.pool.slot_released(),
             resources.limits.acquire(
@@ -177,6 +190,8 @@ class ModelCaller:
                 can_fall_back=not retry_outages,
             ) as permit,
         ):
+            if isinstance(call, Prompt):
+                call = self._render(model, await with_bytes(call, self.read_blob))
             if divert_scope is not None:
                 # The call may have been diverted just as it got its slot. Once it has started it
                 # must not be diverted, since it may stream text.

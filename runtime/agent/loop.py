@@ -10,7 +10,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from runtime.agent.agent import Agent, may_wait
 from runtime.agent.body import DecisionRequest, TurnContext, TurnSuspended
 from runtime.agent.signatures import ToolContext
-from runtime.agent.tool import Tool, error_result
+from runtime.agent.tool import Tool, ToolResult, error_result
 from runtime.errors import ErrorKind, ModelError, SessionRuntimeError
 from runtime.memory.cleaning import UNKNOWN_OUTCOME
 from runtime.values.messages import PromptMessage
@@ -97,17 +97,18 @@ async def _handle_call(
         is_new = state is CallState.NOT_STARTED
         if is_new and (request := await tool._request_for(open_call, context)):
             return request
+        if ran := await _run_call(tool, open_call, context, turn):
+            await turn.commit(*ran)
+            return None
         may_have_run = state in (CallState.STARTED, CallState.UNKNOWN)
-        result = await _run_call(tool, open_call, context, turn) or error_result(
-            call, UNKNOWN_OUTCOME if may_have_run else NOT_STARTED
-        )
+        result = error_result(call, UNKNOWN_OUTCOME if may_have_run else NOT_STARTED)
     await turn.commit(result)
     return None
 
 
 async def _run_call(
     tool: Tool, open_call: OpenCall, context: ToolContext, turn: TurnContext
-) -> PromptMessage | None:
+) -> ToolResult | None:
     """Record the call's start and run it. Return None if a sync tool got no thread."""
     if tool._is_async:
         await turn.start_call(open_call)

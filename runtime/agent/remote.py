@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from runtime.agent.attachments import estimate_rendered
 from runtime.errors import InvalidInputError, too_long
 from runtime.pool.task import ModelCallTerms, RunsIn, TaskCall, check_runs_in, task
-from runtime.scheduler.rates import estimate_tokens
 from runtime.transport.connections import HttpConnections
 from runtime.validation import utf8_size
 from runtime.values.limits import Limits
@@ -28,7 +28,7 @@ def llm_task(model: Model, call: LlmCall, *, runs_in: RunsIn = "process") -> Tas
             f"model must be a model, such as OpenAIChat, not {type(model).__name__}."
         )
     made = call_model(model, call)
-    tokens = estimate_tokens(model, call)
+    tokens = estimate_rendered(model, call)
     terms = ModelCallTerms(model.endpoint, model.rate_limit, tokens, model.max_retries)
     return replace(made, _runs_in=runs_in, _model_call=terms)
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 from pydantic import ValidationError
@@ -19,6 +19,7 @@ from runtime.agent.threads import ToolThread
 from runtime.concurrency.cancellation import contain_cancellation
 from runtime.errors import InvalidInputError
 from runtime.validation import check_count, describe, mend_surrogates
+from runtime.values.attachments import Attachment
 from runtime.values.messages import PromptMessage, Role, ToolCall
 from runtime.values.model import ToolSpec
 from runtime.values.progress import OpenCall
@@ -31,6 +32,13 @@ _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 class ToolError(Exception):
     """Raise it in a tool to tell the model what went wrong. Other errors' texts are kept back."""
+
+
+class ToolResult(NamedTuple):
+    """The arguments of `TurnContext.commit`."""
+
+    message: PromptMessage
+    attachments: tuple[Attachment, ...] = ()
 
 
 def error_result(call: ToolCall, text: str) -> PromptMessage:
@@ -50,6 +58,17 @@ def _to_text(value: object) -> str:
     except ValueError:
         logger.exception("A tool's result is neither text nor JSON")
         raise ToolError("The tool ran, but its result could not be read.") from None
+
+
+def _take_attachments(value: object) -> tuple[object, tuple[Attachment, ...]]:
+    """Split a tool's result into what becomes its text, and its attachments."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not (attachments := tuple(each for each in items if isinstance(each, Attachment))):
+        return value, ()
+    rest = [each for each in items if not isinstance(each, Attachment)]
+    text = "\n".join(map(_to_text, rest))
+    # Some providers take only text as a result, and get the files in a message after it.
+    return text or " ".join(each.ref.placeholder for each in attachments), attachments
 
 
 class Tool:
@@ -176,24 +195,25 @@ class Tool:
 
     async def _run(
         self, call: ToolCall, context: ToolContext, thread: ToolThread | None = None
-    ) -> PromptMessage | None:
+    ) -> ToolResult | None:
         """Whatever goes wrong becomes an error result. Return None if `thread` never started."""
         try:
             with anyio.move_on_after(self._timeout), contain_cancellation():
                 value = await self._invoke(self._bind(call, context), thread)
-                return PromptMessage(
-                    Role.TOOL,
-                    fit_result(_to_text(value), self._max_result_chars),
-                    tool_call_id=call.id,
-                )
+                value, attachments = _take_attachments(value)
+                text = fit_result(_to_text(value), self._max_result_chars)
+                return ToolResult(PromptMessage(Role.TOOL, text, tool_call_id=call.id), attachments)
         except ToolError as error:
-            return error_result(call, fit_result(str(error), self._max_result_chars))
+            text = fit_result(str(error), self._max_result_chars)
+            return ToolResult(error_result(call, text))
         except (Exception, SystemExit):
             logger.exception("The tool %s failed in %r", call.name, context.key)
             text = "The tool failed. It may or may not have taken effect."
         else:
             text = f"The tool timed out after {self._timeout:g} s. It may still take effect."
-        return error_result(call, text) if thread is None or thread.has_started else None
+        return (
+            ToolResult(error_result(call, text)) if thread is None or thread.has_started else None
+        )
 
     def _bind(self, call: ToolCall, context: ToolContext) -> Callable[[], Any]:
         try:

@@ -67,6 +67,8 @@ class TokenCounter:
             total += _TEMPLATE_TOKENS + self.text(message.text)
             for call in message.tool_calls:
                 total += _TEMPLATE_TOKENS + self.text(call.name) + self.text(call.arguments)
+            if message.parts:
+                total += sum(ref.tokens for ref in message.attachments)
             if message.opaque:  # Only then is reasoning sent back.
                 total += self.text(message.reasoning)
         return total

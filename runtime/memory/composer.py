@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from runtime.errors import ErrorKind, ModelError
+from runtime.memory.attachments import keep_newest
 from runtime.memory.budget import TokenBudget, TokenCounter, estimate_tokens, prompt_tokens
 from runtime.memory.cleaning import CleanTurn, clean_backwards, well_formed
 from runtime.memory.digest import Recap
@@ -15,6 +16,7 @@ from runtime.memory.kinds import Memory
 from runtime.memory.prompt import arrange
 from runtime.memory.recall import Found, choose, quote
 from runtime.memory.window import make_recap, newest_within, room_for_recap, select
+from runtime.values.limits import Limits
 from runtime.values.messages import PromptMessage
 from runtime.values.model import Prompt, ToolSpec
 from runtime.values.records import Marks, PastTurn
@@ -31,6 +33,8 @@ class PromptSettings(NamedTuple):
     reply_cap: int | None = None
     # Tells one model from another. What one has refused says nothing about the other.
     model: str = ""
+    # Only those on attachments matter here.
+    limits: Limits = Limits()
 
 
 class Composer:
@@ -87,7 +91,7 @@ class Composer:
 
     def compose(self, current: Sequence[PromptMessage]) -> Prompt:
         """`current` is the question, and the turn's tool rounds so far. It is never cut."""
-        current = self._current = well_formed(current)
+        current = self._current = keep_newest(well_formed(current), self._settings.limits)
         room = math.inf
         if self._room is not None:
             if self._budget is not None and (over := self._fixed_tokens() - self._budget) > 0:
@@ -106,7 +110,8 @@ class Composer:
             current = [replace(current[0], text=quoted + current[0].text), *current[1:]]
         history = [message for turn in self.turns[self.start :] for message in turn.messages]
         system = (*self._settings.system, self.recap.text)
-        return Prompt(arrange(system, (*history, *current)), self._settings.tools)
+        messages = keep_newest((*history, *current), self._settings.limits)
+        return Prompt(arrange(system, messages), self._settings.tools)
 
     def shrink(self, error: ModelError) -> bool:
         """Cut the history of the prompt that got `error`. Return False if that cannot help."""

@@ -6,10 +6,33 @@ from typing import Any
 
 from runtime.errors import InvalidInputError
 from runtime.validation import check_choice, check_text, encode_json, encode_metadata
+from runtime.values.attachments import Attachment, attach, check_attachments, from_data_url
+from runtime.values.limits import Limits
 from runtime.values.messages import PromptMessage, Role, ToolCall
 from runtime.values.records import NewMessage, to_stamp
 
 MAX_MESSAGES = 100_000
+
+
+def parse_with_attachments(
+    messages: Sequence[Mapping[str, Any]], attachments: object, limits: Limits
+) -> list[NewMessage]:
+    """Give `attachments` to the last user message, and hold every message's to the limits."""
+    parsed = parse_messages(messages, limits.max_message_bytes)
+    if added := check_attachments(attachments, limits):
+        asks = [at for at, each in enumerate(parsed) if each.content.role is Role.USER]
+        if not asks:
+            raise InvalidInputError("attachments go with the last user message, and there is none.")
+        last = parsed[asks[-1]]
+        parsed[asks[-1]] = last._replace(
+            content=attach(last.content, added), attachments=last.attachments + added
+        )
+    for index, message in enumerate(parsed):
+        try:
+            check_attachments(message.attachments or None, limits)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"messages[{index}]: {error}") from None
+    return parsed
 
 
 def parse_messages(messages: Sequence[Mapping[str, Any]], max_bytes: int) -> list[NewMessage]:
@@ -39,26 +62,44 @@ def parse_message(message: Mapping[str, Any], max_bytes: int) -> NewMessage:
     if calls and (role is not Role.ASSISTANT or not isinstance(calls, list | tuple)):
         raise InvalidInputError("tool_calls must be a list, on an assistant's message.")
     call_id = message.get("tool_call_id") if role is Role.TOOL else None
+    text, files = _content(message.get("content"))
+    if files and role not in (Role.USER, Role.TOOL):
+        raise InvalidInputError("Only a user's message or a tool's result can have attachments.")
     content = PromptMessage(
         role,
-        check_text("content", _text(message.get("content")), max_bytes),
+        check_text("content", text, max_bytes),
         tuple(_tool_call(call, max_bytes) for call in calls),
         None if call_id is None else check_text("tool_call_id", call_id, max_bytes),
     )
     if calls and len({call.id for call in content.tool_calls}) < len(calls):
         raise InvalidInputError("Two of its tool calls have the same id.")
     metadata = encode_metadata(message.get("metadata"), max_bytes)
-    return NewMessage(content, _stamp(message.get("created_at")), metadata)
+    return NewMessage(attach(content, files), _stamp(message.get("created_at")), metadata, files)
 
 
-def _text(content: Any) -> Any:
+def _content(content: Any) -> tuple[Any, tuple[Attachment, ...]]:
     if not isinstance(content, list | tuple):
-        return "" if content is None else content
-    for part in content:
-        if not (isinstance(part, Mapping) and isinstance(part.get("text"), str)):
-            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-            raise InvalidInputError(f"content has a part of type {kind!r:.40}. Only text is taken.")
-    return "\n".join(part["text"] for part in content)
+        return "" if content is None else content, ()
+    parts = [_part(part) for part in content]
+    text = "\n".join(part for part in parts if isinstance(part, str))
+    return text, tuple(part for part in parts if isinstance(part, Attachment))
+
+
+def _part(part: Any) -> str | Attachment:
+    match part:
+        case Attachment():
+            return part
+        case {"text": str(text)}:
+            return text
+        case {"image_url": {"url": url}} | {"image_url": str(url)}:
+            return from_data_url(url)
+        case {"file": {"file_data": url, **rest}} | {"file_data": url, **rest}:
+            return from_data_url(url, rest.get("filename"))
+    kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+    raise InvalidInputError(
+        f"content has a part of type {kind!r:.40}. Only text, and images and PDFs in data URLs, "
+        "are taken."
+    )
 
 
 def _tool_call(call: Any, max_bytes: int) -> ToolCall:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from runtime.memory.cleaning import clean_backwards
 from runtime.memory.recall import Passage
-from runtime.values.messages import Role, TurnStatus, is_blank
+from runtime.values.messages import Role, TurnStatus, is_blank, plain_text
 from runtime.values.progress import past_of
 from runtime.values.records import StoredTurn
 
@@ -21,7 +21,7 @@ def passages_of(session_id: int, turns: Sequence[StoredTurn]) -> list[Passage]:
         if turn.record.status in _SEARCHABLE and not clean.withheld
         for row in turn.messages
         if row.content.role in (Role.USER, Role.ASSISTANT)
-        for part, text in enumerate(_split(row.content.text))
+        for part, text in enumerate(_split(plain_text(row.content)))
         if not is_blank(text)
     ]
 

@@ -2,18 +2,20 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, NoReturn
 
 from runtime.agent.body import DecisionRequest, TurnSuspended
 from runtime.agent.tool import error_result
-from runtime.errors import ConflictError, ModelError
+from runtime.errors import ConflictError, InvalidInputError, ModelError
 from runtime.memory.composer import Composer
 from runtime.sessions.log import TurnLog
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.services import Services
 from runtime.sessions.writer import TurnWriter
 from runtime.storage.writes import AddStep
+from runtime.values.attachments import Attachment, Blobs, attach, blobs_of, check_attachments
 from runtime.values.fallback import Fallback
 from runtime.values.messages import NO_USAGE, PromptMessage
 from runtime.values.model import Completion, Model
@@ -50,6 +52,7 @@ class RunningTurn:
         self.messages = [row.content for row in earlier.messages] if earlier else [request.question]
         # It goes into the next step's commit, or else into the run's last.
         self.unstored_usage = NO_USAGE
+        self._services = services
         self._writer = writer
         self._caller = services.caller_for(session.key, session.id, request.priority)
         self._session_id = session.id
@@ -84,11 +87,24 @@ class RunningTurn:
                 self.unstored_usage += completion.usage
                 return completion
 
-    async def commit(self, message: PromptMessage) -> None:
+    async def commit(self, message: PromptMessage, attachments: Sequence[Attachment] = ()) -> None:
         # The text is now this step's, and a cancellation must not store it again.
         self._log.seal()
         is_round = self._records_starts and message.tool_calls
-        await self._add_step(message, Note(NoteKind.ROUND, {}) if is_round else None)
+        message, blobs = self._attach(message, attachments) if attachments else (message, None)
+        await self._add_step(message, Note(NoteKind.ROUND, {}) if is_round else None, blobs)
+
+    def _attach(
+        self, result: PromptMessage, attachments: Sequence[Attachment]
+    ) -> tuple[PromptMessage, Blobs | None]:
+        try:
+            check_attachments(attachments, self._services.limits)
+            self._services.peers.check_may_store_attachments()
+        except (InvalidInputError, ConflictError) as error:
+            # The tool has run, so the rest of its result must not be lost.
+            logger.warning("A tool's attachments were left out in %r: %s", self.key, error)
+            return replace(result, text=f"{result.text}\n[Its files were left out. {error}]"), None
+        return attach(result, attachments), blobs_of(attachments)
 
     async def start_call(self, call: OpenCall) -> None:
         self._begin_step()
@@ -127,8 +143,19 @@ class RunningTurn:
         if self._is_handing_over:
             raise TurnSuspended
 
-    async def _add_step(self, message: PromptMessage | None, note: Note | None) -> None:
-        step = AddStep(self.key, self._claim, self._size, message, self.unstored_usage, now(), note)
+    async def _add_step(
+        self, message: PromptMessage | None, note: Note | None, blobs: Blobs | None = None
+    ) -> None:
+        step = AddStep(
+            self.key,
+            self._claim,
+            self._size,
+            message,
+            self.unstored_usage,
+            now(),
+            note,
+            blobs=blobs,
+        )
         self._size += (message is not None) + (note is not None)
         self.unstored_usage = NO_USAGE
         await self._writer.store_step(step, self._publish)

@@ -8,6 +8,7 @@ from runtime.recall.finder import Finder
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.services import Services
 from runtime.values.keys import SessionKey
+from runtime.values.messages import plain_text
 from runtime.values.progress import past_of
 from runtime.values.records import Marks, StoredTurn, message_id
 
@@ -32,10 +33,12 @@ async def preview(
             span *= 4
 
     past = [past_of(turn) for turn in stored]
-    composer = composer_for(frame_of(agent, request.instructions), past, marks, question)
+    composer = composer_for(
+        frame_of(agent, request.instructions, services.limits), past, marks, question
+    )
     if agent.recall is not None:
         last = composer.turns[-1].number if composer.turns else 0
-        await finder.recall(agent.recall, key, question.text, composer, last)
+        await finder.recall(agent.recall, key, plain_text(question), composer, last)
     messages, reasons = explain(composer, past, question)
 
     rows = (row for turn in stored for row in turn.messages)

@@ -96,6 +96,8 @@ class SessionRegistry:
         """Open a turn, or refuse. Nothing is awaited, so turns are numbered in order of call."""
         self.check_open()
         services = self._services
+        if request.blobs:
+            services.peers.check_may_store_attachments()
         max_open = services.limits.max_pending_per_session
         runs = self._runs_of.get(key) or _SessionRuns()
         # A request with an id may be a repeat, which takes no room, so storage decides on those.
@@ -122,6 +124,7 @@ class SessionRegistry:
                 now(),
                 resume.name if resume and can_resume else None,
                 request.stored_options() if can_resume else None,
+                blobs=request.blobs,
             )
 
         self._admission.check(key.tenant)

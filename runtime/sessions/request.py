@@ -3,8 +3,8 @@
 import inspect
 import json
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, Self, TypedDict
 
@@ -16,6 +16,7 @@ from runtime.sessions.resume import Resume
 from runtime.sessions.transcript import metadata_of
 from runtime.storage.writes import OnBusy
 from runtime.validation import check_choice, check_text, encode_metadata
+from runtime.values.attachments import Attachment, attach, blobs_of, check_attachments
 from runtime.values.keys import SessionKey, check_part
 from runtime.values.limits import Limits, Priority
 from runtime.values.messages import PromptMessage, Role, is_blank
@@ -33,6 +34,7 @@ _CONTEXT_TIMEOUT = 60.0
 class TurnOptions(TypedDict, total=False):
     """The options of `send`, `stream` and `start`."""
 
+    attachments: Sequence[Attachment] | None
     request_id: str | None
     priority: Priority | str
     on_busy: Literal["queue", "reject", "interrupt"]
@@ -61,6 +63,9 @@ class TurnRequest:
     needs_context: bool = False
     # What the runtime's `tune` applies to the agent, in whichever process runs the turn.
     sampling: Mapping[str, Any] | None = None
+    # The bytes of the question's attachments. The `Accept` shares this dict, and the run empties
+    # it once they are stored, so that a turn which waits holds none.
+    blobs: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)
 
     async def with_context(self, key: SessionKey) -> Self:
         """Return the request, with the context that `make_context` gives."""
@@ -140,7 +145,8 @@ class TurnRequest:
             known = ", ".join(sorted(TurnOptions.__optional_keys__))
             raise TypeError(f"A turn has no option {min(unknown)!r}. Its options are: {known}.")
         text = check_text("The message", text, limits.max_message_bytes)
-        if is_blank(text):
+        attachments = check_attachments(options.get("attachments"), limits)
+        if is_blank(text) and not attachments:
             raise InvalidInputError("The message is empty. Give it some text.")
         agent = check_agent(options.get("agent"))
         instructions = options.get("instructions")
@@ -148,7 +154,7 @@ class TurnRequest:
             instructions = check_text("instructions", instructions, limits.max_message_bytes)
         request_id = options.get("request_id")
         return cls(
-            PromptMessage(Role.USER, text),
+            attach(PromptMessage(Role.USER, text), attachments),
             agent,
             instructions,
             encode_metadata(options.get("metadata"), limits.max_message_bytes),
@@ -158,6 +164,7 @@ class TurnRequest:
             options.get("context"),
             blocks,
             needs_context=options.get("context") is not None,
+            blobs=blobs_of(attachments),
             sampling=_check_sampling(options.get("sampling"), limits.max_message_bytes),
         )
 

@@ -60,7 +60,7 @@ from runtime.sessions.writer import TurnWriter
 from runtime.storage.group_commit import Receipt
 from runtime.storage.resume_writes import CountAttempt, Suspend
 from runtime.values.keys import SessionKey
-from runtime.values.messages import NO_USAGE, PromptMessage, Reply, TurnStatus
+from runtime.values.messages import NO_USAGE, PromptMessage, Reply, TurnStatus, plain_text
 from runtime.values.model import Completion
 from runtime.values.progress import Note, NoteKind
 from runtime.values.records import Claim, SessionRecord, StoredTurn, TurnRecord, now
@@ -119,6 +119,7 @@ class TurnRun:
         try:
             first = await self.acceptance.wait()
             if self.accepted:
+                self.request.blobs.clear()
                 self._is_counted = first.resume is not None and first.status is TurnStatus.RUNNING
                 result = await self._work()
                 ending = await (self._suspend if self._must_suspend(result) else self._end)(result)
@@ -188,7 +189,7 @@ class TurnRun:
         context = (await request.with_context(self.key)).context
         tail = await self._cache.load(self.session, number - 1, agent, reach_of(agent.memory))
 
-        frame = frame_of(agent, request.instructions)
+        frame = frame_of(agent, request.instructions, services.limits)
         composer = Composer(frame, tail.turns, tail.marks, self.record.refused)
         _, cut, summary = composer.window
         if cut != tail.marks.cut:
@@ -198,7 +199,7 @@ class TurnRun:
                 RunMovedCut(self.key, self.claim, cut, summary, agent=agent, is_own_agent=is_own)
             )
         if agent.recall is not None:
-            asked = request.question.text
+            asked = plain_text(request.question)
             await self._finder.recall(agent.recall, self.key, asked, composer, number - 1)
         records_starts = self._can_resume or (services.peers.know_format_2 and may_wait(agent))
         return RunningTurn(

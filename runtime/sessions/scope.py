@@ -7,7 +7,7 @@ from typing import Any
 from runtime.agent.agent import Agent
 from runtime.errors import InvalidInputError
 from runtime.memory.cleaning import well_formed
-from runtime.memory.message_lists import parse_messages
+from runtime.memory.message_lists import parse_with_attachments
 from runtime.recall.finder import Hit
 from runtime.sessions.parts import Parts
 from runtime.sessions.request import check_agent
@@ -15,6 +15,7 @@ from runtime.sessions.session import Session
 from runtime.sessions.stateless import STATELESS, StatelessRun
 from runtime.sessions.turn import ReplyStream, abandon_call
 from runtime.validation import check_choice, check_count, check_text
+from runtime.values.attachments import Attachment, blobs_of
 from runtime.values.keys import SessionKey, check_part
 from runtime.values.limits import Priority
 from runtime.values.messages import Reply, Role, SessionInfo
@@ -50,9 +51,15 @@ class Scope:
         *,
         agent: Agent | None = None,
         priority: Priority | str = Priority.MEDIUM,
+        attachments: Sequence[Attachment] | None = None,
     ) -> Reply:
-        """Ask the model once, on the same pool and limits as turns. Nothing is stored."""
-        async with self.complete_stream(messages, agent=agent, priority=priority) as stream:
+        """Ask the model once, on the same pool and limits as turns. Nothing is stored.
+
+        `attachments` go with the last user message.
+        """
+        async with self.complete_stream(
+            messages, agent=agent, priority=priority, attachments=attachments
+        ) as stream:
             return await stream.result()
 
     @asynccontextmanager
@@ -62,13 +69,13 @@ class Scope:
         *,
         agent: Agent | None = None,
         priority: Priority | str = Priority.MEDIUM,
+        attachments: Sequence[Attachment] | None = None,
     ) -> AsyncIterator[ReplyStream]:
         """`complete`, with the reply as it arrives. Leaving early cancels the call."""
         services, registry = self._parts.services, self._parts.registry
         registry.check_open()
-        given = [
-            each.content for each in parse_messages(messages, services.limits.max_message_bytes)
-        ]
+        parsed = parse_with_attachments(messages, attachments, services.limits)
+        given = [each.content for each in parsed]
         if not (spoken := well_formed(given)):
             raise InvalidInputError("messages needs a user's or an assistant's message with text.")
         run = StatelessRun(
@@ -78,6 +85,7 @@ class Scope:
             spoken,
             check_agent(agent),
             check_choice("priority", priority, Priority),
+            blobs_of(file for each in parsed for file in each.attachments),
         )
         registry.begin_stateless(run)
         try:

@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Iterable
+from functools import partial
 from typing import TypeVar
 
 import anyio
 
 from runtime.agent.agent import Agent, AgentFactory, resolve_agent
 from runtime.agent.caller import ModelCaller, ModelCallResources
-from runtime.errors import ClosedError, InvalidInputError
+from runtime.errors import ClosedError, ConflictError, InvalidInputError
 from runtime.sessions.request import Tune, TurnRequest
 from runtime.sessions.resume import Resume
 from runtime.sessions.store import check_thread
@@ -31,6 +32,13 @@ class Peers:
     def update(self, beat: Beat) -> None:
         # Until this holds, nothing may be stored that format 1 cannot read.
         self.know_format_2 = beat.oldest_version >= 2
+
+    def check_may_store_attachments(self) -> None:
+        if not self.know_format_2:
+            raise ConflictError(
+                "Attachments cannot be stored while a process of an earlier release uses this "
+                "database, since it could neither read nor erase them. Upgrade that process."
+            )
 
 
 class Services:
@@ -104,4 +112,9 @@ class Services:
         return tuned
 
     def caller_for(self, key: SessionKey, session_id: int, priority: Priority) -> ModelCaller:
-        return ModelCaller(self.resources, key.tenant, key.user, f"{session_id:016x}", priority)
+        read = partial(self._read_blob, key, session_id)
+        name = f"{session_id:016x}"
+        return ModelCaller(self.resources, key.tenant, key.user, name, priority, read)
+
+    async def _read_blob(self, key: SessionKey, session_id: int, blob_id: str) -> bytes | None:
+        return await self.turn_reads.of(key).blob(session_id, blob_id)

@@ -9,7 +9,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from runtime.agent.agent import Agent
 from runtime.errors import ClosedError, InvalidInputError, NotFoundError, OverloadedError
-from runtime.memory.message_lists import parse_messages
+from runtime.memory.message_lists import parse_with_attachments
 from runtime.memory.preview import Preview
 from runtime.sessions import endings
 from runtime.sessions.parts import Parts
@@ -21,6 +21,7 @@ from runtime.sessions.transcript import to_messages_in_steps
 from runtime.sessions.turn import Turn, abandon_turn
 from runtime.storage.session_writes import Append, Delete, Rename
 from runtime.validation import check_count, check_text
+from runtime.values.attachments import Attachment, detect_media_type, is_content_id
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Message, Reply, TurnStatus
 from runtime.values.records import Claim, SessionRecord, StoredTurn, now
@@ -85,6 +86,7 @@ class Session:
         try:
             await run.acceptance.settled()
             if run.accepted:
+                options.pop("attachments", None)  # They are stored, and the turn may wait long.
                 yield Turn(self._parts, source), False
             else:
                 yield await self._join(run, hold_retry), True
@@ -148,30 +150,52 @@ class Session:
         turns = await self._services.reader(self._key).turns(session.id, first, last)
         return await to_messages_in_steps(session.id, turns)
 
-    async def append(self, messages: Sequence[Mapping[str, Any]]) -> None:
+    async def attachment(self, id: str) -> Attachment:
+        """Read one of this session's attachments back. Its name is in the message that has it."""
+        if not isinstance(id, str):
+            raise InvalidInputError(f"An attachment's id is a str, not {type(id).__name__}.")
+        reader = self._services.reader(self._key)
+        session = await reader.session(self._key) if is_content_id(id) else None
+        if session is None or (data := await reader.blob(session.id, id)) is None:
+            raise NotFoundError("The session has no such attachment.")
+        return Attachment(data, detect_media_type(data) or "")
+
+    async def append(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        attachments: Sequence[Attachment] | None = None,
+    ) -> None:
         """Store OpenAI-style messages, all or none, with no model call.
 
         Each user message begins a turn. If the last is an unanswered question, a turn with that
-        same text adopts it.
+        same text adopts it. `attachments` go with the last user message.
         """
-        max_bytes = self._services.limits.max_message_bytes
+        limits = self._services.limits
 
         def prepare() -> Append:
-            return Append(self._key, parse_messages(messages, max_bytes), now())
+            return Append(self._key, parse_with_attachments(messages, attachments, limits), now())
 
         if isinstance(messages, list | tuple) and len(messages) > _MAX_PARSED_ON_LOOP:
             self._services.check_thread()
             write = await anyio.to_thread.run_sync(prepare, limiter=self._services.parsers)
         else:
             write = prepare()
+        if write.blobs:
+            self._services.peers.check_may_store_attachments()
         if write.messages:
             await self._services.submit(write).wait()
 
     async def preview(
-        self, question: str, *, agent: Agent | None = None, instructions: str | None = None
+        self,
+        question: str,
+        *,
+        agent: Agent | None = None,
+        instructions: str | None = None,
+        attachments: Sequence[Attachment] | None = None,
     ) -> Preview:
         """Give the prompt that a turn would send now, and the reasons. Nothing is stored."""
-        options = TurnOptions(agent=agent, instructions=instructions)
+        options = TurnOptions(agent=agent, instructions=instructions, attachments=attachments)
         request = TurnRequest.parse(question, options, self._services.limits)
         return await preview(self._services, self._parts.finder, self._key, request)
 

@@ -7,9 +7,11 @@ import anyio
 from runtime.agent.agent import Agent
 from runtime.concurrency.cancellation import contain_cancellation
 from runtime.errors import ClosedError, TurnCancelledError
+from runtime.memory.attachments import keep_newest
 from runtime.memory.prompt import arrange
 from runtime.sessions.log import TurnLog
 from runtime.sessions.services import Services
+from runtime.values.attachments import Blobs
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Priority
 from runtime.values.messages import PromptMessage, Reply, TurnStatus
@@ -28,12 +30,14 @@ class StatelessRun:
         messages: Sequence[PromptMessage],
         agent: Agent | None,
         priority: Priority,
+        blobs: Blobs,
     ) -> None:
         self.key = key
         self.log = TurnLog(services.limits.max_reply_bytes)
         self._services = services
         self._system = system
-        self._messages = messages
+        self._messages = keep_newest(messages, services.limits)
+        self._blobs = blobs
         self._agent = agent
         self._priority = priority
         self._scope = anyio.CancelScope()
@@ -58,7 +62,9 @@ class StatelessRun:
 
     async def _answer(self) -> Reply:
         agent = self._agent or await self._services.agent_for(self.key)
-        prompt = Prompt(arrange((agent.system, *self._system), self._messages))
+        prompt = Prompt(
+            arrange((agent.system, *self._system), self._messages), attachments=self._blobs
+        )
         caller = self._services.caller_for(self.key, 0, self._priority)
         self.log.begin(1, 1)
         completion = await caller.ask(agent.model, prompt, self.log)

@@ -19,13 +19,13 @@ class Append(Write[None]):
     at: int
     # Added up once, by the thread that builds the write.
     _bytes: int = field(init=False, repr=False)
-    _blobs: Blobs = field(init=False, repr=False)
+    blobs: Blobs = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         sizes = (message_size(each.content) + text_size(each.metadata) for each in self.messages)
         blobs = blobs_of(file for each in self.messages for file in each.attachments)
         object.__setattr__(self, "_bytes", sum(sizes) + blobs_size(blobs))
-        object.__setattr__(self, "_blobs", blobs)
+        object.__setattr__(self, "blobs", blobs)
 
     @property
     def stored_bytes(self) -> int:
@@ -54,7 +54,7 @@ class Append(Write[None]):
             turn = ledger.add(
                 turn, content, self.at if created_at is None else created_at, metadata
             )
-        ledger.attach(self._blobs)
+        ledger.attach(self.blobs)
         ledger.advance(self.at)
 
 

@@ -28,6 +28,7 @@ from runtime.storage.urls import open_storage
 from runtime.storage.writes import Accept, End, OnBusy
 from runtime.testing.model import ScriptedModel
 from runtime.testing.script import ScriptPart, Thought
+from runtime.values.attachments import Attachment
 from runtime.values.keys import SessionKey
 from runtime.values.messages import MessagePart, PromptMessage, Role, ToolCall, TurnStatus, Usage
 from runtime.values.records import Claim, Fit, NoteRecord, StoredTurn, TurnRecord, Unclaimed
@@ -493,3 +494,27 @@ class StorageConformance:
             assert session is not None
             await world.chat(two).delete()
             assert await storage.turns(session.id, 1, 9) == []
+
+    async def test_attachments_are_kept_whole_and_go_with_their_session(
+        self, world: _World
+    ) -> None:
+        # The large one takes a bulk commit, and several rows of an SQL table.
+        small, large = (
+            Attachment(b"%PDF-" + bytes(range(256)) + secrets.token_bytes(size), "application/pdf")
+            for size in (0, 2_500_000)
+        )
+        model = ScriptedModel("ok")
+        async with world.open(Agent(model)) as (one, two):
+            await world.chat(one).send("", attachments=[small, large])
+            await world.chat(two).append(_questions(1), attachments=[large, large])
+            await world.chat(two, "other").send("", attachments=[small])
+            await world.chat(two).send("again", attachments=[small])
+            assert model.prompts[-1].attachments == {small.id: small.data, large.id: large.data}
+            assert await world.chat(two).attachment(large.id) == large
+
+            storage = one._services.storage
+            session = await storage.session(world.key())
+            assert session is not None
+            await world.chat(one).delete()
+            assert [await storage.blob(session.id, a.id) for a in (small, large)] == [None, None]
+            assert await world.chat(one, "other").attachment(small.id) == small

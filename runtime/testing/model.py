@@ -1,5 +1,6 @@
 """A model that plays a script, with no socket."""
 
+import base64
 import json
 
 import anyio
@@ -69,6 +70,9 @@ class ScriptedModel(ScriptPlayer):
     def render(self, prompt: Prompt) -> str:
         """Return `prompt` as JSON, which `run` reads back. The runtime calls this."""
         fields = _PROMPT.dump_python(prompt, exclude_defaults=True, warnings=False)
+        if prompt.attachments:
+            files = prompt.attachments.items()
+            fields["attachments"] = {id: base64.b64encode(data).decode() for id, data in files}
         # `default` converts the mappings that are not dicts, which json would refuse.
         return json.dumps(fields, ensure_ascii=False, default=dict)
 
@@ -79,7 +83,9 @@ class ScriptedModel(ScriptPlayer):
             ModelError: A list of steps has run out, or the reply has no text and no tool call.
             InvalidInputError: The step has a fault, which only a `ScriptedServer` can play.
         """
-        prompt = _PROMPT.validate_python(json.loads(call.text))
+        fields = json.loads(call.text)
+        files = {id: base64.b64decode(text) for id, text in fields.get("attachments", {}).items()}
+        prompt = _PROMPT.validate_python({**fields, "attachments": files})
         reply = ScriptedReply()
 
         async def emit(part: ReplyPart | WireFault) -> None:

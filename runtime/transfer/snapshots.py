@@ -1,6 +1,6 @@
 """Read whole sessions from a storage that others may be writing to."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import NamedTuple
 
 from runtime.storage.base import DamagedError, Scan, Storage, damaged
@@ -21,7 +21,7 @@ class Snapshot(NamedTuple):
     turns: list[StoredTurn]
 
 
-async def scan_all(storage: Storage, owner: tuple[str, ...]) -> AsyncIterator[SessionRecord]:
+async def scan_all(storage: Storage, owner: tuple[str, ...]) -> AsyncGenerator[SessionRecord, None]:
     scan = Scan(owner)
     while page := await storage.scan(scan):
         for session in page:

@@ -1,17 +1,19 @@
 """Images and PDFs, as callers hand them over. Messages hold only an `AttachmentRef` to one."""
 
+import base64
 import hashlib
 import io
 import re
 import zlib
-from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 import imagesize  # type: ignore[import-untyped]
 
 from runtime.errors import InvalidInputError
 from runtime.validation import mend_surrogates
-from runtime.values.messages import PDF, AttachmentRef
+from runtime.values.limits import Limits
+from runtime.values.messages import PDF, AttachmentRef, PromptMessage, attachment_part
 
 # The bytes of attachments, by id. That is all that storage knows of them.
 Blobs = Mapping[str, bytes]
@@ -83,6 +85,46 @@ class Attachment:
         return self.ref.id
 
 
+def check_attachments(given: object, limits: Limits) -> tuple[Attachment, ...]:
+    """Check the attachments of one message."""
+    if given is None:
+        return ()
+    if not isinstance(given, list | tuple) or not all(isinstance(a, Attachment) for a in given):
+        raise InvalidInputError("attachments must be a list of Attachment(data, media_type).")
+    sizes = [len(each.data) for each in given]
+    for what, found, limit in (
+        ("The number of attachments", len(sizes), "max_attachments"),
+        ("An attachment's size in bytes", max(sizes, default=0), "max_attachment_bytes"),
+        ("The attachments' size in bytes", sum(sizes), "max_total_attachment_bytes"),
+    ):
+        if found > (most := getattr(limits, limit)):
+            raise InvalidInputError(
+                f"{what} is {found}, and may be at most {most}. Send less, or raise Limits.{limit}."
+            )
+    return tuple(given)
+
+
+def attach(message: PromptMessage, attachments: Sequence[Attachment]) -> PromptMessage:
+    """Return the message with references to these, after any parts that it has."""
+    if not attachments:
+        return message
+    added = (attachment_part(each.ref) for each in attachments)
+    return replace(message, parts=(*message.parts, *added))
+
+
+def from_data_url(url: object, name: object = None) -> Attachment:
+    heading, _, encoded = url.partition(",") if isinstance(url, str) else ("", "", "")
+    if not (heading.startswith("data:") and heading.endswith(";base64")):
+        raise InvalidInputError(
+            "A file must come as a data URL, such as data:image/png;base64,... No URL is fetched."
+        )
+    try:
+        data = base64.b64decode(encoded)
+    except ValueError:
+        raise InvalidInputError("The data URL does not hold valid base64.") from None
+    return Attachment(data, heading.removeprefix("data:"), name=_check_name(name))
+
+
 def blobs_of(attachments: Iterable[Attachment]) -> dict[str, bytes]:
     return {each.id: each.data for each in attachments}
 
@@ -90,6 +132,10 @@ def blobs_of(attachments: Iterable[Attachment]) -> dict[str, bytes]:
 def content_id(data: bytes) -> str:
     """Ids are stored, so this must not change."""
     return hashlib.sha256(data).hexdigest()[:32]
+
+
+def is_content_id(text: str) -> bool:
+    return re.fullmatch("[0-9a-f]{32}", text) is not None
 
 
 def detect_media_type(data: bytes) -> str | None:

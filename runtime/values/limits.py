@@ -50,6 +50,9 @@ class Limits(ValidatedModel):
         tenant_share: One tenant's share of the open turns that other tenants leave free.
         max_pending_per_session: One session's open turns, in all processes together.
         max_message_bytes: The size in UTF-8 of a message, and of its instructions and metadata.
+        max_attachment_bytes: The size of one attachment.
+        max_attachments: The attachments of one message, and those that one prompt carries.
+        max_total_attachment_bytes: Their size together, in one message and in one prompt.
         max_reply_bytes: The size of a turn's text and reasoning.
         max_indexed_passages: Passages that the search indexes hold in memory.
         shutdown_grace: Seconds that open turns get to finish when the runtime closes.
@@ -69,5 +72,8 @@ class Limits(ValidatedModel):
     shutdown_grace: NonNegativeFloat = 10.0
     max_silence: float = Field(default=10.0, ge=0.5)
     max_cache_bytes: PositiveInt = 128 * _MIB
+    max_attachment_bytes: PositiveInt = 10 * _MIB
+    max_attachments: PositiveInt = 20
+    max_total_attachment_bytes: PositiveInt = 20 * _MIB
     tenants: Mapping[str, TenantLimit] = Field(default_factory=dict)
     default_tenant: TenantLimit = TenantLimit()

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
@@ -164,6 +164,30 @@ class PromptMessage:
     def attachments(self) -> tuple[AttachmentRef, ...]:
         """The images and PDFs among its parts. Only a user's message or a tool's result has any."""
         return tuple(filter(None, map(attachment_in, self.parts))) if self.parts else ()
+
+
+def leave_out_attachments(message: PromptMessage, places: Collection[int]) -> PromptMessage:
+    """Put a placeholder in the text for each of these, which index `message.attachments`."""
+    if not places:
+        return message
+    parts, lines, place = [], [], -1
+    for part in message.parts:
+        ref = attachment_in(part)
+        place += ref is not None
+        if ref and place in places:
+            lines.append(f"{ref.placeholder} (not shown)")
+        else:
+            parts.append(part)
+    return replace(
+        message, text="\n".join(filter(None, [*lines, message.text])), parts=tuple(parts)
+    )
+
+
+def plain_text(message: PromptMessage) -> str:
+    """Its text, after a placeholder for each attachment, so that cutting it short keeps those."""
+    if not message.parts:
+        return message.text
+    return " ".join([*(ref.placeholder for ref in message.attachments), message.text]).strip()
 
 
 def is_blank(text: str) -> bool:

@@ -153,7 +153,7 @@ async def test_a_copy_of_an_open_turn_never_runs_its_calls_even_when_asked_again
             assert (turn.status, await turn.pending()) == ("interrupted", [])
             waits = [event async for event in turn if isinstance(event, WaitingEvent)]
             for wait in waits if name in OPEN[:2] else ():
-                with pytest.raises(ConflictError, match="ended as interrupted"):
+                with pytest.raises(ConflictError, match="is interrupted"):
                     await turn.approve(wait.calls[-1].id)
             assert (await chat.send(name, request_id="r")).text == "Done"
             assert texts(shop.model.prompts[-1])[-1] == UNKNOWN_OUTCOME
