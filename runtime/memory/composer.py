@@ -115,7 +115,11 @@ class Composer:
 
     def shrink(self, error: ModelError) -> bool:
         """Cut the history of the prompt that got `error`. Return False if that cannot help."""
-        room = self.healing.next_room(error, self._history_tokens(), self._fixed_tokens())
+        shown = self.turns[self.start :]
+        has_files = any(message.attachments for turn in shown for message in turn.messages)
+        room = self.healing.next_room(
+            error, self._history_tokens(), self._fixed_tokens(), has_files
+        )
         if room is not None:
             self._fit_history(room)
         return room is not None

@@ -34,17 +34,20 @@ class Healing:
         self._tries = 0
         self._untried: Fit | None = None
 
-    def next_room(self, error: ModelError, history: int, rest: int) -> int | None:
+    def next_room(
+        self, error: ModelError, history: int, rest: int, has_files: bool = False
+    ) -> int | None:
         """Return the tokens of history to try next, or None to give up.
 
         The refused prompt had `history` tokens of history, and `rest` tokens that cannot be cut.
+        `has_files` is whether that history had attachments, which some models refuse at any size.
         """
         is_overflow = error.kind is ErrorKind.CONTEXT_LENGTH
         is_small = history < SMALL_HISTORY_TOKENS
         if not history or not error.may_be_history:
             return None
         # A history that is small only because we cut it is still a suspect.
-        if is_small and not (is_overflow or self._tries or self.fit):
+        if is_small and not (is_overflow or self._tries or self.fit or has_files):
             return None
         self._tries += 1
         if is_small and not is_overflow and rest < SMALL_HISTORY_TOKENS + history:

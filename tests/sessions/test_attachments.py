@@ -241,6 +241,16 @@ async def test_an_attachment_that_storage_lost_does_not_fail_its_session():
     assert "[image: cat.png] (not shown)" in texts(model.prompts[-1])[0]
 
 
+async def test_a_session_goes_on_with_a_model_that_refuses_its_earlier_image():
+    refusal = ModelError("This model takes only text.", kind="bad_request", status=400)
+    blind = ScriptedModel(lambda prompt: refusal if prompt.attachments else "ok")
+    async with open_runtime(Agent(ScriptedModel("ok")), storage="memory://") as rt:
+        await session(rt).send("look", attachments=[CAT])
+        for _ in range(2):
+            assert (await session(rt).send("go on", agent=Agent(blind))).text == "ok"
+    assert list(map(carried, blind.prompts)) == [[CAT.data], [], []]
+
+
 async def test_none_is_stored_while_a_process_of_format_1_is_alive():
     storage = Connection(MemoryStorage(), oldest_version=1)
     message = [{"role": "user", "content": [CAT]}]
