@@ -15,7 +15,7 @@ from runtime.memory.composer import Composer
 from runtime.memory.recall import Found, Passage, Recall
 from runtime.recall.index import Index
 from runtime.recall.index_cache import IndexCache, Reach, scope_of
-from runtime.recall.ranking import fuse, with_neighbours
+from runtime.recall.ranking import MAX_HITS, fuse, with_neighbours
 from runtime.storage.base import Write, WriteOutcome
 from runtime.storage.fair_reads import ReadLane
 from runtime.storage.group_commit import GroupCommit
@@ -113,7 +113,7 @@ class Finder:
                 return {rowid: score for rowid, score in scores.items() if wanted(rowid)}
 
             def rank() -> list[Found]:
-                scores = only_wanted(index.words.scores(question))
+                scores = only_wanted(index.words.scores(question, MAX_HITS))
                 by_meaning: set[int] = set()
                 if vector is not None and index.vectors is not None:
                     cosines = only_wanted(index.vectors.scores(vector))
@@ -162,7 +162,7 @@ class Finder:
         def rank(index: Index, sessions: Sequence[SessionRecord]) -> list[Hit]:
             names = {session.id: session.key.conversation for session in sessions}
             best: dict[tuple[int, int, int], tuple[float, int, Passage]] = {}
-            for rowid, score in index.words.scores(query).items():
+            for rowid, score in index.words.scores(query, limit).items():
                 passage = index.passages[rowid]
                 scored = score, passage.created_at, passage
                 best[passage[:3]] = max(best.get(passage[:3], scored), scored)

@@ -68,8 +68,9 @@ class Index:
         self.lock = anyio.Lock()
         self.users = 0
         self.used_at = 0.0
-        self.passages: dict[int, Passage] = {}
-        self.words = WordIndex()
+        passages: dict[int, Passage] = {}
+        self.passages = passages
+        self.words = WordIndex(lambda rowid: passages[rowid].text)
         self.vectors: VectorIndex | None = None
         self._model: int | None = None
         self._storage = storage

@@ -8,13 +8,13 @@ from collections.abc import Collection, Mapping
 # An answer seldom repeats the words of its question, but it stands beside a message that does.
 # So a match gives these shares of its score to the passages at these distances.
 _NEIGHBOUR_SHARES = {-2: 0.25, -1: 0.5, 1: 0.5, 2: 0.25}
-_MAX_HITS = 200
+MAX_HITS = 200
 
 
 def with_neighbours(scores: Mapping[int, float]) -> list[tuple[int, float, bool]]:
     """Return (rowid, score, whether most of that score came from a neighbour), best first."""
     # The later of two equal matches is more likely to be still true.
-    hits = dict(heapq.nlargest(_MAX_HITS, scores.items(), key=lambda hit: (hit[1], hit[0])))
+    hits = dict(heapq.nlargest(MAX_HITS, scores.items(), key=lambda hit: (hit[1], hit[0])))
     bonuses: defaultdict[int, float] = defaultdict(float)
     for rowid, score in hits.items():
         for step, share in _NEIGHBOUR_SHARES.items():

@@ -1,20 +1,30 @@
 """A full-text index in memory: SQLite's FTS5, ranked by BM25.
 
-Its tokenizer stems English but splits only at spaces and punctuation, so both the indexed texts and
-the queries are prepared here first.
+FTS5 only stems English here. `folding.py` prepares both the indexed texts and the queries.
+
+Scoring a match costs far more than finding it, so a search scores a bounded number of texts. While
+the matches are few it scores them all. Otherwise it scores those that can be expected to rank best:
+the texts with the question's rarest words, and those that have several of its common words.
+
+Each statement takes and returns its rows as one JSON value. Python's sqlite3 gives up the GIL for
+every row, and beside a busy thread it can take 5 ms to get it back.
 """
 
+import json
 import re
 import sqlite3
-import unicodedata
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 
-_TOKENIZER = "porter unicode61 remove_diacritics 2"
+from runtime.recall.folding import fold, words_of
+
+MAX_SCORED = 1000
 _MAX_TERMS = 200
+# BM25 counts all the matches of each word that it is given, so it gets only a few common ones.
+_MAX_COMMON_TERMS = 6
+_MAX_PHRASE_WORDS = 64
 
-# Kana, Han and Hangul do not mark words off with spaces reliably.
-_UNSPACED = re.compile(r"[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U000323af]+")
-_SEPARATORS = re.compile(r"[\s!-/:-@\[-`{-~\u2000-\u206f\u3000-\u303f]+")
 # These are common in questions but not in statements, so BM25 would take them for rare words.
 _STOP_WORDS = frozenset(
     re.findall(
@@ -30,55 +40,137 @@ _STOP_WORDS = frozenset(
 class WordIndex:
     """Its methods block, so call them on a thread, one at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, text_of: Callable[[int], str]) -> None:
+        self._text_of = text_of
+        self._size = 0
         self._db = sqlite3.connect(":memory:", check_same_thread=False)
         self._db.execute(
-            f"CREATE VIRTUAL TABLE w USING fts5(t, content='', tokenize='{_TOKENIZER}')"
+            "CREATE VIRTUAL TABLE w USING fts5(t, content='', tokenize='porter ascii')"
         )
 
     def add(self, texts: Iterable[tuple[int, str]]) -> None:
-        self._write("INSERT INTO w (rowid, t) VALUES (?, ?)", texts)
+        self._size += self._write("INSERT INTO w (rowid, t) SELECT", texts)
 
     def remove(self, texts: Iterable[tuple[int, str]]) -> None:
         """The table does not store the texts, so FTS5 needs each one again to remove its words."""
-        self._write("INSERT INTO w (w, rowid, t) VALUES ('delete', ?, ?)", texts)
+        self._size -= self._write("INSERT INTO w (w, rowid, t) SELECT 'delete',", texts)
 
-    def _write(self, statement: str, texts: Iterable[tuple[int, str]]) -> None:
+    def _write(self, insert: str, texts: Iterable[tuple[int, str]]) -> int:
+        rows = {rowid: _prepare(text) for rowid, text in texts}
         with self._db:
-            self._db.executemany(statement, [(rowid, _add_spaces(text)) for rowid, text in texts])
+            self._db.execute(
+                f"{insert} CAST(key AS INTEGER), value FROM json_each(?)",
+                [json.dumps(rows, ensure_ascii=False)],
+            )
+        return len(rows)
 
-    def scores(self, question: str) -> dict[int, float]:
-        """Score each text that shares a word with `question`, by rowid. Higher is better."""
-        if not (query := _to_query(question)):
+    def scores(self, question: str, wanted: int) -> dict[int, float]:
+        """Score the texts that share a word with `question`, by rowid. Higher is better.
+
+        Where there are more than `wanted` of them, the unpromising ones may be left out.
+        """
+        # In a long text, the question is usually at the start or at the end.
+        if len(question) > 4000:
+            question = f"{question[:2000]} {question[-2000:]}"
+        folded = fold(question)
+        words, most = words_of(folded), min(max(MAX_SCORED, wanted), self._size + 1)
+        if not words:
             return {}
-        return dict(self._db.execute("SELECT rowid, -rank FROM w WHERE w MATCH ?", [query]))
+        scores = self._score_terms(_terms(folded, words), wanted, most)
+        if scores and 1 < len(words) <= _MAX_PHRASE_WORDS:
+            self._put_phrase_first(scores, folded, words, most)
+        return scores
+
+    def _score_terms(self, terms: list[str], wanted: int, most: int) -> dict[int, float]:
+        if self._size <= most:
+            return self._score(_any(terms), most)
+        counts = self._counts(terms, 2 * most)
+        terms = sorted(filter(counts.get, terms), key=counts.__getitem__)
+        split = bisect_right(list(accumulate(counts[term] for term in terms)), most)
+        rare, common = terms[:split], terms[split : split + _MAX_COMMON_TERMS]
+        scores = self._score(_any(rare), most) if rare else {}
+        if not common:
+            return scores
+
+        def add(query: str, limit: int) -> None:
+            # A query scores only the words that it names, so a text's highest score is its truest.
+            for rowid, score in self._score(query, limit).items():
+                scores[rowid] = max(score, scores.get(rowid, 0.0))
+
+        if rare:
+            add(f"{_any(rare)} AND {_any(common)}", most)
+        if len(common) > 2:
+            add(" AND ".join(common), wanted)
+        if len(common) > 1:
+            add(f"{common[0]} AND {_any(common[1:])}", most // 2)
+        for query in dict.fromkeys((_any(common[:1]), _any(terms[split:]))):
+            if len(scores) < wanted:
+                add(query, most)
+        return scores
+
+    def _put_phrase_first(
+        self, scores: dict[int, float], folded: str, words: list[str], most: int
+    ) -> None:
+        """Lift the texts with the words in a row above the rest, and exact copies above those."""
+        (found,) = self._db.execute(
+            "SELECT json_group_array(rowid)"
+            " FROM (SELECT rowid FROM w WHERE w MATCH ? ORDER BY rowid DESC LIMIT ?)",
+            [_phrase(words), most],
+        ).fetchone()
+        best, exact = max(scores.values()), " ".join(folded.split())
+        for rowid in json.loads(found):
+            is_exact = exact in " ".join(fold(self._text_of(rowid)).split())
+            scores[rowid] = scores.get(rowid, best / 2) + (2 * best if is_exact else best)
+
+    def _score(self, query: str, limit: int) -> dict[int, float]:
+        """Score the last `limit` matches. Within a session, those are the latest."""
+        (found,) = self._db.execute(
+            "SELECT json_group_array(json_array(rowid, score)) FROM"
+            " (SELECT rowid, -rank AS score FROM w WHERE w MATCH ? ORDER BY rowid DESC LIMIT ?)",
+            [query, limit],
+        ).fetchone()
+        return dict(json.loads(found))
+
+    def _counts(self, terms: Sequence[str], limit: int) -> dict[str, int]:
+        """Count the texts that have each term, but no further than `limit`."""
+        (found,) = self._db.execute(
+            "SELECT json_group_object(value,"
+            " (SELECT count(*) FROM (SELECT 1 FROM w WHERE w MATCH value LIMIT ?)))"
+            " FROM json_each(?)",
+            [limit, json.dumps(terms, ensure_ascii=False)],
+        ).fetchone()
+        return dict(json.loads(found))
 
     def close(self) -> None:
         self._db.close()
 
 
-def _characters_and_pairs(found: re.Match[str]) -> str:
-    run = found[0]
-    return f" {' '.join(run)} {' '.join(run[at : at + 2] for at in range(len(run) - 1))} "
-
-
-def _add_spaces(text: str) -> str:
-    """In a script with no spaces, make each character and each pair of them a word."""
-    if not text.isascii():
-        text = _UNSPACED.sub(_characters_and_pairs, unicodedata.normalize("NFKC", text))
-    return text.replace("\0", " ")
+def _prepare(text: str) -> str:
+    """FTS5 folds and splits ASCII by itself, and takes any other character for a letter."""
+    return text.replace("\0", " ") if text.isascii() else " ".join(words_of(fold(text)))
 
 
 def _is_stop_word(word: str) -> bool:
     return word in _STOP_WORDS or (not word.isascii() and _STOP_WORDS.issuperset(word))
 
 
-def _to_query(text: str) -> str:
-    """Build a query for any of the words. Each is quoted, so none is read as FTS5 syntax."""
-    # In a long text, the question is usually at the start or at the end.
-    text = text if len(text) <= 4000 else f"{text[:2000]} {text[-2000:]}"
-    words = list(dict.fromkeys(filter(None, _SEPARATORS.split(_add_spaces(text).lower()))))
-    words = [word for word in words if not _is_stop_word(word)] or words
-    if len(words) > _MAX_TERMS:
-        words = words[: _MAX_TERMS // 2] + words[-_MAX_TERMS // 2 :]
-    return " OR ".join(f'"{word}"' for word in words)
+def _terms(folded: str, words: list[str]) -> list[str]:
+    """Return the words worth searching for. One such as 12.50 also counts as a phrase."""
+    terms = [_phrase([word]) for word in [w for w in words if not _is_stop_word(w)] or words]
+    for compound in filter(str.isascii, folded.split()):
+        parts = words_of(compound)
+        if 1 < len(parts) <= _MAX_PHRASE_WORDS and not any(map(_is_stop_word, parts)):
+            terms.append(_phrase(parts))
+    terms = list(dict.fromkeys(terms))
+    if len(terms) > _MAX_TERMS:
+        return terms[: _MAX_TERMS // 2] + terms[-_MAX_TERMS // 2 :]
+    return terms
+
+
+def _phrase(words: Sequence[str]) -> str:
+    """Quote the words, so that none is read as FTS5 syntax."""
+    return f'"{" ".join(words)}"'
+
+
+def _any(terms: Sequence[str]) -> str:
+    return f"({' OR '.join(terms)})"
