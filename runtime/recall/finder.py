@@ -2,7 +2,6 @@
 
 import heapq
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Protocol
@@ -14,15 +13,16 @@ from runtime.concurrency.cancellation import contain_cancellation
 from runtime.memory.composer import Composer
 from runtime.memory.recall import Found, Passage, Recall
 from runtime.recall.index import Index
-from runtime.recall.index_cache import IndexCache, Reach, scope_of
-from runtime.recall.ranking import MAX_HITS, fuse, with_neighbours
+from runtime.recall.index_cache import IndexCache, scope_of
+from runtime.recall.listing import Reach
+from runtime.recall.ranking import MAX_HITS, fuse, shortlist, with_neighbours
 from runtime.storage.base import Write, WriteOutcome
 from runtime.storage.fair_reads import ReadLane
 from runtime.storage.group_commit import GroupCommit
 from runtime.values.embeddings import Embeddings, model_id
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Role
-from runtime.values.records import SessionRecord, message_id, to_datetime
+from runtime.values.records import message_id, to_datetime
 
 logger = logging.getLogger("runtime")
 
@@ -44,7 +44,7 @@ class Hit:
     created_at: datetime
     """When the message was stored."""
     score: float
-    """Its BM25 score. Higher is better, but only within the results of one search."""
+    """Its BM25 score, raised for a phrase. Higher is better, within one search."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +89,7 @@ class Finder:
     ) -> None:
         self._indexer = indexer
         self._indexes = IndexCache(reads, tasks, max_passages)
-        commits.subscribe(self._forget_if_deleted)
+        commits.subscribe(self._note_commit)
         self._searches = self._late = self._failed = self._words_only = 0
 
     async def recall(
@@ -100,14 +100,12 @@ class Finder:
         first_shown, texts_shown = composer.shown(last_turn)
         embeddings, vector = recall.embeddings, None
 
-        async def find(index: Index, sessions: Sequence[SessionRecord]) -> list[Found]:
-            own = next((session.id for session in sessions if session.key == key), None)
-
+        async def find(index: Index) -> tuple[list[Found], set[int]]:
             def wanted(rowid: int) -> bool:
                 passage = index.passages.get(rowid)
                 if passage is None or passage.text in texts_shown:
                     return False
-                return passage.session_id != own or passage.turn < first_shown
+                return passage.turn < first_shown or index.keys[passage.session_id] != key
 
             def only_wanted(scores: dict[int, float]) -> dict[int, float]:
                 return {rowid: score for rowid, score in scores.items() if wanted(rowid)}
@@ -127,7 +125,10 @@ class Finder:
             if embeddings and vector is not None:
                 for not_embedded in await index.load_vectors(model_id(embeddings)):
                     self._indexer.request(not_embedded, embeddings if not_embedded == key else None)
-            return await index.run(rank)
+            found = await index.run(rank)
+            if recall.reach == "scope":
+                found = shortlist(found, recall.max_chars)
+            return found, {each.passage.session_id for each in found}
 
         try:
             with anyio.move_on_after(recall.timeout):
@@ -159,16 +160,16 @@ class Finder:
         """Search by words, and return each matching message once, with its best passage."""
         self._searches += 1
 
-        def rank(index: Index, sessions: Sequence[SessionRecord]) -> list[Hit]:
-            names = {session.id: session.key.conversation for session in sessions}
+        def rank(index: Index) -> tuple[list[Hit], set[int]]:
             best: dict[tuple[int, int, int], tuple[float, int, Passage]] = {}
             for rowid, score in index.words.scores(query, limit).items():
                 passage = index.passages[rowid]
                 scored = score, passage.created_at, passage
                 best[passage[:3]] = max(best.get(passage[:3], scored), scored)
-            return [
+            top = heapq.nlargest(limit, best.values())
+            hits = [
                 Hit(
-                    names[p.session_id],
+                    index.keys[p.session_id].conversation,
                     message_id(*p[:3]),
                     p.turn,
                     p.role,
@@ -176,14 +177,17 @@ class Finder:
                     to_datetime(at),
                     score,
                 )
-                for score, at, p in heapq.nlargest(limit, best.values())
+                for score, at, p in top
             ]
+            return hits, {p.session_id for _, _, p in top}
 
-        return await self._indexes.run(reach, lambda index, held: index.run(rank, index, held))
+        return await self._indexes.run(reach, lambda index: index.run(rank, index))
 
-    def _forget_if_deleted(self, write: Write[Any], outcome: WriteOutcome) -> None:
+    def _note_commit(self, write: Write[Any], outcome: WriteOutcome) -> None:
         if outcome.session is None:
             self._indexes.forget(write.key)
+        else:
+            self._indexes.note_write(write.key)
 
     def close(self) -> None:
         self._indexes.close()

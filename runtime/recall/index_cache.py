@@ -8,8 +8,9 @@ If the caller stops waiting before the search has the lock, the search is cancel
 still catches up, so that a session too long to index within one turn's timeout is ready for the
 next turn.
 
-A deletion can commit while a search runs. `forget` then takes the index out of the cache and marks
-the search as stale, and `run` repeats it on a new index. So a deleted message is never returned.
+A deletion can commit while a search runs. `forget` then marks the search as stale, and `run`
+repeats it. So a deleted message is never returned. The session leaves its scope's index as soon as
+the lock is free, without waiting for the next search.
 
 An index is closed only when it has no users. One that leaves the cache while it is in use is closed
 by its last user.
@@ -17,7 +18,7 @@ by its last user.
 
 import contextvars
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -25,17 +26,16 @@ import anyio
 from anyio.abc import TaskGroup
 
 from runtime.errors import ClosedError
+from runtime.recall.eviction import Held, to_evict
 from runtime.recall.index import Index
-from runtime.recall.threads import IndexThreads
-from runtime.storage.base import Scan
+from runtime.recall.listing import Reach
+from runtime.recall.shares import Shares
 from runtime.storage.fair_reads import ReadLane
 from runtime.values.keys import SessionKey
-from runtime.values.records import SessionRecord
 
 T = TypeVar("T")
-# What an index covers: a session's key, or a scope's tenant, user and source.
-Reach = SessionKey | tuple[str, str, str]
-Find = Callable[[Index, Sequence[SessionRecord]], Awaitable[T]]
+# It returns a result, and the ids of the sessions whose words are in it.
+Find = Callable[[Index], Awaitable[tuple[T, Collection[int]]]]
 
 # This process is not told when another deletes a session, so an idle copy must expire.
 MAX_IDLE = 600.0
@@ -43,6 +43,10 @@ MAX_IDLE = 600.0
 
 def scope_of(key: SessionKey) -> tuple[str, str, str]:
     return key.tenant, key.user, key.source
+
+
+def _tenant_of(reach: Reach) -> str:
+    return reach.tenant if isinstance(reach, SessionKey) else reach[0]
 
 
 @dataclass(slots=True, eq=False)
@@ -63,7 +67,7 @@ class IndexCache:
         self._reads = reads
         self._tasks = tasks
         self._context = contextvars.copy_context()
-        self._threads = IndexThreads()
+        self._shares = Shares()
         self._indexes: OrderedDict[Reach, Index] = OrderedDict()
         self._max_passages = max_passages
         self._searches: set[_Search] = set()
@@ -94,9 +98,8 @@ class IndexCache:
         raise ClosedError
 
     def _start(self, reach: Reach, find: Find[Any]) -> _Search:
-        tenant = reach.tenant if isinstance(reach, SessionKey) else reach[0]
         index = self._indexes.pop(reach, None) or Index(
-            self._reads.of(reach), self._threads.of(tenant)
+            reach, self._reads.of(reach), self._shares.of(_tenant_of(reach))
         )
         self._indexes[reach] = index
         index.users += 1
@@ -113,10 +116,9 @@ class IndexCache:
             with search.scope:
                 async with index.lock:
                     search.has_begun, search.is_stale = True, False
-                    sessions = await self._sessions(search.reach)
-                    await index.catch_up(sessions)
+                    await index.catch_up()
                     if search.is_awaited:
-                        search.outcome = await search.find(index, sessions)
+                        search.outcome = await _find_confirmed(index, search.find)
         except Exception as error:
             search.outcome = error
         finally:
@@ -129,27 +131,17 @@ class IndexCache:
                 _close_if_idle(index)
             self._make_room(index)
 
-    async def _sessions(self, reach: Reach) -> Sequence[SessionRecord]:
-        if isinstance(reach, SessionKey):
-            session = await self._reads.of(reach).session(reach)
-            return [session] if session else []
-        return await self._reads.of(reach).scan(Scan(reach, limit=2**31 - 1))
-
     def _make_room(self, used: Index) -> None:
-        """Close the least recently used indexes that do not fit in `max_passages`.
-
-        One index that exceeds the limit by itself is kept as well, and does not count against it.
-        """
-        room, has_oversized = self._max_passages, False
-        for reach, index in reversed(list(self._indexes.items())):
-            if (weight := index.weight) > self._max_passages:
-                fits, has_oversized = not has_oversized, True
-            else:
-                room -= weight
-                fits = room >= 0
-            # Keep an index that is being built, or each search would begin another copy.
-            if not fits and not index.users and index is not used:
-                self._indexes.pop(reach).close()
+        if sum(index.weight for index in self._indexes.values()) <= self._max_passages:
+            return
+        # Keep an index that is being built, or each search would begin another copy.
+        held = [
+            Held(_tenant_of(reach), index.weight, index.users > 0 or index is used)
+            for reach, index in self._indexes.items()
+        ]
+        reaches = list(self._indexes)
+        for at in to_evict(held, self._max_passages):
+            self._indexes.pop(reaches[at]).close()
 
     async def _expire(self, scope: anyio.CancelScope) -> None:
         with scope:
@@ -160,13 +152,38 @@ class IndexCache:
                         self._indexes.pop(reach).close()
         self._expiry = None
 
+    def note_write(self, key: SessionKey) -> None:
+        if self._indexes and (index := self._indexes.get(scope_of(key))):
+            index.listing.note_write(key)
+
     def forget(self, key: SessionKey) -> None:
         """Drop a deleted session, whose words must neither stay in memory nor reach a prompt."""
         reaches = key, scope_of(key)
         for search in self._searches:
             search.is_stale |= search.reach in reaches
-        for reach in reaches:
-            if index := self._indexes.pop(reach, None):
+        if index := self._indexes.pop(key, None):
+            _close_if_idle(index)
+        if index := self._indexes.get(scope := scope_of(key)):
+            is_dropping = bool(index.deleted)
+            index.note_deletion(key)
+            if 2 * index.deleted_passages >= len(index.passages):
+                # Building the rest again costs less than removing this much.
+                _close_if_idle(self._indexes.pop(scope))
+            elif not is_dropping:
+                index.users += 1
+                self._context.run(self._tasks.start_soon, self._drop_deleted, scope, index)
+
+    async def _drop_deleted(self, scope: Reach, index: Index) -> None:
+        try:
+            async with index.lock:
+                if self._indexes.get(scope) is index:
+                    await index.drop_deleted()
+        except Exception:  # No thread could be started, for example. Closing needs none.
+            if self._indexes.get(scope) is index:
+                del self._indexes[scope]
+        finally:
+            index.users -= 1
+            if self._indexes.get(scope) is not index:
                 _close_if_idle(index)
 
     def close(self) -> None:
@@ -177,6 +194,16 @@ class IndexCache:
             self._expiry.cancel()
         while self._indexes:
             _close_if_idle(self._indexes.popitem()[1])
+
+
+async def _find_confirmed(index: Index, find: Find[T]) -> T:
+    """Find again after a full listing, if the result came from a session that has changed."""
+    result, session_ids = await find(index)
+    if not await index.listing.confirm([index.keys[each] for each in session_ids]):
+        index.listing.distrust()
+        await index.catch_up()
+        result, _ = await find(index)
+    return result
 
 
 def _close_if_idle(index: Index) -> None:

@@ -3,7 +3,9 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+
+from runtime.memory.recall import Found
 
 # An answer seldom repeats the words of its question, but it stands beside a message that does.
 # So a match gives these shares of its score to the passages at these distances.
@@ -24,6 +26,19 @@ def with_neighbours(scores: Mapping[int, float]) -> list[tuple[int, float, bool]
         for rowid in hits.keys() | bonuses.keys()
     ]
     return sorted(ranked, key=lambda each: (each[1], each[0]), reverse=True)
+
+
+def shortlist(ranked: Iterable[Found], max_chars: int) -> list[Found]:
+    """Keep the best, enough to fill `max_chars` twice. Each may cost a read of its session."""
+    kept: dict[str, Found] = {}
+    room = 2 * max_chars
+    for found in ranked:
+        if room <= 0:
+            break
+        if (size := len(found.passage.line)) < max_chars and found.passage.text not in kept:
+            kept[found.passage.text] = found
+            room -= size
+    return list(kept.values())
 
 
 def fuse(

@@ -24,6 +24,8 @@ _MAX_TERMS = 200
 # BM25 counts all the matches of each word that it is given, so it gets only a few common ones.
 _MAX_COMMON_TERMS = 6
 _MAX_PHRASE_WORDS = 64
+_MAX_NUMBERS = 4
+_NUMBER = re.compile(r"\b\d+(?:[-.,:/]\d+)+")
 
 # These are common in questions but not in statements, so BM25 would take them for rare words.
 _STOP_WORDS = frozenset(
@@ -77,8 +79,10 @@ class WordIndex:
         if not words:
             return {}
         scores = self._score_terms(_terms(folded, words), wanted, most)
-        if scores and 1 < len(words) <= _MAX_PHRASE_WORDS:
-            self._put_phrase_first(scores, folded, words, most)
+        # A number such as 12.50 is a phrase too, wherever it stands in the question.
+        for phrase in dict.fromkeys([*_NUMBER.findall(folded)[:_MAX_NUMBERS], folded]):
+            if scores and 1 < len(parts := words_of(phrase)) <= _MAX_PHRASE_WORDS:
+                self._put_phrase_first(scores, phrase, parts, most)
         return scores
 
     def _score_terms(self, terms: list[str], wanted: int, most: int) -> dict[int, float]:
@@ -155,7 +159,7 @@ def _is_stop_word(word: str) -> bool:
 
 
 def _terms(folded: str, words: list[str]) -> list[str]:
-    """Return the words worth searching for. One such as 12.50 also counts as a phrase."""
+    """Return the words worth searching for. One such as self-care also counts as a phrase."""
     terms = [_phrase([word]) for word in [w for w in words if not _is_stop_word(w)] or words]
     for compound in filter(str.isascii, folded.split()):
         parts = words_of(compound)

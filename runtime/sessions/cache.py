@@ -8,13 +8,13 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from runtime.agent.agent import Agent
 from runtime.errors import OverloadedError
 from runtime.sessions.run_writes import RunEnded
-from runtime.sessions.store import ConversationStore, Landmark, Tail, extend_tail, verify_tail
+from runtime.sessions.store import ConversationStore, Tail, extend_tail, verify_tail
 from runtime.storage.base import Write, WriteOutcome
 from runtime.storage.fair_reads import ReadLane
 from runtime.storage.group_commit import GroupCommit
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Limits
-from runtime.values.records import PastTurn, SessionRecord
+from runtime.values.records import Landmark, PastTurn, SessionRecord
 
 # A session that would take more than this part of the cache is read again for each turn.
 _LARGEST_PART = 8

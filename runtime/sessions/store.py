@@ -12,28 +12,9 @@ from runtime.memory.cleaning import shorten
 from runtime.storage.base import Reader
 from runtime.values.messages import PromptMessage, Role, TurnStatus
 from runtime.values.progress import past_of
-from runtime.values.records import NO_MARKS, Marks, MessageRecord, PastTurn, SessionRecord
+from runtime.values.records import NO_MARKS, Landmark, Marks, MessageRecord, PastTurn, SessionRecord
 
 _MAX_PAGE = 1000
-
-
-class Landmark(NamedTuple):
-    """One stored row. While storage has that very row, it also has every row that came before it.
-
-    After a failover that lost commits, other rows can take the same numbers, but not the same time.
-    """
-
-    turn: int
-    seq: int
-    stamp: int
-
-    @classmethod
-    def of(cls, turn: int, seq: int, created_at: int, message: PromptMessage) -> Self:
-        return cls(turn, seq, hash((created_at, message.text)))
-
-    @classmethod
-    def of_row(cls, row: MessageRecord) -> Self:
-        return cls.of(row.turn, row.seq, row.created_at, row.content)
 
 
 class Tail(NamedTuple):

@@ -268,6 +268,10 @@ class Storage(Reader):
         They all belong to one lane. Commits of other sessions may be under way meanwhile.
         """
 
+    async def sessions(self, keys: Sequence[SessionKey]) -> list[SessionRecord]:
+        """Read those that are stored, of up to 500 sessions, in any order."""
+        return [session for key in keys if (session := await self.session(key))]
+
     async def usage_page(
         self, owner: tuple[str, ...], after: SessionKey | None
     ) -> tuple[Usage, SessionKey | None]:

@@ -80,6 +80,13 @@ class TenantReader(Reader):
     async def session(self, key: SessionKey) -> SessionRecord | None:
         return await self.run(self._storage.session, key)
 
+    async def sessions(self, keys: Sequence[SessionKey]) -> list[SessionRecord]:
+        found: list[SessionRecord] = []
+        for start in range(0, len(keys), _SESSIONS_PER_PAGE):
+            page = keys[start : start + _SESSIONS_PER_PAGE]
+            found += await self.run(self._storage.sessions, page)
+        return found
+
     async def marks(self, session_id: int) -> Marks:
         try:
             return await self.run(self._storage.marks, session_id)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from runtime.errors import ErrorKind
 from runtime.values.attachments import Attachment
@@ -141,6 +141,25 @@ class MessageRecord(NamedTuple):
     created_at: int
     content: PromptMessage
     metadata: str | None = None
+
+
+class Landmark(NamedTuple):
+    """One stored row. While storage has that very row, it also has every row that came before it.
+
+    After a failover that lost commits, other rows can take the same numbers, but not the same time.
+    """
+
+    turn: int
+    seq: int
+    stamp: int
+
+    @classmethod
+    def of(cls, turn: int, seq: int, created_at: int, message: PromptMessage) -> Self:
+        return cls(turn, seq, hash((created_at, message.text)))
+
+    @classmethod
+    def of_row(cls, row: MessageRecord) -> Self:
+        return cls.of(row.turn, row.seq, row.created_at, row.content)
 
 
 class NoteRecord(NamedTuple):

@@ -63,7 +63,8 @@ def test_the_exact_phrase_ranks_first(query, best, rivals, hay):
 
 
 def test_among_many_matches_few_are_scored_and_the_best_old_ones_are_among_them():
-    texts = ["car zebra", "bus zebra", "car is red", *["red hat", "old car"] * (5 * MAX_SCORED)]
+    texts = ["car zebra", "bus zebra", "car is red", *["red hat", "old car"] * (3 * MAX_SCORED)]
+    texts += ["dry hay"] * (3 * MAX_SCORED)
     assert ranked(texts, "zebra car")[:2] == ["car zebra", "bus zebra"]
     assert ranked(texts, "red car")[0] == "car is red"
     for query in ("zebra car", "red car", "hat", "old red car hat"):

@@ -270,6 +270,9 @@ class RedisStorage(Storage):
             low = f"({paths[-1].decode()}"
         return found[: scan.limit]
 
+    async def sessions(self, keys: Sequence[SessionKey]) -> list[SessionRecord]:
+        return _sessions(*await self._run("sessions", *map(to_path, keys)))
+
     async def recent_sessions(
         self, scope: tuple[str, str, str], limit: int, offset: int
     ) -> list[SessionRecord] | None:

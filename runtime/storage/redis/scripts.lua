@@ -152,6 +152,15 @@ return {stale, reserved}
 --- session
 return redis.call('HGET', P .. 'sessions', ARGV[1])
 
+--- sessions
+-- Arguments: paths. Returns those that have a session, and their values.
+local paths, values = {}, {}
+for _, path in ipairs(ARGV) do
+  local value = redis.call('HGET', P .. 'sessions', path)
+  if value then paths[#paths + 1], values[#values + 1] = path, value end
+end
+return {paths, values}
+
 --- turns
 -- Arguments: a session's id, the first and last turn, and the rows of each to start at and stop before.
 -- Returns nil if the rows cannot be read.

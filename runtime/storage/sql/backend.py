@@ -167,6 +167,9 @@ class SqlStorage(Storage):
     async def scan(self, scan: Scan) -> list[SessionRecord]:
         return await self._read(reads.scan, scan)
 
+    async def sessions(self, keys: Sequence[SessionKey]) -> list[SessionRecord]:
+        return await self._read(reads.sessions_by_key, keys)
+
     async def usage_page(
         self, owner: tuple[str, ...], after: SessionKey | None
     ) -> tuple[Usage, SessionKey | None]:

@@ -1,5 +1,6 @@
 """Queries of conversations. Each that gives records is one statement, and so sees one moment."""
 
+from collections.abc import Sequence
 from functools import cache
 from itertools import groupby
 from operator import itemgetter
@@ -132,6 +133,10 @@ def scan(connection: Connection, scan: Scan) -> list[SessionRecord]:
     if scan.behind:
         query = query.where(sessions.c.cut > sessions.c.latest_summary)
     return _listed(connection, query)
+
+
+def sessions_by_key(connection: Connection, keys: Sequence[SessionKey]) -> list[SessionRecord]:
+    return _listed(connection, select(sessions).where(sessions.c.path.in_([*map(to_path, keys)])))
 
 
 def usage_page(
