@@ -98,6 +98,7 @@ async def test_a_deleted_session_leaves_its_scopes_index_with_no_further_search(
 
 
 async def test_a_large_scope_follows_another_process(storage):
+    storage = MemoryStorage() if storage == "memory://" else storage
     async with (
         open_runtime(AGENT, storage=storage) as one,
         open_runtime(AGENT, storage=storage) as two,
