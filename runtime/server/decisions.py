@@ -1,9 +1,11 @@
 """The routes by which a session's user decides on the calls that a turn waits for."""
 
+import json
 from collections.abc import Awaitable, Callable
+from typing import Annotated, Any
 
 from fastapi import APIRouter
-from pydantic import JsonValue
+from pydantic import AfterValidator
 
 from runtime import ClosedError, Turn, TurnStatus
 from runtime.server.caller import Admitted, Caller
@@ -22,8 +24,17 @@ class Denial(CallChoice):
     reason: str = ""
 
 
+def _check_json(value: Any) -> Any:
+    """Stop at the first fault. pydantic's `JsonValue` would describe every NaN in the body."""
+    try:
+        json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError):
+        raise ValueError("its numbers must be finite, and its nesting not too deep") from None
+    return value
+
+
 class CallAnswer(CallChoice):
-    result: JsonValue
+    result: Annotated[Any, AfterValidator(_check_json)]
     is_error: bool = False
 
 

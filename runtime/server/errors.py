@@ -91,7 +91,7 @@ _HTTP_CODES = {
     405: "method_not_allowed",
     413: "body_too_large",
 }
-_MAX_FAULTS = 10
+MAX_FAULTS = 10
 _PASSED_ON = {
     InvalidInputError: (400, "invalid_input"),
     NotAllowedError: (403, "forbidden"),
@@ -150,7 +150,7 @@ def _as_text(detail: object) -> str:
 
 def _invalid(error: RequestValidationError) -> ApiError:
     named = []
-    for fault in error.errors()[:_MAX_FAULTS]:
+    for fault in error.errors()[:MAX_FAULTS]:
         if fault["type"] == "json_invalid":
             return ApiError(400, "invalid_input", "The body is not valid JSON.")
         name = ".".join(map(str, fault["loc"][1:]))[:200]

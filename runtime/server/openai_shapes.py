@@ -1,6 +1,6 @@
 """The bodies of OpenAI's Chat Completions, as far as they can be honoured."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -26,6 +26,10 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "metadata": ({},),
 }
 _Tokens = Annotated[int, Field(ge=1, lt=2**31)]
+_MAX_MESSAGES = 100_000  # As many as `Scope.complete` takes.
+_Item = TypeVar("_Item")
+# Checking stops at the first wrong item. Describing a million of them would take many seconds.
+_List = Annotated[list[_Item], Field(fail_fast=True)]
 
 
 class Part(BaseModel):
@@ -37,8 +41,8 @@ class ChatMessage(BaseModel):
     """Other fields, such as those of a reply that is sent back, are passed over."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    content: str | _List[Part] | None = None
+    tool_calls: _List[dict[str, Any]] | None = None
     tool_call_id: str | None = None
 
     def text(self) -> str:
@@ -60,7 +64,7 @@ class ChatRequest(Body):
 
     model_config = ConfigDict(extra="allow")
 
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: _List[ChatMessage] = Field(min_length=1, max_length=_MAX_MESSAGES)
     model: str | None = Field(None, description="Not used: the server chooses the model.")
     user: str | None = Field(None, description="Not used: identity never comes from a body.")
     stream: bool | None = None

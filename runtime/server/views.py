@@ -2,12 +2,13 @@
 
 from collections.abc import Container, Mapping
 from datetime import datetime
+from itertools import islice
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from runtime import Message, PendingCall, PromptMessage, Role, Turn, TurnStatus, Usage, Verdict
-from runtime.server.errors import Problem, to_api_error
+from runtime.server.errors import MAX_FAULTS, Problem, to_api_error
 from runtime.server.waiting import pending_now
 
 # Callers get a fixed text, since the stored error may be a provider's and quote the prompt.
@@ -22,6 +23,16 @@ class Body(BaseModel):
     """A request's body. An unknown field is refused, so that a misspelt one is not lost."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_few_unknown_fields(cls, body: Any) -> Any:
+        """Each unknown field costs an error, and the response names only the first few."""
+        if not isinstance(body, dict) or cls.model_config["extra"] != "forbid":
+            return body
+        known = cls.model_fields
+        unknown = islice((name for name in body if name not in known), MAX_FAULTS)
+        return {name: body[name] for name in (*known, *unknown) if name in body}
 
 
 def _shown(role: str, text: str, reveal: Container[str]) -> str | None:
