@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
 from importlib.util import find_spec
 from itertools import chain
@@ -13,6 +13,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from runtime.errors import InvalidInputError
 
 Choice = TypeVar("Choice", bound=StrEnum)
+
+# pydantic lists all faults or none, and listing a million takes seconds.
+_MAX_DESCRIBED = 1000
 
 
 def check_choice(name: str, value: object, choices: type[Choice]) -> Choice:
@@ -64,6 +67,13 @@ def _too_long(name: str, max_bytes: int) -> InvalidInputError:
     return InvalidInputError(
         f"{name} is longer than {max_bytes} bytes. Shorten it, or raise Limits.max_message_bytes."
     )
+
+
+def join_text(name: str, lines: Sequence[str], max_bytes: int) -> str:
+    """Join the lines, unless their lengths alone show that the text would be too long."""
+    if sum(map(len, lines)) > max_bytes:
+        raise _too_long(name, max_bytes)
+    return "\n".join(lines)
 
 
 def _room_after(value: object, room: int) -> int:
@@ -118,6 +128,8 @@ def require_extra(extra: str, *modules: str) -> None:
 
 def describe(error: ValidationError) -> str:
     """Name each wrong field and its fault. Values are left out, since one may be a secret."""
+    if error.error_count() > _MAX_DESCRIBED:
+        return f"{error.error_count()} values are wrong"
     return "; ".join(
         ": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"].rstrip(".")]))
         for fault in error.errors()

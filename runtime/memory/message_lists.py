@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from runtime.errors import InvalidInputError
-from runtime.validation import check_choice, check_text, encode_json, encode_metadata
+from runtime.validation import check_choice, check_text, encode_json, encode_metadata, join_text
 from runtime.values.attachments import Attachment, attach, check_attachments, from_data_url
 from runtime.values.limits import Limits
 from runtime.values.messages import PromptMessage, Role, ToolCall
@@ -62,7 +62,7 @@ def parse_message(message: Mapping[str, Any], max_bytes: int) -> NewMessage:
     if calls and (role is not Role.ASSISTANT or not isinstance(calls, list | tuple)):
         raise InvalidInputError("tool_calls must be a list, on an assistant's message.")
     call_id = message.get("tool_call_id") if role is Role.TOOL else None
-    text, files = _content(message.get("content"))
+    text, files = _content(message.get("content"), max_bytes)
     if files and role not in (Role.USER, Role.TOOL):
         raise InvalidInputError("Only a user's message or a tool's result can have attachments.")
     content = PromptMessage(
@@ -77,11 +77,11 @@ def parse_message(message: Mapping[str, Any], max_bytes: int) -> NewMessage:
     return NewMessage(attach(content, files), _stamp(message.get("created_at")), metadata, files)
 
 
-def _content(content: Any) -> tuple[Any, tuple[Attachment, ...]]:
+def _content(content: Any, max_bytes: int) -> tuple[Any, tuple[Attachment, ...]]:
     if not isinstance(content, list | tuple):
         return "" if content is None else content, ()
     parts = [_part(part) for part in content]
-    text = "\n".join(part for part in parts if isinstance(part, str))
+    text = join_text("content", [part for part in parts if isinstance(part, str)], max_bytes)
     return text, tuple(part for part in parts if isinstance(part, Attachment))
 
 

@@ -15,7 +15,7 @@ from runtime.errors import InvalidInputError
 from runtime.sessions.resume import Resume
 from runtime.sessions.transcript import metadata_of
 from runtime.storage.writes import OnBusy
-from runtime.validation import check_choice, check_text, encode_metadata
+from runtime.validation import check_choice, check_text, encode_json, encode_metadata
 from runtime.values.attachments import Attachment, attach, blobs_of, check_attachments
 from runtime.values.keys import SessionKey, check_part
 from runtime.values.limits import Limits, Priority
@@ -173,12 +173,10 @@ def _check_sampling(sampling: object, max_bytes: int) -> Mapping[str, Any] | Non
     """Return it as it comes back from storage, so that every attempt is tuned alike."""
     if sampling is None:
         return None
-    try:
-        text = json.dumps(dict(sampling), allow_nan=False) if isinstance(sampling, Mapping) else ""
-        copy: dict[str, Any] = json.loads(text)
-    except (TypeError, ValueError, RecursionError):
-        raise InvalidInputError("sampling must be a mapping of JSON values.") from None
-    check_text("sampling", text, max_bytes)
+    if not isinstance(sampling, Mapping):
+        raise InvalidInputError("sampling must be a mapping of JSON values.")
+    text = encode_json("sampling", dict(sampling), max_bytes, allow_nan=False)
+    copy: dict[str, Any] = json.loads(text)
     return copy or None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from runtime.agent.agent import Agent
@@ -74,7 +75,9 @@ class Scope:
         """`complete`, with the reply as it arrives. Leaving early cancels the call."""
         services, registry = self._parts.services, self._parts.registry
         registry.check_open()
-        parsed = parse_with_attachments(messages, attachments, services.limits)
+        parse = partial(parse_with_attachments, messages, attachments, services.limits)
+        parsed = await services.parse(messages, parse)
+        registry.check_open()  # It may have closed while a long list was checked.
         given = [each.content for each in parsed]
         if not (spoken := well_formed(given)):
             raise InvalidInputError("messages needs a user's or an assistant's message with text.")

@@ -1,7 +1,7 @@
 """What turns and background jobs are given to work with."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeVar
 
@@ -41,6 +41,11 @@ class Peers:
             )
 
 
+# Checking more messages than this would hold up the event loop, so a thread does it.
+_MAX_PARSED_ON_LOOP = 2000
+_Parsed = TypeVar("_Parsed")
+
+
 class Services:
     """Storage, agents and model calls. It knows nothing of those who use it."""
 
@@ -67,9 +72,16 @@ class Services:
         self.reads = ReadLane(storage, limits)
         self.turn_reads = ReadLane(storage, limits, storage.turn_read_slots)
         # The threads that check long lists of messages. More would only compete with the loop.
-        self.parsers = anyio.CapacityLimiter(2)
+        self._parsers = anyio.CapacityLimiter(2)
         self._storage = storage
         self._thread = threading.get_ident()
+
+    async def parse(self, messages: object, work: Callable[[], _Parsed]) -> _Parsed:
+        """Do the `work` of checking `messages`: at once, or on a thread if they are many."""
+        if not isinstance(messages, list | tuple) or len(messages) <= _MAX_PARSED_ON_LOOP:
+            return work()
+        self.check_thread()
+        return await anyio.to_thread.run_sync(work, limiter=self._parsers)
 
     def check_thread(self) -> None:
         check_thread(self._thread)

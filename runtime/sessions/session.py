@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Unpack
 
-import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from runtime.agent.agent import Agent
@@ -27,8 +26,6 @@ from runtime.values.messages import Message, Reply, TurnStatus
 from runtime.values.records import Claim, SessionRecord, StoredTurn, now
 
 MAX_TITLE_LENGTH = 1000
-# Checking more messages than this would hold up the event loop, so a thread does it.
-_MAX_PARSED_ON_LOOP = 2000
 
 
 class Session:
@@ -176,11 +173,7 @@ class Session:
         def prepare() -> Append:
             return Append(self._key, parse_with_attachments(messages, attachments, limits), now())
 
-        if isinstance(messages, list | tuple) and len(messages) > _MAX_PARSED_ON_LOOP:
-            self._services.check_thread()
-            write = await anyio.to_thread.run_sync(prepare, limiter=self._services.parsers)
-        else:
-            write = prepare()
+        write = await self._services.parse(messages, prepare)
         if write.blobs:
             self._services.peers.check_may_store_attachments()
         if write.messages:

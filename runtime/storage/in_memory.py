@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 import anyio
@@ -185,9 +185,9 @@ class MemoryStorage(Storage):
                 stored.turns[number - 1] = StoredTurn(record, stored.turns[number - 1].rows)
             if record.request_id is not None:
                 stored.requests[record.request_id] = number
-        for row in ledger.new_rows:
-            record, rows = stored.turns[row.turn - 1]
-            stored.turns[row.turn - 1] = StoredTurn(record, (*rows, row))
+        for number, new_rows in groupby(ledger.new_rows, lambda row: row.turn):
+            record, rows = stored.turns[number - 1]
+            stored.turns[number - 1] = StoredTurn(record, (*rows, *new_rows))
         if claims := [turn.claim for turn in ledger.turns.values() if turn.claim]:
             self._claims[ledger.key] = claims
 
