@@ -17,7 +17,7 @@ from runtime.scheduler.slots import Slots
 from runtime.sessions.relay import Relay
 from runtime.sessions.run import TurnRun
 from runtime.sessions.services import Services
-from runtime.storage.addresses import Address
+from runtime.storage.addresses import REDIS_SCHEMES, Address, split_scheme
 from runtime.storage.urls import needing
 from runtime.values.limits import Limits
 from runtime.values.records import Claim
@@ -29,7 +29,7 @@ _PORTS = {"postgresql": 5432, "postgres": 5432, "mysql": 3306, "mariadb": 3306}
 
 
 def is_redis(url: object) -> bool:
-    return isinstance(url, str) and url.lower().startswith(("redis://", "rediss://"))
+    return split_scheme(url)[0] in REDIS_SCHEMES
 
 
 def make_sidecar(storage: object, redis: str | None) -> "RedisSidecar | None":
@@ -47,8 +47,7 @@ def make_sidecar(storage: object, redis: str | None) -> "RedisSidecar | None":
 
 def _identify(storage: str) -> object:
     """What tells this database from others, whoever logs in to it and however."""
-    scheme, _, location = storage.partition("://")
-    scheme = scheme.lower().partition("+")[0]
+    scheme, location = split_scheme(storage)
     if scheme == "sqlite":
         return socket.gethostname(), str(Path(location[1:]).expanduser().resolve())
     if scheme == "memory":
@@ -56,7 +55,9 @@ def _identify(storage: str) -> object:
     address = Address.parse(location)
     # PostgreSQL's options can name a socket, a database or a schema.
     where = [address.options.get(name) for name in ("host", "port", "dbname", "options")]
-    return address.host, address.port or _PORTS.get(scheme), address.database, where
+    host = ",".join(each.host or "" for each in address.servers) or None
+    ports = [each.port or _PORTS.get(scheme) for each in address.servers]
+    return host, ports[0] if len(set(ports)) == 1 else ports, address.database, where
 
 
 @asynccontextmanager

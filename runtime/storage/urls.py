@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, context
 import anyio
 
 from runtime.errors import InvalidInputError, StorageError
+from runtime.storage.addresses import REDIS_SCHEMES, split_scheme
 from runtime.storage.base import Storage
 from runtime.storage.in_memory import MemoryStorage
 
@@ -26,9 +27,8 @@ def open_storage(url: str, *, create: bool = True) -> AbstractAsyncContextManage
 
     Drivers are imported here, since they are optional or slow to load.
     """
-    scheme, separator, rest = url.partition("://") if isinstance(url, str) else ("", "", "")
-    # A host's URL often names its own driver, as in postgresql+asyncpg://.
-    match scheme.lower().partition("+")[0] if separator else None:
+    scheme, rest = split_scheme(url)
+    match scheme:
         case "memory" if not rest:
             return _open_memory()
         case "sqlite":
@@ -48,7 +48,7 @@ def open_storage(url: str, *, create: bool = True) -> AbstractAsyncContextManage
             with needing("mysql"):
                 from runtime.storage.sql.mysql import Mysql
             return open_sql(Mysql(rest), create)
-        case "redis" | "rediss":
+        case name if name in REDIS_SCHEMES:
             with needing("redis"):
                 from runtime.storage.redis.backend import open_redis
             return open_redis(url, create)

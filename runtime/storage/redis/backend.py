@@ -34,7 +34,7 @@ from runtime.storage.encoding import path_range, to_key, to_path
 from runtime.storage.faults import decoding, raises_only_storage_errors
 from runtime.storage.ledger import Ledger
 from runtime.storage.redis import rows
-from runtime.storage.redis.connection import PREFIX, RedisConnection, Value, open_connection
+from runtime.storage.redis.connection import PREFIX, TIMEOUT, RedisConnection, Value, open_connection
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
 from runtime.values.records import (
@@ -94,7 +94,8 @@ async def _migrate(connection: RedisConnection, create: bool) -> Migration:
 async def _warn_of_loss(connection: RedisConnection) -> None:
     try:
         # INFO, since hosted services often forbid CONFIG.
-        info = await connection.client.info()
+        with anyio.fail_after(TIMEOUT):
+            info = await connection.client.info()
     except (RedisError, OSError):
         return
     # Our keys never expire, so the `volatile` policies leave them alone.

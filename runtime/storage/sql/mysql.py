@@ -1,15 +1,22 @@
 """MySQL and MariaDB, through PyMySQL."""
 
+import hashlib
+import io
+import socket
+import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from time import monotonic
 from typing import Any
 
 import pymysql
 from pymysql.constants import CLIENT, ER
-from sqlalchemy import Connection, Double, func, literal_column, select
+from sqlalchemy import Connection, Double, event, func, literal_column, select
+from sqlalchemy.engine import ExceptionContext
 
 from runtime.errors import InvalidInputError, StorageError
-from runtime.storage.addresses import Address
+from runtime.storage.addresses import Address, Server, take_tls_mode
 from runtime.storage.base import RolledBackError
 from runtime.storage.sql.database import (
     IDLE_TIMEOUT,
@@ -18,6 +25,7 @@ from runtime.storage.sql.database import (
     Database,
     server_engines,
 )
+from runtime.storage.sql.patience import MIGRATION_DEADLINE, Patience, take_deadline
 
 _OPTIONS = {"unix_socket", "ssl_ca", "ssl_cert", "ssl_key", "charset"}
 _RACES = {ER.DUP_ENTRY, ER.LOCK_DEADLOCK}
@@ -29,11 +37,73 @@ _CONTENT_ERRORS = {
 }
 # A client can stop between requests, in the middle of one, or in the middle of an answer.
 _IDLE_SETTINGS = ("wait_timeout", "net_read_timeout", "net_write_timeout")
-_MIGRATION_LOCK = func.concat("runtime_", func.md5(func.database()))
+_IS_RUNNING = """
+    SELECT 1 FROM information_schema.processlist
+    WHERE id = %s AND id <> CONNECTION_ID() AND command = 'Query'
+    AND coalesce(state, '') NOT IN ('Sending to client', 'Writing to net')
+"""
+# How often a thread that waits for an answer looks at the time, in seconds.
+_TICK = 0.5
 
 
 def _code(error: BaseException | None) -> object:
     return error.args[0] if isinstance(error, pymysql.Error) and error.args else None
+
+
+def _drop_if_read_only(context: ExceptionContext) -> None:
+    """A failover has made this server a replica, so look for the primary again."""
+    if _code(context.original_exception) == ER.OPTION_PREVENTS_STATEMENT:
+        context.is_disconnect = True
+
+
+def _is_running(settings: dict[str, Any], thread: int) -> bool:
+    try:
+        with closing(pymysql.connect(**settings, read_timeout=NETWORK_TIMEOUT)) as connection:
+            return bool(connection.cursor().execute(_IS_RUNNING, [thread]))
+    except (pymysql.Error, OSError):
+        return False
+
+
+def _tls_settings(mode: str | None, options: dict[str, str]) -> dict[str, Any]:
+    """Take the certificates out of `options`. With no settings, PyMySQL uses TLS if it can."""
+    ca, cert, key = (options.pop(f"ssl_{name}", None) for name in ("ca", "cert", "key"))
+    if mode == "disable":
+        return {"ssl_disabled": True}
+    if not (ca or cert or key) and mode in (None, "allow", "prefer"):
+        return {}
+    try:
+        context = ssl.create_default_context(cafile=ca)
+        if cert:
+            context.load_cert_chain(cert, key)
+    except OSError as error:
+        raise StorageError(f"Cannot load ssl_ca, ssl_cert or ssl_key: {error}.") from None
+    # The certificates that MySQL makes for itself do not pass the strict checks.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    context.check_hostname = mode == "verify-full" or (ca is not None and mode != "verify-ca")
+    if not ca and mode not in ("verify-ca", "verify-full"):
+        context.verify_mode = ssl.CERT_NONE
+    return {"ssl": context}
+
+
+class _PatientReader(io.RawIOBase):
+    """Reads a socket, and goes on after each of its time-outs until `patience` runs out."""
+
+    def __init__(self, source: socket.socket, patience: Patience) -> None:
+        self._source = source
+        self._patience = patience
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._patience.note_progress()
+        while True:
+            try:
+                return self._source.recv_into(buffer)
+            except TimeoutError as error:
+                if error.errno:  # The kernel's own: the connection is gone.
+                    raise
+            self._patience.note_silence(monotonic())
 
 
 class Mysql(Database):
@@ -41,42 +111,71 @@ class Mysql(Database):
 
     def __init__(self, location: str) -> None:
         self._address = Address.parse(location)
-        if not self._address.database or self._address.options.keys() - _OPTIONS:
+        _, user, password, database, options = self._address
+        options = dict(options)
+        self._deadline = take_deadline(options)
+        tls_mode = take_tls_mode(options)
+        if not database or options.keys() - _OPTIONS:
             raise InvalidInputError(
-                "A MySQL URL is mysql://user:password@host:port/database, "
-                f"and its options are {', '.join(sorted(_OPTIONS))}."
+                "A MySQL URL is mysql://user:password@host:port/database, and its options are "
+                f"{', '.join(sorted({*_OPTIONS, 'ssl', 'statement_deadline'}))}."
             )
+        self._settings: dict[str, Any] = {
+            **_tls_settings(tls_mode, options),
+            "unix_socket": options.get("unix_socket"),
+            "user": user,
+            "password": (password or "").encode(),
+            "database": database,
+            "charset": "utf8mb4",
+            "connect_timeout": NETWORK_TIMEOUT,
+            "write_timeout": LOCK_TIMEOUT,
+            "client_flag": CLIENT.FOUND_ROWS,
+        }
         self.name = f"MySQL at {self._address!r}"
         self.reader, self.writer = server_engines("mysql+pymysql://", self._connect)
+        event.listen(self.writer, "handle_error", _drop_if_read_only)
 
     def _connect(self, writes: bool) -> Any:
-        host, port, user, password, database, options = self._address
-        settings: dict[str, Any] = {**options, "charset": "utf8mb4"}
-        if "ssl_ca" in options:
-            settings.update(ssl_verify_cert=True, ssl_verify_identity=True)
+        """Connect to the first server that takes writes, or else to the last."""
+        *others, last = self._address.servers
+        for server in others:
+            with suppress(pymysql.Error, OSError):
+                connection = self._connect_to(server, writes)
+                cursor = connection.cursor()
+                if cursor.execute("SELECT 1 FROM DUAL WHERE @@read_only IN ('0', 'OFF')"):
+                    return connection
+                connection.close()
+        return self._connect_to(last, writes)
+
+    def _connect_to(self, server: Server, writes: bool) -> Any:
+        settings = {**self._settings, "host": server.host, "port": server.port or 3306}
         # Only MariaDB can time out a transaction as such. Both can time out an idle connection.
         idle = "".join(f", {name} = {IDLE_TIMEOUT}" for name in _IDLE_SETTINGS) if writes else ""
-        return pymysql.connect(
-            host=host,
-            port=port or 3306,
-            user=user,
-            password=(password or "").encode(),
-            database=database,
-            connect_timeout=NETWORK_TIMEOUT,
-            read_timeout=4 * LOCK_TIMEOUT,
-            write_timeout=LOCK_TIMEOUT,
-            client_flag=CLIENT.FOUND_ROWS,
+        connection: Any = pymysql.connect(
+            **settings,
+            read_timeout=LOCK_TIMEOUT,
             init_command=(
                 # By default only the first 1,024 bytes of a path would decide its order.
                 "SET time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES', max_sort_length = 4096, "
                 f"innodb_lock_wait_timeout = {LOCK_TIMEOUT}{idle}"
             ),
-            **settings,
         )
+        is_running = partial(_is_running, settings, connection.thread_id())
+        connection.patience = Patience(self._deadline, is_running)
+        # PyMySQL's own reader cannot go on after a time-out, and there is no public way to swap it.
+        connection._rfile.close()
+        connection._rfile = io.BufferedReader(_PatientReader(connection._sock, connection.patience))
+        connection._read_timeout = _TICK
+        return connection
 
     @contextmanager
     def migrating(self, connection: Connection) -> Iterator[None]:
-        if not connection.scalar(select(func.get_lock(_MIGRATION_LOCK, 3 * LOCK_TIMEOUT))):
+        driver: Any = connection.connection.dbapi_connection
+        driver.patience.deadline = max(self._deadline, MIGRATION_DEADLINE)
+        # Released processes take the lock of this name. MySQL 9 has no MD5() to make it with.
+        database = connection.execute(select(func.database())).scalar_one()
+        lock = f"runtime_{hashlib.md5(database.encode(), usedforsecurity=False).hexdigest()}"
+        if not connection.scalar(select(func.get_lock(lock, 3 * LOCK_TIMEOUT))):
             raise StorageError(f"{self.name} is being migrated by another process. Try again.")
         try:
             connection.exec_driver_sql("SET lock_wait_timeout = 1")  # The least that MySQL allows.
