@@ -55,8 +55,9 @@ def server_of():
 
         @cache
         def get(kind):
+            behind = [get("postgresql")] if kind == "pgbouncer" else []
             try:
-                return stack.enter_context(databases.running(kind))
+                return stack.enter_context(databases.running(kind, *behind))
             except databases.MissingServerError as error:
                 (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
 

@@ -52,6 +52,12 @@ class Server:
     def _check_call(self, *command):
         subprocess.run(command, check=True, capture_output=True, **self._options)
 
+    def make_certificate(self, name):
+        """Write `cert` and `key`, for a subject such as `IP:127.0.0.1`. Return the first's path."""
+        request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -keyout key -out cert -addext"
+        self._check_call(_program("openssl"), *request.split(), f"subjectAltName={name}")
+        return self.folder / "cert"
+
     def start(self):
         with (self.folder / "log").open("ab") as log:
             self._process = subprocess.Popen(
@@ -103,7 +109,47 @@ class Postgresql(Server):
         return self.url(name)
 
 
-class Mysql(Server):
+class Pgbouncer(Postgresql):
+    """PgBouncer in transaction mode, in front of `behind`. Its clients must use TLS."""
+
+    crash = signal.SIGKILL
+
+    def __init__(self, folder, port, behind):
+        super().__init__(folder, port)
+        self._behind = behind
+
+    def install(self):
+        self.make_certificate("IP:127.0.0.1")
+        settings = {
+            "listen_addr": "127.0.0.1",
+            "listen_port": self.port,
+            "unix_socket_dir": "",
+            "auth_type": "any",
+            "pool_mode": "transaction",
+            # Few backends, used in rotation, so that a client seldom gets the same one twice.
+            "default_pool_size": 3,
+            "server_round_robin": 1,
+            "server_idle_timeout": 2,
+            "client_tls_sslmode": "require",
+            "client_tls_cert_file": "cert",
+            "client_tls_key_file": "key",
+        }
+        lines = [
+            "[databases]",
+            f"* = host=127.0.0.1 port={self._behind.port} user=app",
+            "[pgbouncer]",
+            *(f"{name} = {value}" for name, value in settings.items()),
+        ]
+        (self.folder / "pgbouncer.ini").write_text("\n".join(lines) + "\n")
+
+    def command(self):
+        return [_program("pgbouncer"), "pgbouncer.ini"]
+
+    def new_database(self):
+        return self.url(self._behind.new_database().rpartition("/")[2])
+
+
+class Mariadb(Server):
     def _settings(self):
         return ["--no-defaults", f"--datadir={self.folder}/data", "--innodb-log-file-size=16M"]
 
@@ -111,9 +157,11 @@ class Mysql(Server):
         installer = _program("mariadb-install-db")
         self._check_call(installer, *self._settings(), "--auth-root-authentication-method=normal")
 
+    def _address(self):
+        return ["--bind-address=127.0.0.1", f"--port={self.port}", f"--socket={self.folder}/s"]
+
     def command(self):
-        address = ["--bind-address=127.0.0.1", f"--port={self.port}", f"--socket={self.folder}/s"]
-        return [_program("mariadbd"), *self._settings(), *address]
+        return [_program("mariadbd"), *self._settings(), *self._address()]
 
     def execute(self, statement, database=None):
         connection = pymysql.connect(
@@ -131,6 +179,28 @@ class Mysql(Server):
         # The worst case: it ignores case, accents and trailing spaces, and cannot hold emoji.
         self.execute(f"CREATE DATABASE {name} COLLATE latin1_swedish_ci")
         return f"mysql://root@127.0.0.1:{self.port}/{name}"
+
+
+class Mysql(Mariadb):
+    """MySQL itself. `MYSQLD` names its program, since MariaDB installs a `mysqld` too."""
+
+    def __init__(self, folder, port):
+        super().__init__(folder, port)
+        # It runs as root if asked to, and `nobody` may be unable to reach the program.
+        self._options["user"] = None
+
+    def _mysqld(self):
+        if not (program := os.environ.get("MYSQLD")):
+            raise MissingServerError("MYSQLD does not name MySQL's server")
+        as_root = ["--user=root"] if os.geteuid() == 0 else []
+        small = ["--innodb-redo-log-capacity=16M", "--performance-schema=OFF", "--skip-log-bin"]
+        return [program, "--no-defaults", f"--datadir={self.folder}/data", *as_root, *small]
+
+    def install(self):
+        self._check_call(*self._mysqld(), "--initialize-insecure")
+
+    def command(self):
+        return [*self._mysqld(), *self._address(), "--mysqlx=OFF"]
 
 
 class Redis(Server):
@@ -151,11 +221,13 @@ class Redis(Server):
         return f"redis://127.0.0.1:{self.port}/{next(self._names).removeprefix('db')}"
 
 
-KINDS = {"postgresql": Postgresql, "mysql": Mysql, "redis": Redis}
+KINDS = {"postgresql": Postgresql, "mysql": Mariadb, "redis": Redis}
+# These run the conformance suite and tests of their own, but not every test of a database.
+VARIANTS = {"mysql9": Mysql, "pgbouncer": Pgbouncer}
 
 
 @contextmanager
-def _reserved_port():
+def reserved_port():
     """Give a free port, and keep parallel tests from being handed it while its server is down."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -168,9 +240,9 @@ def _reserved_port():
 
 
 @contextmanager
-def running(kind):
-    with tempfile.TemporaryDirectory(prefix=f"runtime-{kind}-") as folder, _reserved_port() as port:
-        server = KINDS[kind](Path(folder), port)
+def running(kind, *arguments):
+    with tempfile.TemporaryDirectory(prefix=f"runtime-{kind}-") as folder, reserved_port() as port:
+        server = (KINDS | VARIANTS)[kind](Path(folder), port, *arguments)
         try:
             server.install()
             server.start()

@@ -75,13 +75,7 @@ class Address(NamedTuple):
 
 def _servers(hosts: str) -> tuple[Server, ...]:
     split = [urlsplit(f"//{each}") for each in hosts.split(",")]
-    ports = [each.port for each in split]
-    if not any(ports[:-1]):
-        ports = ports[-1:] * len(ports)  # As in a,b:5433, a lone port at the end is for them all.
-    return tuple(
-        Server(each.hostname and unquote(each.hostname), port)
-        for each, port in zip(split, ports, strict=True)
-    )
+    return tuple(Server(each.hostname and unquote(each.hostname), each.port) for each in split)
 
 
 def take_tls_mode(options: dict[str, str]) -> str | None:

@@ -30,7 +30,8 @@ class RedisConnection:
     def __init__(self, make_client: "Callable[[], coredis.Redis[bytes]]", address: Address) -> None:
         self.client = make_client()
         self._make_client = make_client
-        self._went_silent = Wakeup()
+        self._is_silent = False
+        self._changed = Wakeup()
         self.name = f"Redis at {address!r}"
         self.closed = False
         self._address = address
@@ -45,6 +46,9 @@ class RedisConnection:
         client = self.client
         try:
             with anyio.fail_after(TIMEOUT):
+                while self._is_silent:
+                    await self._changed.wait()
+                client = self.client
                 try:
                     return await client.evalsha(_digest(script), args=arguments)
                 except NoScriptError:
@@ -55,7 +59,8 @@ class RedisConnection:
                 return await client.eval(script, args=arguments)
         except TimeoutError:
             if client is self.client:
-                self._went_silent.notify()
+                self._is_silent = True
+                self._changed.notify()
             raise self.explain(TimeoutError("no answer came in time")) from None
         except (RedisError, OSError) as error:
             raise self.explain(error) from None
@@ -70,12 +75,14 @@ class RedisConnection:
             holder = await tasks.start(_hold, self.client)
             task_status.started()
             while True:
-                await self._went_silent.wait()
+                while not self._is_silent:
+                    await self._changed.wait()
                 # The calls that are still on the old client get all their time.
                 holder.deadline = anyio.current_time() + 2 * TIMEOUT
                 client = self._make_client()
                 holder = await tasks.start(_hold, client)
-                self.client = client
+                self.client, self._is_silent = client, False
+                self._changed.notify()
 
     def explain(self, error: BaseException) -> StorageError:
         if isinstance(error, StorageError):
