@@ -116,7 +116,7 @@ class Pgbouncer(Postgresql):
 
     def __init__(self, folder, port, behind):
         super().__init__(folder, port)
-        self._behind = behind
+        self.behind = behind
 
     def install(self):
         self.make_certificate("IP:127.0.0.1")
@@ -136,7 +136,7 @@ class Pgbouncer(Postgresql):
         }
         lines = [
             "[databases]",
-            f"* = host=127.0.0.1 port={self._behind.port} user=app",
+            f"* = host=127.0.0.1 port={self.behind.port} user=app",
             "[pgbouncer]",
             *(f"{name} = {value}" for name, value in settings.items()),
         ]
@@ -146,7 +146,7 @@ class Pgbouncer(Postgresql):
         return [_program("pgbouncer"), "pgbouncer.ini"]
 
     def new_database(self):
-        return self.url(self._behind.new_database().rpartition("/")[2])
+        return self.url(self.behind.new_database().rpartition("/")[2])
 
 
 class Mariadb(Server):

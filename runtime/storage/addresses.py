@@ -83,6 +83,8 @@ def take_tls_mode(options: dict[str, str]) -> str | None:
     given = [options.pop(name) for name in ("sslmode", "ssl-mode", "ssl") if name in options]
     if not given:
         return None
+    if len(given) > 1 and given[-1] == "true" and given[0].lower().startswith("verify"):
+        given.pop()  # As in JDBC, ssl=true turns TLS on and the mode says how strict it is.
     for mode, aliases in _TLS_MODES.items():
         if all(each.lower() in (mode, *aliases) for each in given):
             return mode

@@ -34,7 +34,13 @@ from runtime.storage.encoding import path_range, to_key, to_path
 from runtime.storage.faults import decoding, raises_only_storage_errors
 from runtime.storage.ledger import Ledger
 from runtime.storage.redis import rows
-from runtime.storage.redis.connection import PREFIX, TIMEOUT, RedisConnection, Value, open_connection
+from runtime.storage.redis.connection import (
+    PREFIX,
+    TIMEOUT,
+    RedisConnection,
+    Value,
+    open_connection,
+)
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
 from runtime.values.records import (

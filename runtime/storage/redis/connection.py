@@ -114,9 +114,10 @@ def _for_coredis(url: str, address: Address) -> str:
     # Left to itself, coredis accepts a certificate that was issued for any host.
     if uses_tls and options.get("ssl_cert_reqs") != "none":
         options.setdefault("ssl_check_hostname", "true")
-    if address.password:
-        options["password"] = address.password
-    location = location.partition("#")[0].partition("?")[0]
+    # coredis undoes percent-encoding in the query, but not in the login before the host.
+    login = {"username": address.user, "password": address.password}
+    options |= {name: value for name, value in login.items() if value}
+    location = location.partition("#")[0].partition("?")[0].rpartition("@")[2]
     return f"{'rediss' if uses_tls else 'redis'}://{location}?{urlencode(options)}"
 
 
