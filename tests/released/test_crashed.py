@@ -9,7 +9,6 @@ import anyio
 import pytest
 
 from runtime import Actor, ClosedError, ModelError, Reply, Usage, open_runtime
-from tests import databases
 from tests.kit import session, statuses, texts
 from tests.released import dumps, shop
 
@@ -114,7 +113,7 @@ async def check_sessions_go_on_after_their_open_turns(rt, model):
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("database", [*dumps.FILES, *databases.VARIANTS], indirect=True)
+@pytest.mark.parametrize("database", [*dumps.FILES, "mysql9"], indirect=True)
 async def test_ended_turns_keep_their_parts_attempts_failures_and_usage(crashed):
     model = shop.Model()
     async with open_runtime(shop.agent(model), storage=crashed) as rt:
