@@ -1,9 +1,11 @@
 """Against a real model, SmolLM2-135M on llama.cpp. It is tiny, so these prove the path only."""
 
 import os
+from typing import Literal
 
 import anyio
 import pytest
+from pydantic import BaseModel
 
 from runtime import Agent, OpenAIChat, Recall, RollingSummary, SlidingWindow, open_runtime
 from tests.kit import dialogue, session
@@ -75,6 +77,18 @@ def weather_examples():
             {"role": "assistant", "content": f"It is {weather} in {city}."},
         ]
     return examples
+
+
+class Capital(BaseModel):
+    city: Literal["Paris", "Rome", "Oslo"]
+    is_sure: bool
+
+
+async def test_an_answer_is_typed(sqlite):
+    async with open_runtime(Agent(model(max_tokens=64)), storage=sqlite) as rt:
+        reply = await session(rt).send("What is the capital of France?", output=Capital)
+    print(f"Typed: {reply.output!r}")
+    assert reply.output.city == "Paris"
 
 
 async def test_a_tool_is_called_and_answered(sqlite):

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from runtime.agent.output import TypedOutput, typed_output
 from runtime.agent.tool import Tool
 from runtime.errors import InvalidInputError
 from runtime.memory.budget import TokenBudget
@@ -33,6 +34,7 @@ class Agent:
     recall: Recall | None = None
     max_tool_rounds: int = 10
     max_parallel_tools: int = 8
+    output: Any = None
     _toolbox: Mapping[str, Tool] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -44,6 +46,7 @@ class Agent:
             object.__setattr__(self, "system", mend_surrogates(self.system))
         if self.recall is not None and not isinstance(self.recall, Recall):
             raise InvalidInputError("recall must be a Recall, such as Recall(max_chars=6000).")
+        typed_output(self.output)
         check_count("max_tool_rounds", self.max_tool_rounds or 0, 1)
         check_count("max_parallel_tools", self.max_parallel_tools or 0, 1)
         if not isinstance(self.tools, list | tuple):
@@ -64,17 +67,18 @@ def _by_name(functions: Sequence[Tool | Callable[..., Any]]) -> dict[str, Tool]:
     return toolbox
 
 
-def frame_of(agent: Agent, instructions: str | None, limits: Limits) -> PromptSettings:
-    system = (agent.system, instructions)
-    tools = tuple(tool._spec for tool in agent._toolbox.values())
+def frame_of(
+    agent: Agent, instructions: str | None, limits: Limits, output: TypedOutput | None
+) -> PromptSettings:
     return PromptSettings(
         agent.memory,
         agent.budget,
-        system,
-        tools,
+        (agent.system, instructions, output.instructions if output else None),
+        tuple(tool._spec for tool in agent._toolbox.values()),
         agent.model.max_tokens,
         name_of(agent.model),
-        limits=limits,
+        limits,
+        output.schema if output else None,
     )
 
 

@@ -2,9 +2,9 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from runtime.errors import ErrorKind, ModelError
 from runtime.memory.attachments import keep_newest
@@ -35,6 +35,7 @@ class PromptSettings(NamedTuple):
     model: str = ""
     # Only those on attachments matter here.
     limits: Limits = Limits()
+    output: Mapping[str, Any] | None = None
 
 
 class Composer:
@@ -111,7 +112,7 @@ class Composer:
         history = [message for turn in self.turns[self.start :] for message in turn.messages]
         system = (*self._settings.system, self.recap.text)
         messages = keep_newest((*history, *current), self._settings.limits)
-        return Prompt(arrange(system, messages), self._settings.tools)
+        return Prompt(arrange(system, messages), self._settings.tools, output=self._settings.output)
 
     def shrink(self, error: ModelError) -> bool:
         """Cut the history of the prompt that got `error`. Return False if that cannot help."""

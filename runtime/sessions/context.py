@@ -4,9 +4,12 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any, NoReturn
 
 from runtime.agent.body import DecisionRequest, TurnSuspended
+from runtime.agent.caller import ReplySink
+from runtime.agent.output import TypedOutput
 from runtime.agent.tool import error_result
 from runtime.errors import ConflictError, InvalidInputError, ModelError
 from runtime.memory.composer import Composer
@@ -42,6 +45,7 @@ class RunningTurn:
         log: TurnLog,
         writer: TurnWriter,
         records_starts: bool,
+        output: TypedOutput | None,
     ) -> None:
         assert record.claim is not None
         self.key = session.key
@@ -52,6 +56,7 @@ class RunningTurn:
         self.messages = [row.content for row in earlier.messages] if earlier else [request.question]
         # It goes into the next step's commit, or else into the run's last.
         self.unstored_usage = NO_USAGE
+        self.output = output
         self._services = services
         self._writer = writer
         self._caller = services.caller_for(session.key, session.id, request.priority)
@@ -72,14 +77,21 @@ class RunningTurn:
 
     async def ask(self, model: Model | Fallback) -> Completion:
         self._begin_step()
-        log, composer = self._log, self._composer
-        log.begin(self._attempt, self._size)
+        self._log.begin(self._attempt, self._size)
+        if self.output is not None:
+            return await self.output.ask(partial(self._ask_and_heal, model), self._log)
+        return await self._ask_and_heal(model, (), self._log)
+
+    async def _ask_and_heal(
+        self, model: Model | Fallback, more: Sequence[PromptMessage], sink: ReplySink
+    ) -> Completion:
+        composer = self._composer
         while True:
-            prompt = composer.compose(self.messages)
+            prompt = composer.compose([*self.messages, *more])
             try:
-                completion = await self._caller.ask(model, prompt, log)
+                completion = await self._caller.ask(model, prompt, sink)
             except ModelError as error:
-                if log.shown or not composer.shrink(error):
+                if sink.shown or not composer.shrink(error):
                     raise
                 logger.warning("Turn %d of %r tries less history: %s", self.number, self.key, error)
             else:

@@ -34,7 +34,10 @@ async def preview(
 
     past = [past_of(turn) for turn in stored]
     composer = composer_for(
-        frame_of(agent, request.instructions, services.limits), past, marks, question
+        frame_of(agent, request.instructions, services.limits, request.output_for(agent)),
+        past,
+        marks,
+        question,
     )
     if agent.recall is not None:
         last = composer.turns[-1].number if composer.turns else 0

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, TypedDict
 import anyio
 
 from runtime.agent.agent import Agent
+from runtime.agent.output import TypedOutput, typed_output
 from runtime.errors import InvalidInputError
 from runtime.sessions.resume import Resume
 from runtime.sessions.transcript import metadata_of
@@ -43,6 +44,7 @@ class TurnOptions(TypedDict, total=False):
     instructions: str | None
     metadata: Mapping[str, Any] | None
     sampling: Mapping[str, Any] | None
+    output: Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +65,7 @@ class TurnRequest:
     needs_context: bool = False
     # What the runtime's `tune` applies to the agent, in whichever process runs the turn.
     sampling: Mapping[str, Any] | None = None
+    output: TypedOutput | None = None
     # The bytes of the question's attachments. The `Accept` shares this dict, and the run empties
     # it once they are stored, so that a turn which waits holds none.
     blobs: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)
@@ -85,7 +88,7 @@ class TurnRequest:
     def can_be_rebuilt(self, resume: Resume | None) -> bool:
         """Whether another process like this one could carry the turn on, from storage alone."""
         has_context = not self.needs_context or (resume is not None and resume.context is not None)
-        return self.agent is None and has_context
+        return self.agent is None and self.output is None and has_context
 
     def stored_options(self) -> str:
         """What a turn that can resume or that waits keeps of its request, as JSON."""
@@ -93,7 +96,7 @@ class TurnRequest:
             "instructions": self.instructions,
             "priority": None if self.priority is Priority.MEDIUM else self.priority,
             "needs_context": self.needs_context,
-            "needs_agent": self.agent is not None,
+            "needs_agent": self.agent is not None or self.output is not None,
             "sampling": self.sampling,
         }
         return json.dumps({name: value for name, value in options.items() if value})
@@ -134,6 +137,9 @@ class TurnRequest:
         lacks_context = request.needs_context and context is None and make_context is None
         return request, "context" if lacks_context else None
 
+    def output_for(self, agent: Agent) -> TypedOutput | None:
+        return self.output or typed_output(agent.output)
+
     def repeats(self, first: "TurnRequest") -> bool:
         return (self.request_id, self.question) == (first.request_id, first.question)
 
@@ -165,6 +171,7 @@ class TurnRequest:
             blocks,
             needs_context=options.get("context") is not None,
             blobs=blobs_of(attachments),
+            output=typed_output(options.get("output")),
             sampling=_check_sampling(options.get("sampling"), limits.max_message_bytes),
         )
 

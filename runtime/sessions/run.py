@@ -189,7 +189,8 @@ class TurnRun:
         context = (await request.with_context(self.key)).context
         tail = await self._cache.load(self.session, number - 1, agent, reach_of(agent.memory))
 
-        frame = frame_of(agent, request.instructions, services.limits)
+        output = request.output_for(agent)
+        frame = frame_of(agent, request.instructions, services.limits, output)
         composer = Composer(frame, tail.turns, tail.marks, self.record.refused)
         _, cut, summary = composer.window
         if cut != tail.marks.cut:
@@ -213,6 +214,7 @@ class TurnRun:
             self.log,
             self._writer,
             records_starts,
+            output,
         )
 
     def _must_suspend(self, result: Completion | Exception | None) -> bool:
@@ -307,7 +309,10 @@ class TurnRun:
             return await self._ending_without_claim(result)
         if status is TurnStatus.FAILED and isinstance(result, Exception):
             return status, result
-        return status, endings.to_outcome(record, message.text if message else "")
+        outcome = endings.to_outcome(record, message.text if message else "")
+        if isinstance(outcome, Reply) and turn and turn.output:
+            outcome = turn.output.read(outcome)
+        return status, outcome
 
     def observe(self, session: SessionRecord | None, open_turns: Sequence[TurnRecord]) -> None:
         """Take in the session as a commit has just left it."""

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from runtime.agent.agent import Agent
+from runtime.agent.output import typed_output
 from runtime.errors import InvalidInputError
 from runtime.memory.cleaning import well_formed
 from runtime.memory.message_lists import parse_with_attachments
@@ -53,13 +54,14 @@ class Scope:
         agent: Agent | None = None,
         priority: Priority | str = Priority.MEDIUM,
         attachments: Sequence[Attachment] | None = None,
+        output: Any = None,
     ) -> Reply:
         """Ask the model once, on the same pool and limits as turns. Nothing is stored.
 
         `attachments` go with the last user message.
         """
         async with self.complete_stream(
-            messages, agent=agent, priority=priority, attachments=attachments
+            messages, agent=agent, priority=priority, attachments=attachments, output=output
         ) as stream:
             return await stream.result()
 
@@ -71,6 +73,7 @@ class Scope:
         agent: Agent | None = None,
         priority: Priority | str = Priority.MEDIUM,
         attachments: Sequence[Attachment] | None = None,
+        output: Any = None,
     ) -> AsyncIterator[ReplyStream]:
         """`complete`, with the reply as it arrives. Leaving early cancels the call."""
         services, registry = self._parts.services, self._parts.registry
@@ -88,6 +91,7 @@ class Scope:
             spoken,
             check_agent(agent),
             check_choice("priority", priority, Priority),
+            typed_output(output),
             blobs_of(file for each in parsed for file in each.attachments),
         )
         registry.begin_stateless(run)

@@ -70,7 +70,9 @@ class Session:
         """Start a turn that outlives its caller. Its question is stored when this returns."""
         run, _ = await self._begin(text, options, ())
         await run.acceptance.settled()
-        return Turn(self._parts, run) if run.accepted else await self._join(run, hold_retry=True)
+        if run.accepted:
+            return Turn(self._parts, run, run.request)
+        return await self._join(run, hold_retry=True)
 
     @asynccontextmanager
     async def _attend(
@@ -84,7 +86,7 @@ class Session:
             await run.acceptance.settled()
             if run.accepted:
                 options.pop("attachments", None)  # They are stored, and the turn may wait long.
-                yield Turn(self._parts, source), False
+                yield Turn(self._parts, source, run.request), False
             else:
                 yield await self._join(run, hold_retry), True
         finally:
@@ -115,7 +117,7 @@ class Session:
             raise endings.deleted()
         if hold_retry:
             self._parts.retries.hold(session, stored, run.request)
-        return Turn(self._parts, feed_of(self._parts, session, stored))
+        return Turn(self._parts, feed_of(self._parts, session, stored), run.request)
 
     async def _read_turn(self, session: SessionRecord, number: int) -> StoredTurn | None:
         found = await self._services.reader(self._key).turns(session.id, number, number)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import anyio
 
 from runtime.agent.agent import Agent
+from runtime.agent.caller import ReplySink
+from runtime.agent.output import TypedOutput, typed_output
 from runtime.concurrency.cancellation import contain_cancellation
 from runtime.errors import ClosedError, TurnCancelledError
 from runtime.memory.attachments import keep_newest
@@ -15,7 +17,7 @@ from runtime.values.attachments import Blobs
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Priority
 from runtime.values.messages import PromptMessage, Reply, TurnStatus
-from runtime.values.model import Prompt
+from runtime.values.model import Completion, Prompt
 
 # The conversation in the key that an agent factory is given for such a call.
 STATELESS = "(stateless)"
@@ -30,6 +32,7 @@ class StatelessRun:
         messages: Sequence[PromptMessage],
         agent: Agent | None,
         priority: Priority,
+        output: TypedOutput | None,
         blobs: Blobs,
     ) -> None:
         self.key = key
@@ -39,6 +42,7 @@ class StatelessRun:
         self._messages = keep_newest(messages, services.limits)
         self._blobs = blobs
         self._agent = agent
+        self._output = output
         self._priority = priority
         self._scope = anyio.CancelScope()
         self._status = TurnStatus.INTERRUPTED
@@ -62,13 +66,22 @@ class StatelessRun:
 
     async def _answer(self) -> Reply:
         agent = self._agent or await self._services.agent_for(self.key)
-        prompt = Prompt(
-            arrange((agent.system, *self._system), self._messages), attachments=self._blobs
-        )
+        output = self._output or typed_output(agent.output)
+        system = (agent.system, *self._system, output.instructions if output else None)
         caller = self._services.caller_for(self.key, 0, self._priority)
+
+        async def ask(more: Sequence[PromptMessage], sink: ReplySink) -> Completion:
+            messages = arrange(system, [*self._messages, *more])
+            schema = output.schema if output else None
+            prompt = Prompt(messages, attachments=self._blobs, output=schema)
+            return await caller.ask(agent.model, prompt, sink)
+
         self.log.begin(1, 1)
-        completion = await caller.ask(agent.model, prompt, self.log)
-        return Reply(completion.message.text, completion.finish_reason, completion.usage)
+        completion = await (output.ask(ask, self.log) if output else ask((), self.log))
+        reply = Reply(completion.message.text, completion.finish_reason, completion.usage)
+        if isinstance(typed := output.read(reply) if output else reply, Exception):
+            raise typed
+        return typed
 
     async def wait_for_more(self) -> None:
         await self.log.wait_for_more()

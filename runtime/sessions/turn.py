@@ -8,6 +8,7 @@ import anyio
 from pydantic_core import to_json
 
 from runtime.agent.agent import Agent
+from runtime.agent.output import is_json, typed_output
 from runtime.errors import ClosedError, InvalidInputError, StorageError
 from runtime.pool.dispatcher import Dispatcher
 from runtime.sessions.decisions import Decision
@@ -15,7 +16,7 @@ from runtime.sessions.follower import TurnFollower
 from runtime.sessions.log import TurnLog
 from runtime.sessions.parts import Parts
 from runtime.sessions.readers import EventReader, Feed, TextReader
-from runtime.sessions.request import check_agent
+from runtime.sessions.request import TurnRequest, check_agent
 from runtime.sessions.run import TurnRun
 from runtime.sessions.source import TurnSource
 from runtime.sessions.stateless import StatelessRun
@@ -118,11 +119,17 @@ class ReplyStream:
 class Turn(ReplyStream):
     """Watches a turn, whichever process runs it. Its reply is stored before the turn ends."""
 
-    __slots__ = ()
+    __slots__ = ("_request",)
     _feed: TurnSource
 
-    def __init__(self, parts: Parts, feed: TurnRun | TurnFollower | TurnSource) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        feed: TurnRun | TurnFollower | TurnSource,
+        request: TurnRequest | None = None,
+    ) -> None:
         super().__init__(parts, feed if isinstance(feed, TurnSource) else TurnSource(parts, feed))
+        self._request = request
 
     def __repr__(self) -> str:
         return f"<Turn {self.number}, {self.status}>"
@@ -141,6 +148,25 @@ class Turn(ReplyStream):
     def status(self) -> TurnStatus:
         """The status when this handle last heard of it."""
         return self._feed.feed.record.status
+
+    async def result(self) -> Reply:
+        """Wait for the whole reply. Cancelling this wait cancels nothing else."""
+        reply, request, feed = await super().result(), self._request, self._feed.feed
+        if reply.output is not None:
+            return reply
+        # Storage keeps only the JSON, so a reply from an earlier run has no value yet.
+        if request and request.output:
+            if isinstance(typed := request.output.read(reply), Exception):
+                raise typed
+            return typed
+        if isinstance(feed, TurnRun) or not is_json(reply.text):
+            return reply
+        agent = request.agent if request else None
+        output = typed_output(
+            (agent or await self._parts.services.agent_for(feed.session.key)).output
+        )
+        # The turn may be from before its agent had this type.
+        return typed if output and isinstance(typed := output.read(reply), Reply) else reply
 
     async def cancel(self) -> None:
         """Cancel the turn if it is open, and wait until it has ended."""

@@ -241,12 +241,16 @@ class Message:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """A whole answer. `turn` is its turn's number, or None where nothing was stored."""
+    """A whole answer. `turn` is its turn's number, or None where nothing was stored.
+
+    `output` is the validated value, if a type was asked for. `text` is then its JSON.
+    """
 
     text: str
     finish_reason: str
     usage: Usage
     turn: int | None = None
+    output: Any = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

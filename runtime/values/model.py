@@ -55,7 +55,8 @@ class Prompt:
 
     Only the first message can be a system message, no two user or assistant messages are
     neighbours, and every tool call is followed by its result. By the time a model renders it,
-    `attachments` has the bytes of each of its messages' attachments, by id.
+    `attachments` has the bytes of each of its messages' attachments, by id. `output` is the JSON
+    Schema of an object that the final answer should fit. The system message states it too.
     """
 
     messages: tuple[PromptMessage, ...]
@@ -63,6 +64,7 @@ class Prompt:
     attachments: Mapping[str, bytes] = field(
         default_factory=dict, repr=False, hash=False, kw_only=True
     )
+    output: Mapping[str, Any] | None = field(default=None, hash=False, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from runtime.models.history import portable
+from runtime.models.strict_schema import strict_schema
 from runtime.models.wire import dump, parse
 from runtime.values.messages import PromptMessage, Role, ToolCall
 from runtime.values.model import Prompt, ToolSpec
@@ -23,6 +24,9 @@ _FILLER = "(continue)"
 def render(prompt: Prompt, fields: Mapping[str, Any], author: str, *, cache: bool) -> str:
     body = dict(fields)
     _add_tools(body, prompt)
+    if prompt.output is not None and (schema := strict_schema(prompt.output)):
+        wanted = {"type": "json_schema", "schema": schema}
+        body["output_config"] = {"format": wanted, **body.get("output_config", {})}
     system = [m.text for m in prompt.messages if m.role == Role.SYSTEM and m.text.strip()]
     if system:
         body["system"] = [_text(text) for text in system]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from runtime.models.history import portable
+from runtime.models.strict_schema import openai_format
 from runtime.models.wire import dump
 from runtime.values.messages import PromptMessage, Role, ToolCall
 from runtime.values.model import Prompt, ToolSpec
@@ -44,6 +45,9 @@ def with_tools(fields: Mapping[str, Any], tools: list[dict[str, Any]]) -> dict[s
 
 def render(prompt: Prompt, fields: Mapping[str, Any], author: str, host: str) -> str:
     body = with_tools(fields, [*map(_tool, prompt.tools)])
+    if prompt.output is not None:
+        wanted = {"type": "json_schema", "json_schema": openai_format(prompt.output)}
+        body.setdefault("response_format", wanted)
     pairs = zip(prompt.messages, portable(prompt.messages, _id_form(host)), strict=True)
     body["messages"] = [_message(message, written, author) for written, message in pairs]
     return dump(body)

@@ -14,6 +14,7 @@ from typing import Any
 
 from runtime.models.history import portable
 from runtime.models.openai.request import with_tools
+from runtime.models.strict_schema import openai_format
 from runtime.models.wire import dump, parse
 from runtime.values.messages import PromptMessage, Role, ToolCall
 from runtime.values.model import Prompt, ToolSpec
@@ -28,6 +29,9 @@ _STALE_MARK = "earlier_reasoning_is_stale"
 
 def render(prompt: Prompt, fields: Mapping[str, Any], author: str) -> str:
     body = with_tools(fields, [*map(_tool, prompt.tools)])
+    if prompt.output is not None:
+        wanted = {"type": "json_schema", **openai_format(prompt.output)}
+        body["text"] = {"format": wanted, **body.get("text", {})}
     items: list[Item] = []
     for message in portable(prompt.messages, _ID_FORM):
         if message.role == Role.ASSISTANT:
