@@ -12,7 +12,7 @@ import anyio
 from anyio.abc import SocketAttribute
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from runtime import Agent, OpenAIChat, SessionRuntimeError, open_runtime
+from runtime import Agent, OpenAIResponses, SessionRuntimeError, open_runtime
 from runtime.testing import ScriptedModel
 
 # Your authentication. Tenant and user come from it, never from what a caller claims.
@@ -69,6 +69,6 @@ async def main(model, storage):
 
 if __name__ == "__main__":
     scripted = ScriptedModel(lambda prompt: f"You first said: {prompt.messages[1].text}")
-    model = OpenAIChat(sys.argv[1]) if sys.argv[1:] else scripted
+    model = OpenAIResponses(sys.argv[1]) if sys.argv[1:] else scripted
     with TemporaryDirectory() as folder:
         anyio.run(main, model, f"sqlite:///{folder}/chats.db")

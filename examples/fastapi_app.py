@@ -25,7 +25,7 @@ async def who(authorization: Annotated[str, Header()] = "") -> Identity:
     return USERS[authorization]
 
 
-# For real use: Agent(OpenAIChat("gpt-4o-mini")), storage="sqlite:///chats.db" and resume=True.
+# For real use: Agent(OpenAIResponses("gpt-6-luna")), storage="sqlite:///chats.db" and resume=True.
 chat = ChatApi(Agent(ScriptedModel(record=False)), identity=who, storage="memory://")
 app = FastAPI(lifespan=chat.lifespan)
 app.include_router(chat.router)

@@ -32,6 +32,7 @@ from runtime.memory.preview import Preview, Verdict
 from runtime.memory.recall import Recall
 from runtime.memory.rows import build_prompt
 from runtime.models.anthropic.model import AnthropicMessages
+from runtime.models.apis import model_for
 from runtime.models.local.embeddings import LocalEmbeddings
 from runtime.models.openai.embeddings import OpenAIEmbeddings
 from runtime.models.openai.model import OpenAIChat
@@ -154,6 +155,7 @@ __all__ = [
     "build_prompt",
     "current_task",
     "llm_task",
+    "model_for",
     "open_pool",
     "open_runtime",
     "open_supervisor",

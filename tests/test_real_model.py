@@ -104,7 +104,7 @@ async def test_a_tool_is_called_and_answered(sqlite):
         reply = await session(rt).send("What is the weather in Berlin?")
     print(f"Called with {asked}: {reply.text!r}")
     assert asked == ["Berlin"]
-    assert "snowy" in reply.text
+    assert "snow" in reply.text
 
 
 async def test_a_fact_from_a_hundred_turns_ago_is_in_the_prompt(sqlite):

@@ -5,7 +5,11 @@ import os
 import pytest
 
 from runtime import Agent, OpenAIResponses, open_runtime
+from runtime.model import LlmCall, Prompt, PromptMessage, Role
+from runtime.models import HttpConnections
 from tests.kit import session
+from tests.models.peers import PROMPT, Canned, Collector, ask
+from tests.models.responses.test_reader import CALL, OPEN, end, message
 from tests.test_real_model import weather_examples
 
 URL = os.environ.get("REAL_MODEL_URL")
@@ -51,3 +55,16 @@ async def test_a_reply_that_the_cap_cut_says_so():
     async with open_runtime(agent, storage="memory://") as rt:
         reply = await session(rt).send("Tell me a long story.")
     assert (reply.finish_reason, reply.usage.output_tokens) == ("length", 3)
+
+
+async def test_open_reasoning_and_items_with_ids_and_phases_are_taken_back():
+    # This model does not reason, so the reply to send back is canned.
+    real = model(max_tokens=4)
+    output = end(OPEN, message("Looking.", phase="commentary"), CALL)
+    reply = (await ask(Canned([output]), real)).message
+    result = PromptMessage(Role.TOOL, "Sunny", tool_call_id="c")
+    request = real.render(Prompt((*PROMPT.messages, reply, result)))
+    assert all(f'"id":"{id_}"' in request for id_ in ("rs", "msg", "fc"))
+    async with HttpConnections() as connections:
+        completion = await real.run(LlmCall("s", request), connections, Collector())
+    assert completion.usage.output_tokens > 0

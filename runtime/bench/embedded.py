@@ -18,6 +18,7 @@ from runtime import (
     Runtime,
     Session,
     SessionRuntimeError,
+    model_for,
     open_runtime,
 )
 from runtime.bench.checks import Transcript
@@ -92,7 +93,13 @@ class EmbeddedTarget:
 @asynccontextmanager
 async def open_embedded(plan: Embedded, scripted_url: str | None) -> AsyncIterator[EmbeddedTarget]:
     if plan.model:
-        chat = OpenAIChat(plan.model, base_url=plan.base_url, max_tokens=plan.max_tokens)
+        chat = model_for(
+            plan.api,
+            plan.model,
+            base_url=plan.base_url,
+            reasoning_effort=plan.reasoning_effort,
+            max_tokens=plan.max_tokens,
+        )
     else:
         chat = OpenAIChat("scripted", base_url=scripted_url, api_key="")
     model, limits = _TimedModel(chat), Limits(max_concurrency=plan.max_concurrency)

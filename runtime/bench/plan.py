@@ -52,6 +52,8 @@ class Embedded:
     model: str | None
     base_url: str | None = field(repr=False)
     max_tokens: int
+    api: str | None = None
+    reasoning_effort: str | None = None
 
     def describe(self) -> dict[str, str]:
         # A URL may hold a password, and results are passed around.

@@ -4,6 +4,7 @@ import sys
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 
 from runtime.cli.bench_arguments import add_bench
+from runtime.cli.model_arguments import add_model
 from runtime.errors import InvalidInputError
 from runtime.values.keys import check_part
 
@@ -30,11 +31,11 @@ def parser() -> ArgumentParser:
         return added
 
     demo = command("demo", "Run many sessions at once, and check that nothing crosses or is lost.")
-    _add_model(demo, required=False)
+    add_model(demo, required=False)
 
     chat = command("chat", "Hold a stored conversation. Ctrl-C cancels a reply; Ctrl-D leaves.")
     _add_session(chat)
-    _add_model(chat, required=True)
+    add_model(chat, required=True)
     chat.add_argument("--system", type=_text, help="the system prompt")
 
     sessions = command("sessions", "List the stored sessions.")
@@ -60,7 +61,7 @@ def parser() -> ArgumentParser:
 
     summarize = command("summarize", "Bring summaries up to date. It can be stopped and rerun.")
     _add_filters(summarize)
-    _add_model(summarize, required=True)
+    add_model(summarize, required=True)
     summarize.add_argument(
         "--jobs", type=_jobs, default=4, metavar="N", help=f"model calls at once; {_DEFAULT}"
     )
@@ -81,7 +82,7 @@ def _add_serve(serve: ArgumentParser) -> None:
     serve.add_argument("--config", metavar="FILE", help="a TOML file of these options")
     serve.add_argument("--host", help="default: 127.0.0.1")
     serve.add_argument("--port", help="default: 8000")
-    _add_model(serve, required=False)
+    add_model(serve, required=False)
     serve.add_argument("--system", metavar="TEXT", help="the system prompt; users are not shown it")
     for option, about in (
         ("--recall", "quote older messages that match the question"),
@@ -148,13 +149,3 @@ def _add_filters(command: ArgumentParser) -> None:
     _add_storage(command)
     command.add_argument("--tenant", type=_name, help="only this tenant's sessions")
     command.add_argument("--user", type=_name, help="only this user's; it needs --tenant")
-
-
-def _add_model(command: ArgumentParser, *, required: bool) -> None:
-    command.add_argument(
-        "--model",
-        type=_text,
-        required=required,
-        help="the model's name; its key is read from OPENAI_API_KEY",
-    )
-    command.add_argument("--base-url", help="an OpenAI-compatible server; default: OPENAI_BASE_URL")

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 from runtime.values.model import Completion, Connections, LlmCall, Model, Sink
 
@@ -44,11 +45,25 @@ class WitnessedModel:
         self._witness = witness
 
     async def run(self, call: LlmCall, connections: Connections, sink: Sink) -> Completion:
-        # OpenAIChat writes "content" where ScriptedModel writes "text".
-        sent = [
-            (message["role"], message.get("content") or message.get("text", ""))
-            for message in json.loads(call.text)["messages"]
-        ]
+        sent = _lines(json.loads(call.text))
         self._witness.prompts += 1
         self._witness.compare("a prompt", sent, before=[("system", self._system)])
         return await self._model.run(call, connections, sink)
+
+
+def _lines(request: Any) -> list[Line]:
+    """Read a request in any of the three wire formats, or that of a `ScriptedModel`."""
+    messages = request.get("messages") or request["input"]
+    if "system" in request:
+        messages = [{"role": "system", "content": request["system"]}, *messages]
+    lines: list[Line] = []
+    for message in messages:
+        if "role" not in message:
+            continue  # Reasoning, which is no part of a transcript.
+        content = message.get("content") or message.get("text", "")
+        if not isinstance(content, str):
+            content = "".join(part.get("text", "") for part in content)
+        if lines and "phase" in message and lines[-1][0] == message["role"]:
+            content = f"{lines.pop()[1]}\n\n{content}"  # The next item of the same reply.
+        lines.append((message["role"], content))
+    return lines

@@ -5,6 +5,8 @@ from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
 
+from runtime.cli.model_arguments import add_model
+
 # The parser leaves these as None, so that one given where it has no effect can be refused.
 DEFAULTS = {
     "sessions": 100,
@@ -57,8 +59,6 @@ def add_bench(bench: ArgumentParser) -> None:
         "the embedded runtime": [
             ("storage", str, "URL", "default: a temporary SQLite file"),
             ("max-concurrency", count, "N", "model calls at once"),
-            ("model", str, "NAME", "a real model; its key is read from OPENAI_API_KEY"),
-            ("base-url", str, "URL", "that model's server; default: OPENAI_BASE_URL"),
         ],
         "a running `serve`": [
             ("url", str, "URL", "such as http://127.0.0.1:8000"),
@@ -75,6 +75,7 @@ def add_bench(bench: ArgumentParser) -> None:
             default = DEFAULTS.get(name.replace("-", "_"))
             text = about if default is None else f"{about}; default: {default}"
             added[title].add_argument(f"--{name}", type=kind, metavar=metavar, help=text)
+    add_model(added["the embedded runtime"], required=False)
     bench.add_argument("--loop", choices=("asyncio", "uvloop", "trio"), help="default: asyncio")
     added["a running `serve`"].add_argument(
         "--key", action="append", help="one for each tenant; default: SESSION_RUNTIME_BENCH_KEY"

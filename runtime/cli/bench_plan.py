@@ -10,6 +10,7 @@ import httpx
 from runtime import InvalidInputError
 from runtime.bench.plan import Embedded, Load, Plan, Script, Served, Sweep
 from runtime.cli.bench_arguments import DEFAULTS
+from runtime.cli.model_arguments import MODEL_OPTIONS
 
 _SCRIPT = ("delay", "chunk_delay", "faults")
 _EXCLUDES = {
@@ -18,7 +19,7 @@ _EXCLUDES = {
     "rate": ("concurrency", "think"),
 }
 _NEEDS = {
-    "base_url": "model",
+    **dict.fromkeys(MODEL_OPTIONS, "model"),
     "key": "url",
     "model_port": "url",
     "max_load": "sweep",
@@ -64,7 +65,13 @@ def make_plan(given: Namespace) -> Plan:
         tenants, is_scripted = len(target.keys), bool(args.model_port)
     else:
         target = Embedded(
-            args.storage, args.max_concurrency, args.model, args.base_url, args.chunks
+            args.storage,
+            args.max_concurrency,
+            args.model,
+            args.base_url,
+            args.chunks,
+            args.api,
+            args.reasoning_effort,
         )
         tenants, is_scripted = args.tenants, not args.model
     concurrency = None if args.rate else args.concurrency or args.sessions

@@ -16,13 +16,13 @@ from rich.console import Console
 
 from runtime import (
     Agent,
-    OpenAIChat,
     Session,
     SessionRuntimeError,
     TurnCancelledError,
     TurnStatus,
     open_runtime,
 )
+from runtime.cli.model_arguments import chosen_model
 from runtime.cli.terminal import complain, open_console, printable
 
 _PROMPT = "> "
@@ -38,7 +38,7 @@ def run(args: Namespace) -> int:
         if sys.stdin.isatty():
             import readline  # noqa: F401  Importing it gives `input` editing and history.
 
-    agent = Agent(OpenAIChat(args.model, base_url=args.base_url), system=args.system)
+    agent = Agent(chosen_model(args), system=args.system)
     console = open_console()
     with (
         start_blocking_portal() as portal,

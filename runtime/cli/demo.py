@@ -18,14 +18,13 @@ from rich.table import Table
 
 from runtime import (
     Agent,
-    InvalidInputError,
     Limits,
-    OpenAIChat,
     Runtime,
     Session,
     open_runtime,
 )
 from runtime.cli.audit import Witness, WitnessedModel
+from runtime.cli.model_arguments import chosen_model, refuse_model_options
 from runtime.cli.terminal import one_line, open_console
 from runtime.testing import ScriptedModel
 from runtime.values.keys import SessionKey
@@ -71,11 +70,10 @@ def run(args: Namespace) -> int:
     console = open_console()
     model: Model
     if args.model:
-        model = OpenAIChat(args.model, base_url=args.base_url, max_tokens=_MAX_TOKENS)
+        model = chosen_model(args, max_tokens=_MAX_TOKENS)
         console.print(f"The model is {one_line(args.model)}.")
-    elif args.base_url:
-        raise InvalidInputError("--base-url needs --model. Name the model that the server runs.")
     else:
+        refuse_model_options(args)
         model = ScriptedModel(_script, chunk_delay=0.02, record=False)
         console.print("The model is scripted. Give --base-url and --model to use a real one.")
     # User ids and the conversation's name repeat, so only the whole key tells sessions apart.

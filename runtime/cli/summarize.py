@@ -11,20 +11,20 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from runtime import (
     Agent,
     Limits,
-    OpenAIChat,
     RollingSummary,
     SessionKey,
     SessionRuntimeError,
     open_runtime,
 )
 from runtime.cli.arguments import SUMMARY_SIZES
+from runtime.cli.model_arguments import chosen_model
 from runtime.cli.stored import existing, label, owner_of
 from runtime.cli.terminal import complain, open_console
 from runtime.storage.urls import open_storage
 
 
 def run(args: Namespace) -> int:
-    model = OpenAIChat(args.model, base_url=args.base_url, max_tokens=args.max_tokens)
+    model = chosen_model(args, max_tokens=args.max_tokens)
     options = {name: getattr(args, name) for name in (*SUMMARY_SIZES, "prompt")}
     given = {name: value for name, value in options.items() if value is not None}
     agent = Agent(model, memory=RollingSummary(model=model, **given))

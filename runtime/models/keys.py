@@ -47,8 +47,11 @@ class ApiKey:
                 if inspect.iscoroutinefunction(function):
                     token = function()
                 else:
-                    # It may block while it renews the token.
-                    token = await anyio.to_thread.run_sync(function, abandon_on_cancel=True)
+                    # It may block while it renews the token. It may also be a lambda that returns
+                    # a coroutine, which trio takes from a thread only inside something else.
+                    (token,) = await anyio.to_thread.run_sync(
+                        lambda: [function()], abandon_on_cancel=True
+                    )
                 value = await token if inspect.isawaitable(token) else token
             except Exception as error:
                 # Its words stay in the cause, since they may hold a secret and ours are stored.

@@ -23,6 +23,8 @@ class Settings(BaseModel):
     port: int = Field(8000, ge=0, le=65535)
     base_url: str | None = Field(None, repr=False)
     model: str | None = None
+    api: str | None = None
+    reasoning_effort: str | None = None
     system: str | None = Field(None, repr=False)
     recall: bool = False
     summaries: bool = False
@@ -64,8 +66,10 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> S
         raise InvalidInputError(" ".join(map(_describe, error.errors()))) from None
     if settings.workers > 1 and settings.storage.startswith("memory:"):
         raise InvalidInputError("Workers cannot share memory://. Use a database, or one worker.")
-    if settings.base_url is not None and settings.model is None:
-        raise InvalidInputError("--base-url needs --model, the name of a model on that server.")
+    for name in ("base_url", "api", "reasoning_effort"):
+        if getattr(settings, name) is not None and settings.model is None:
+            flag = f"--{name.replace('_', '-')}"
+            raise InvalidInputError(f"{flag} needs --model, the name of a model on that server.")
     if settings.summaries and settings.model is None:
         raise InvalidInputError("Summaries need --model, the model that writes them.")
     return settings

@@ -17,7 +17,7 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 
-from runtime import Agent, Limits, OpenAIChat, Recall, RollingSummary
+from runtime import Agent, Limits, Recall, RollingSummary, model_for
 from runtime.server.api import ChatApi, Private
 from runtime.server.console import console_router
 from runtime.server.errors import to_response
@@ -75,7 +75,12 @@ def _agent(settings: Settings) -> Agent:
     model = (
         ScriptedModel(chunk_delay=0.03, record=False)
         if settings.model is None
-        else OpenAIChat(settings.model, base_url=settings.base_url)
+        else model_for(
+            settings.api,
+            settings.model,
+            base_url=settings.base_url,
+            reasoning_effort=settings.reasoning_effort,
+        )
     )
     return Agent(
         model,
@@ -88,6 +93,7 @@ def _agent(settings: Settings) -> Agent:
 def build_app(settings: Settings, on_failure: Callable[[], None] = lambda: None) -> FastAPI:
     keys = Keys(settings.key, settings.operator_key)
     metrics = Metrics()
+    provider = "anthropic" if settings.api == "anthropic" else "openai"
     chat = ChatApi(
         _agent(settings),
         identity=keys.identify,
@@ -99,7 +105,7 @@ def build_app(settings: Settings, on_failure: Callable[[], None] = lambda: None)
         reveal=() if settings.system else get_args(Private),
         # The echo model ignores sampling options, so that clients which always send them work.
         tune=with_sampling if settings.model else lambda agent, sampling: agent,
-        observers=[metrics, Tracing(provider_name="openai" if settings.model else None)],
+        observers=[metrics, Tracing(provider_name=provider if settings.model else None)],
     )
     app = FastAPI(
         title="session-runtime",
