@@ -4,7 +4,8 @@ A small scope is listed in full for every search. For a large one, a search read
 
 - the sessions that this process has written since the last search;
 - the most recently active ones, until a page of them ends with rows that are known already;
-- whether storage has as many sessions as are known. If it has not, the scope is listed in full.
+- whether storage has as many sessions as are known. One that another process has deleted is found
+  by bisection. If the numbers still differ, the scope is listed in full.
 
 That misses a change by another process that leaves both the number of sessions and the latest ones
 as they were, as an import or a failover can. So `confirm` checks the sessions that a result comes
@@ -27,6 +28,7 @@ SMALL_SCOPE = 64
 _RECENT_PAGES = (16, 128, 1024)
 # Processes do not commit quite in the order of their clocks, so one known row would prove little.
 _KNOWN_AT_END = 8
+_SUSPECTS = 32
 # Full listings cost this many rows for each search, on average.
 ROWS_PER_SEARCH = 16
 
@@ -80,8 +82,28 @@ class Listing:
             return False
         self._learn({each.key: each for each in page})
         self._learn(await self._unread(written))
+        if await self._has_as_many(scope):
+            return True
+        self._learn(await self._unread(await self._suspects(scope)))
+        return await self._has_as_many(scope)
+
+    async def _has_as_many(self, scope: tuple[str, str, str]) -> bool:
         last = await self._reader.recent_sessions(scope, 2, max(len(self._known) - 1, 0))
         return len(last) == 1 and bool(self._known)
+
+    async def _suspects(self, scope: tuple[str, str, str]) -> list[SessionKey]:
+        """Return the known sessions around the first place where storage's order differs."""
+        known = sorted(
+            self._known.values(), key=lambda row: (-row.updated_at, row.key.conversation)
+        )
+        low, high = 0, len(known)
+        while high - low > _SUSPECTS:
+            middle = (low + high) // 2
+            if await self._reader.recent_sessions(scope, 1, middle) == [known[middle]]:
+                low = middle + 1
+            else:
+                high = middle
+        return [row.key for row in known[low : high + 1]]
 
     async def confirm(self, keys: Iterable[SessionKey]) -> bool:
         """Return whether these sessions were read by the last `refresh`, or are still as known."""

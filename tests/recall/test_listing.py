@@ -42,9 +42,8 @@ class Counting(MemoryStorage):
 
 
 async def fill(rt, sessions):
-    async with anyio.create_task_group() as tasks:
-        for n in range(sessions):
-            tasks.start_soon(session(rt, f"s{n}").append, user(f"note{n}"))
+    for n in range(sessions):
+        await session(rt, f"s{n}").append(user(f"note{n}"))
 
 
 async def found(rt, query):
@@ -70,6 +69,21 @@ async def test_a_warm_turn_reads_no_more_in_a_larger_scope_even_after_a_deletion
             return storage.rows
 
     assert await rows_read(5 * LARGE) == await rows_read(LARGE) < SMALL_SCOPE
+
+
+@pytest.mark.parametrize("deleted", [0, LARGE, 2 * LARGE - 1])
+async def test_a_deletion_by_another_process_is_found_without_listing_the_scope(deleted):
+    async with (
+        open_runtime(AGENT, storage=(storage := Counting())) as one,
+        open_runtime(AGENT, storage=storage) as two,
+    ):
+        await fill(two, 2 * LARGE)
+        await found(one, "note1")
+        await session(two, f"s{deleted}").delete()
+        storage.rows = 0
+        await found(one, "note1")
+        assert storage.rows < SMALL_SCOPE
+        assert one.statistics().recall.passages == 2 * LARGE - 1
 
 
 async def test_a_warm_turn_reads_no_more_in_a_longer_session():
