@@ -94,6 +94,8 @@ class TypedOutput:
         text = text.strip()
         if (fence := _FENCE.match(text)) and text.endswith("```"):
             text = text[fence.end() : -3].strip()
+        elif not is_json(text) and (start := text.rfind("\n\n{")) >= 0:
+            text = text[start + 2 :]  # A model's commentary can come before its final answer.
         if self._is_wrapped:
             with suppress(ValueError):
                 if isinstance(whole := from_json(text), dict) and whole.keys() == {_FIELD}:

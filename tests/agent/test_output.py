@@ -51,6 +51,7 @@ def find(number: int) -> str:
     [
         (Triage, f"```json\n{VALID}\n```", TRIAGE),
         (list[Order], '{"response": [{"number": 4}]}', [Order(4)]),
+        (Triage, f"Let me sort it.\n\n{VALID}", TRIAGE),
         (list[int], "[1, 2]", [1, 2]),
         (Literal["yes", "no"], '{"response": "no"}', "no"),
         (bool, '{"response": false}', False),
