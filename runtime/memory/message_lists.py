@@ -6,7 +6,7 @@ from typing import Any
 
 from runtime.errors import InvalidInputError
 from runtime.validation import check_choice, check_text, encode_json, encode_metadata, join_text
-from runtime.values.attachments import Attachment, attach, check_attachments, from_data_url
+from runtime.values.attachments import Attachment, attach, check_attachments
 from runtime.values.limits import Limits
 from runtime.values.messages import PromptMessage, Role, ToolCall
 from runtime.values.records import NewMessage, to_stamp
@@ -92,9 +92,10 @@ def _part(part: Any) -> str | Attachment:
         case {"text": str(text)}:
             return text
         case {"image_url": {"url": url}} | {"image_url": str(url)}:
-            return from_data_url(url)
+            return Attachment.from_data_url(url)
         case {"file": {"file_data": url, **rest}} | {"file_data": url, **rest}:
-            return from_data_url(url, rest.get("filename"))
+            name: Any = rest.get("filename")
+            return Attachment.from_data_url(url, name=name)
     kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
     raise InvalidInputError(
         f"content has a part of type {kind!r:.40}. Only text, and images and PDFs in data URLs, "

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from runtime.models.wire import is_object
-from runtime.values.messages import PromptMessage, Role, ToolCall
+from runtime.values.messages import PromptMessage, Role, ToolCall, plain_text
 
 _NO_OUTPUT = "(no output)"
 
@@ -40,8 +40,12 @@ def portable(
             ids = awaited.get(message.tool_call_id)
             yield replace(
                 message,
-                text=message.text if message.text.strip() else _NO_OUTPUT,
+                text=message.text if message.text.strip() else _instead_of_text(message),
                 tool_call_id=ids.popleft() if ids else message.tool_call_id,
             )
         else:
             yield message
+
+
+def _instead_of_text(result: PromptMessage) -> str:
+    return plain_text(result) if result.attachments else _NO_OUTPUT

@@ -7,6 +7,7 @@ from typing import Any
 
 from runtime.testing.anthropic_rules import blocks, request_faults, sign
 from runtime.testing.faults import HttpError
+from runtime.testing.files import ReceivedFiles
 from runtime.testing.script import ReplyPart
 from runtime.testing.strict import is_json_object, prompt_faults
 from runtime.testing.wire import STREAM_END, event, response, to_json
@@ -38,13 +39,14 @@ class AnthropicFormat:
         body = self._body
         system = _join(body.get("system"), "text")
         messages = [PromptMessage(Role.SYSTEM, system)] if system else []
-        messages += [each for message in body["messages"] for each in _read_message(message)]
+        files = ReceivedFiles()
+        messages += [each for message in body["messages"] for each in _read_message(message, files)]
         tools = (
             ToolSpec(tool["name"], tool.get("description", ""), tool.get("input_schema", {}))
             for tool in body.get("tools") or ()
         )
         may_call = (body.get("tool_choice") or {}).get("type") != "none"
-        prompt = Prompt(tuple(messages), tuple(tools) if may_call else ())
+        prompt = Prompt(tuple(messages), tuple(tools) if may_call else (), attachments=files.blobs)
         if strict and (faults := [*request_faults(body), *prompt_faults(prompt)]):
             raise ValueError(" ".join(faults))
         return prompt
@@ -106,14 +108,15 @@ class AnthropicFormat:
         return data + _event("content_block_stop", index=len(self._content) - 1)
 
 
-def _read_message(message: Any) -> Iterator[PromptMessage]:
+def _read_message(message: Any, files: ReceivedFiles) -> Iterator[PromptMessage]:
     content = blocks(message["content"])
     while content and content[0]["type"] == "tool_result":
         result = content.pop(0)
         text = _join(result.get("content"), "text")
-        yield PromptMessage(
+        read = PromptMessage(
             Role.TOOL, text, (), result["tool_use_id"], bool(result.get("is_error"))
         )
+        yield files.add(read, result.get("content"))
     if content:
         calls = tuple(
             ToolCall(block["id"], block["name"], json.dumps(block["input"], ensure_ascii=False))
@@ -121,7 +124,8 @@ def _read_message(message: Any) -> Iterator[PromptMessage]:
             if block["type"] == "tool_use"
         )
         text, reasoning = _join(content, "text"), _join(content, "thinking")
-        yield PromptMessage(Role(message["role"]), text, calls, reasoning=reasoning)
+        read = PromptMessage(Role(message["role"]), text, calls, reasoning=reasoning)
+        yield files.add(read, content)
 
 
 def _join(content: Any, kind: str) -> str:

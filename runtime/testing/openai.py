@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from runtime.testing.faults import HttpError
+from runtime.testing.files import ReceivedFiles, text_of
 from runtime.testing.script import ReplyPart, Thought
 from runtime.testing.strict import prompt_faults
 from runtime.testing.wire import STREAM_END, event, response, to_json
@@ -26,18 +27,22 @@ class OpenAIFormat:
 
     def read_prompt(self, strict: bool) -> Prompt:
         tools = [tool["function"] for tool in self._body.get("tools") or ()]
+        files = ReceivedFiles()
         prompt = Prompt(
-            tuple(map(_read_message, self._body["messages"])),
+            tuple(files.add(_read_message(m), m.get("content")) for m in self._body["messages"]),
             tuple(
                 ToolSpec(tool["name"], tool.get("description", ""), tool.get("parameters", {}))
                 for tool in tools
             ),
+            attachments=files.blobs,
         )
         if strict:
             faults = prompt_faults(prompt)
             ids = [call.id for message in prompt.messages for call in message.tool_calls]
             if len(set(ids)) < len(ids):
                 faults.append("Two calls have the same id.")
+            if any(each.role == Role.TOOL and each.attachments for each in prompt.messages):
+                faults.append("A tool's message can have only text.")
             if faults:
                 raise ValueError(" ".join(faults))
         return prompt
@@ -71,10 +76,9 @@ class OpenAIFormat:
 
 
 def _read_message(message: Any) -> PromptMessage:
-    content = message.get("content") or ""
     return PromptMessage(
         Role(message["role"]),
-        content if isinstance(content, str) else "".join(part["text"] for part in content),
+        text_of(message.get("content") or ""),
         tuple(
             ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"])
             for call in message.get("tool_calls") or ()

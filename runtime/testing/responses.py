@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from runtime.testing.faults import HttpError
+from runtime.testing.files import ReceivedFiles, text_of
 from runtime.testing.responses_rules import has_foreign_seal, request_faults, seal
 from runtime.testing.script import ReplyPart
 from runtime.testing.strict import prompt_faults
@@ -42,8 +43,9 @@ class ResponsesFormat:
         items = [{"role": "user", "content": items}] if isinstance(items, str) else list(items)
         system = body.get("instructions")
         messages = [PromptMessage(Role.SYSTEM, system)] if system else []
+        files = ReceivedFiles()
         for item in items:
-            message = _read_item(item)
+            message = files.add(_read_item(item), item.get("content") or item.get("output"))
             if messages and messages[-1].role == message.role == Role.ASSISTANT:
                 message = _join(messages.pop(), message)
             messages.append(message)
@@ -52,7 +54,7 @@ class ResponsesFormat:
             for tool in body.get("tools") or ()
             if tool["type"] == "function"
         )
-        prompt = Prompt(tuple(messages), tuple(tools))
+        prompt = Prompt(tuple(messages), tuple(tools), attachments=files.blobs)
         if strict and has_foreign_seal(body, items):
             raise RefusedError("Reasoning could not be decrypted.", "invalid_encrypted_content")
         if strict and (faults := [*request_faults(body, items), *prompt_faults(prompt)]):
@@ -153,15 +155,11 @@ def _read_item(item: Any) -> PromptMessage:
         call = ToolCall(item["call_id"], item["name"], item["arguments"])
         return PromptMessage(Role.ASSISTANT, "", (call,))
     if kind == "function_call_output":
-        return PromptMessage(Role.TOOL, _read_text(item["output"]), (), item["call_id"])
+        return PromptMessage(Role.TOOL, text_of(item["output"]), (), item["call_id"])
     if kind == "reasoning":
-        return PromptMessage(Role.ASSISTANT, "", reasoning=_read_text(item["summary"]))
+        return PromptMessage(Role.ASSISTANT, "", reasoning=text_of(item["summary"]))
     role = Role.SYSTEM if item["role"] == "developer" else Role(item["role"])
-    return PromptMessage(role, _read_text(item["content"]))
-
-
-def _read_text(content: Any) -> str:
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return PromptMessage(role, text_of(item["content"]))
 
 
 def _join(earlier: PromptMessage, later: PromptMessage) -> PromptMessage:

@@ -2,7 +2,7 @@
 
 import json
 
-from runtime.values.messages import Role
+from runtime.values.messages import Role, is_empty
 from runtime.values.model import Prompt
 
 
@@ -33,7 +33,7 @@ def prompt_faults(prompt: Prompt) -> list[str]:
                 faults.append(f"{here} is a system message, which must be first.")
             elif message.role == previous:
                 faults.append(f"{here} is the second {message.role} message in a row.")
-        if not message.text.strip() and not message.tool_calls:
+        if is_empty(message):
             faults.append(f"{here} is blank.")
         faults += [
             f"The arguments of call {call.id!r} are not a JSON object."

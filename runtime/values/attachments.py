@@ -7,6 +7,7 @@ import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Self
 
 import imagesize  # type: ignore[import-untyped]
 
@@ -27,6 +28,8 @@ _SIGNATURES = {
     "image/webp": re.compile(rb"RIFF.{4}WEBP", re.DOTALL),
     PDF: re.compile(rb"(\xef\xbb\xbf)?\s{0,64}%PDF-"),
 }
+_DATA_URL = re.compile("data:([^,]{0,1000});base64,")
+_DECODE_STEP = 256 * 1024
 _MAX_NAME_CHARS = 255
 _CONTROL_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
@@ -79,6 +82,20 @@ class Attachment:
         }.items():
             object.__setattr__(self, key, value)
 
+    @classmethod
+    def from_data_url(cls, url: str, *, name: str | None = None) -> Self:
+        """Decode a URL such as `data:image/png;base64,...`. Any other URL is refused."""
+        if not (heading := _DATA_URL.match(url) if isinstance(url, str) else None):
+            raise InvalidInputError(
+                "A file must come as a data URL, such as data:image/png;base64,... "
+                "No URL is fetched."
+            )
+        try:
+            data = _decode_base64(url, heading.end())
+        except ValueError:
+            raise InvalidInputError("The data URL does not hold valid base64.") from None
+        return cls(data, heading[1], name=name)
+
     @property
     def id(self) -> str:
         """A hash of the bytes. `Session.attachment` takes it."""
@@ -112,17 +129,15 @@ def attach(message: PromptMessage, attachments: Sequence[Attachment]) -> PromptM
     return replace(message, parts=(*message.parts, *added))
 
 
-def from_data_url(url: object, name: object = None) -> Attachment:
-    heading, _, encoded = url.partition(",") if isinstance(url, str) else ("", "", "")
-    if not (heading.startswith("data:") and heading.endswith(";base64")):
-        raise InvalidInputError(
-            "A file must come as a data URL, such as data:image/png;base64,... No URL is fetched."
-        )
-    try:
-        data = base64.b64decode(encoded)
-    except ValueError:
-        raise InvalidInputError("The data URL does not hold valid base64.") from None
-    return Attachment(data, heading.removeprefix("data:"), name=_check_name(name))
+def _decode_base64(text: str, start: int) -> bytes:
+    """Decode in steps, since each holds the GIL and so would stall the loop even from a thread."""
+    pieces, rest = [], ""
+    for at in range(start, len(text), _DECODE_STEP):
+        rest += "".join(text[at : at + _DECODE_STEP].split())
+        whole = len(rest) - len(rest) % 4
+        pieces.append(base64.b64decode(rest[:whole], validate=True))
+        rest = rest[whole:]
+    return b"".join([*pieces, base64.b64decode(rest, validate=True)])
 
 
 def blobs_of(attachments: Iterable[Attachment]) -> dict[str, bytes]:

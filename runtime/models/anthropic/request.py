@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from runtime.models.files import encoded
 from runtime.models.history import portable
 from runtime.models.strict_schema import strict_schema
 from runtime.models.wire import dump, parse
-from runtime.values.messages import PromptMessage, Role, ToolCall
+from runtime.values.attachments import Blobs
+from runtime.values.messages import AttachmentRef, PromptMessage, Role, ToolCall
 from runtime.values.model import Prompt, ToolSpec
 
 Block = dict[str, Any]
@@ -17,6 +19,7 @@ _ID_FORM = re.compile("[a-zA-Z0-9_-]+")
 _NOT_IN_A_NAME = re.compile("[^a-zA-Z0-9_-]")
 _MAX_NAME = 64
 _MAX_MARKS = 4
+_SAMPLE_CHARS = 1024
 # A request must begin and end with the user, and no text may be blank.
 _FILLER = "(continue)"
 
@@ -41,9 +44,9 @@ def render(prompt: Prompt, fields: Mapping[str, Any], author: str, *, cache: boo
             is_bound = own.get("author") == author and own.get("seal") == prefix.seal(message)
             _append(messages, "assistant", [*_reply(message, own["blocks"] if is_bound else ())])
         elif message.role == Role.TOOL:
-            _append(messages, "user", [_result(message)])
+            _append(messages, "user", [_result(message, prompt.attachments)])
         elif message.role == Role.USER:
-            _append(messages, "user", [_text(message.text if message.text.strip() else _FILLER)])
+            _append(messages, "user", _content(message, prompt.attachments) or [_text(_FILLER)])
     if not messages or messages[-1]["role"] != "user":
         _append(messages, "user", [_text(_FILLER)])
     thinking = body.get("thinking")
@@ -105,6 +108,19 @@ def _text(text: str) -> Block:
     return {"type": "text", "text": text}
 
 
+def _content(message: PromptMessage, blobs: Blobs) -> list[Block]:
+    """Files come first, as Anthropic advises."""
+    files = [_file(ref, blobs) for ref in message.attachments]
+    return [*files, _text(message.text)] if message.text.strip() else files
+
+
+def _file(ref: AttachmentRef, blobs: Blobs) -> Block:
+    source = {"type": "base64", "media_type": ref.media_type, "data": encoded(ref, blobs)}
+    if ref.is_image:
+        return {"type": "image", "source": source}
+    return {"type": "document", "source": source, **({"title": ref.name} if ref.name else {})}
+
+
 def _name(call: ToolCall) -> str:
     return _NOT_IN_A_NAME.sub("_", call.name)[:_MAX_NAME] or "_"
 
@@ -118,9 +134,11 @@ def _use(call: ToolCall) -> Block:
     return {"type": "tool_use", "id": call.id, "name": _name(call), "input": arguments}
 
 
-def _result(message: PromptMessage) -> Block:
-    block = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": message.text}
-    return {**block, "is_error": True} if message.is_error else block
+def _result(message: PromptMessage, blobs: Blobs) -> Block:
+    content = _content(message, blobs) if message.attachments else message.text
+    block = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": content}
+    # A result that is marked as an error may hold only text.
+    return {**block, "is_error": True} if message.is_error and not message.attachments else block
 
 
 def _is_tool_loop_without_thinking(messages: list[Block]) -> bool:
@@ -170,5 +188,19 @@ class Prefix:
         return sealed.hexdigest()[:32]
 
     def _add(self, blocks: Iterable[Block]) -> None:
-        bare = [{k: v for k, v in block.items() if k != "cache_control"} for block in blocks]
-        self._hash.update(dump(bare).encode())
+        self._hash.update(dump([*map(_to_hash, blocks)]).encode())
+
+
+def _to_hash(block: Block) -> Block:
+    """Return the block with no cache mark, and with a sample in place of each file.
+
+    Every call would otherwise hash every file twice. The sample need only tell apart two files at
+    the same place in one session's prompt, with all the text around them the same.
+    """
+    bare = {name: value for name, value in block.items() if name != "cache_control"}
+    if bare.get("type") in ("image", "document"):
+        data = bare["source"]["data"]
+        bare["source"] = [len(data), data[:: len(data) // _SAMPLE_CHARS + 1], data[-_SAMPLE_CHARS:]]
+    elif bare.get("type") == "tool_result" and isinstance(bare["content"], list):
+        bare["content"] = [*map(_to_hash, bare["content"])]
+    return bare

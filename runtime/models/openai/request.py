@@ -4,10 +4,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from runtime.models.files import data_url, move_files_out_of_results, pdf_name
 from runtime.models.history import portable
 from runtime.models.strict_schema import openai_format
 from runtime.models.wire import dump
-from runtime.values.messages import PromptMessage, Role, ToolCall
+from runtime.values.attachments import Blobs
+from runtime.values.messages import AttachmentRef, PromptMessage, Role, ToolCall
 from runtime.values.model import Prompt, ToolSpec
 
 _CAP_FIELDS = ("max_tokens", "max_completion_tokens")
@@ -48,8 +50,9 @@ def render(prompt: Prompt, fields: Mapping[str, Any], author: str, host: str) ->
     if prompt.output is not None:
         wanted = {"type": "json_schema", "json_schema": openai_format(prompt.output)}
         body.setdefault("response_format", wanted)
-    pairs = zip(prompt.messages, portable(prompt.messages, _id_form(host)), strict=True)
-    body["messages"] = [_message(message, written, author) for written, message in pairs]
+    messages, blobs = move_files_out_of_results(prompt.messages), prompt.attachments
+    pairs = zip(messages, portable(messages, _id_form(host)), strict=True)
+    body["messages"] = [_message(message, written, author, blobs) for written, message in pairs]
     return dump(body)
 
 
@@ -70,8 +73,13 @@ def _tool(tool: ToolSpec) -> dict[str, Any]:
     }
 
 
-def _message(message: PromptMessage, written: PromptMessage, author: str) -> dict[str, Any]:
+def _message(
+    message: PromptMessage, written: PromptMessage, author: str, blobs: Blobs
+) -> dict[str, Any]:
     wire: dict[str, Any] = {"role": message.role, "content": message.text}
+    if message.attachments:
+        text = [{"type": "text", "text": message.text}] if message.text.strip() else []
+        wire["content"] = [*(_file(ref, blobs) for ref in message.attachments), *text]
     if message.role == Role.TOOL:
         wire["tool_call_id"] = message.tool_call_id
     own = message.opaque if message.opaque and message.opaque.get("author") == author else {}
@@ -84,6 +92,12 @@ def _message(message: PromptMessage, written: PromptMessage, author: str) -> dic
     if "extra_content" in own:
         wire["extra_content"] = own["extra_content"]
     return wire
+
+
+def _file(ref: AttachmentRef, blobs: Blobs) -> dict[str, Any]:
+    if ref.is_image:
+        return {"type": "image_url", "image_url": {"url": data_url(ref, blobs)}}
+    return {"type": "file", "file": {"filename": pdf_name(ref), "file_data": data_url(ref, blobs)}}
 
 
 def _call(call: ToolCall, extra_content: Any) -> dict[str, Any]:

@@ -12,11 +12,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from runtime.models.files import data_url, pdf_name
 from runtime.models.history import portable
 from runtime.models.openai.request import with_tools
 from runtime.models.strict_schema import openai_format
 from runtime.models.wire import dump, parse
-from runtime.values.messages import PromptMessage, Role, ToolCall
+from runtime.values.attachments import Blobs
+from runtime.values.messages import AttachmentRef, PromptMessage, Role, ToolCall
 from runtime.values.model import Prompt, ToolSpec
 
 Item = dict[str, Any]
@@ -41,9 +43,9 @@ def render(prompt: Prompt, fields: Mapping[str, Any], author: str) -> str:
                 items = _without_reasoning(items)
             items += _reply(message, own.get("items", ()))
         elif message.role == Role.TOOL:
-            items.append(_result(message))
+            items.append(_result(message, prompt.attachments))
         else:
-            items.append(_message(message.role, message.text))
+            items.append(_message(message.role, _content(message, prompt.attachments)))
     body["input"] = items
     return dump(body)
 
@@ -81,14 +83,28 @@ def _tool(tool: ToolSpec) -> Item:
     }
 
 
-def _message(role: Role, text: str, phase: str | None = None) -> Item:
+def _message(role: Role, content: str | list[Item], phase: str | None = None) -> Item:
     # `type` is optional, but llama.cpp refuses an assistant's message without it.
-    item = {"type": "message", "role": role, "content": text}
+    item = {"type": "message", "role": role, "content": content}
     return {**item, "phase": phase} if phase else item
 
 
-def _result(message: PromptMessage) -> Item:
-    return {"type": "function_call_output", "call_id": message.tool_call_id, "output": message.text}
+def _content(message: PromptMessage, blobs: Blobs) -> str | list[Item]:
+    if not message.attachments:
+        return message.text
+    text = [{"type": "input_text", "text": message.text}] if message.text.strip() else []
+    return [*(_file(ref, blobs) for ref in message.attachments), *text]
+
+
+def _file(ref: AttachmentRef, blobs: Blobs) -> Item:
+    if ref.is_image:
+        return {"type": "input_image", "image_url": data_url(ref, blobs), "detail": "auto"}
+    return {"type": "input_file", "filename": pdf_name(ref), "file_data": data_url(ref, blobs)}
+
+
+def _result(message: PromptMessage, blobs: Blobs) -> Item:
+    output = _content(message, blobs)
+    return {"type": "function_call_output", "call_id": message.tool_call_id, "output": output}
 
 
 def _reply(message: PromptMessage, layout: Sequence[Item]) -> Iterator[Item]:
