@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import anyio
 from pydantic import ValidationError
-from pydantic_core import to_json
 
 from runtime.agent.approval import DEFAULT_EXPIRY, Approval, check_expiry, needs_approval
 from runtime.agent.body import DecisionRequest
+from runtime.agent.results import result_text
 from runtime.agent.signatures import Parameters, ToolContext, parameters_of, schema_parameters
 from runtime.agent.threads import ToolThread
 from runtime.concurrency.cancellation import contain_cancellation
@@ -53,11 +53,10 @@ def fit_result(text: str, max_chars: int) -> str:
 
 
 def _to_text(value: object) -> str:
-    try:
-        return value if isinstance(value, str) else to_json(value, inf_nan_mode="null").decode()
-    except ValueError:
-        logger.exception("A tool's result is neither text nor JSON")
-        raise ToolError("The tool ran, but its result could not be read.") from None
+    if (text := result_text(value)) is None:
+        logger.error("A tool returned a %s, which has no text or JSON", type(value).__name__)
+        raise ToolError("The tool ran, but its result could not be read.")
+    return text
 
 
 def _take_attachments(value: object) -> tuple[object, tuple[Attachment, ...]]:
