@@ -37,6 +37,13 @@ def parser() -> ArgumentParser:
     _add_session(chat)
     add_model(chat, required=True)
     chat.add_argument("--system", type=_text, help="the system prompt")
+    chat.add_argument(
+        "--attach",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="an image or a PDF for the first message; repeatable",
+    )
 
     sessions = command("sessions", "List the stored sessions.")
     _add_filters(sessions)
@@ -100,6 +107,11 @@ def _add_serve(serve: ArgumentParser) -> None:
     serve.add_argument("--grace", metavar="SECONDS", help="for open turns at SIGTERM; default: 10")
     serve.add_argument(
         "--resume", action=BooleanOptionalAction, help="finish turns after a crash or a restart"
+    )
+    serve.add_argument(
+        "--large-attachments",
+        action=BooleanOptionalAction,
+        help="take 20 MiB of images and PDFs in a request, beyond its 4 MiB",
     )
     serve.add_argument(
         "--max-silence", metavar="SECONDS", help="until a worker is taken for dead; default: 10"

@@ -7,8 +7,10 @@ editing, and to signals.
 import signal
 import sys
 from argparse import Namespace
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import anyio
 from anyio.from_thread import BlockingPortal, start_blocking_portal
@@ -16,14 +18,19 @@ from rich.console import Console
 
 from runtime import (
     Agent,
+    Attachment,
+    InvalidInputError,
+    Limits,
     Session,
     SessionRuntimeError,
+    Turn,
     TurnCancelledError,
     TurnStatus,
     open_runtime,
 )
 from runtime.cli.model_arguments import chosen_model
 from runtime.cli.terminal import complain, open_console, printable
+from runtime.values.attachments import check_attachments, detect_media_type
 
 _PROMPT = "> "
 _TURNS_SHOWN = 10
@@ -32,12 +39,17 @@ _QUEUED = (
     "Ctrl-C cancels this one]"
 )
 
+_Start = Callable[[], Awaitable[Turn]]
+
 
 def run(args: Namespace) -> int:
     with suppress(ImportError):
         if sys.stdin.isatty():
             import readline  # noqa: F401  Importing it gives `input` editing and history.
 
+    files: list[Attachment] = []
+    for path in args.attach:
+        _attach(files, path)
     agent = Agent(chosen_model(args), system=args.system)
     console = open_console()
     with (
@@ -52,13 +64,31 @@ def run(args: Namespace) -> int:
         notes = console if sys.stdin.isatty() and sys.stdout.isatty() else open_console(stderr=True)
         if sys.stdin.isatty():
             portal.call(_show_history, notes, chat)
+            notes.print("/attach FILE adds an image or a PDF to your next message.", style="dim")
             notes.print("Ctrl-C cancels a reply. Ctrl-D or /exit leaves.", style="dim")
-        return _converse(console, notes, portal, chat)
+        return _converse(console, notes, portal, chat, files)
+
+
+def _attach(files: list[Attachment], given: str) -> None:
+    limits = Limits()
+    try:
+        path = Path(given).expanduser()
+        if not path.is_file():
+            raise InvalidInputError("There is no such file.")
+        if path.stat().st_size > limits.max_attachment_bytes:
+            raise InvalidInputError(f"It has more than {limits.max_attachment_bytes} bytes.")
+        data = path.read_bytes()
+        if not (media_type := detect_media_type(data)):
+            raise InvalidInputError("It is no PNG, JPEG, GIF, WebP or PDF.")
+        files[:] = check_attachments([*files, Attachment(data, media_type, name=path.name)], limits)
+    except (OSError, RuntimeError, InvalidInputError) as error:  # RuntimeError: no such ~user.
+        raise InvalidInputError(f"Cannot attach {given!r}: {error}") from None
 
 
 async def _show_history(console: Console, chat: Session) -> None:
     for message in await chat.history(limit=_TURNS_SHOWN):
-        text = printable(message.text)
+        names = [ref.placeholder for ref in message.attachments if message.role == "user"]
+        text = printable(" ".join([*names, message.text]))
         if message.role == "user":
             status = "" if message.status == "completed" else f"  [{message.status}]"
             console.print(f"{_PROMPT}{text}{status}", style="bold", soft_wrap=True)
@@ -66,7 +96,9 @@ async def _show_history(console: Console, chat: Session) -> None:
             console.print(text, soft_wrap=True)
 
 
-def _converse(console: Console, notes: Console, portal: BlockingPortal, chat: Session) -> int:
+def _converse(
+    console: Console, notes: Console, portal: BlockingPortal, chat: Session, files: list[Attachment]
+) -> int:
     status = 0
     while True:
         try:
@@ -75,8 +107,14 @@ def _converse(console: Console, notes: Console, portal: BlockingPortal, chat: Se
             text = input(_PROMPT if notes is console else "")
             if text.strip() == "/exit":
                 return status
-            if text.strip():
-                _ask(console, notes, portal, chat, text)
+            command, _, path = text.strip().partition(" ")
+            # Piped text may be anyone's, so it cannot make us read a file.
+            if command == "/attach" and sys.stdin.isatty():
+                _attach(files, path.strip().strip("'\""))
+                notes.print(printable(files[-1].ref.placeholder), style="dim")
+            elif text.strip() or files:
+                sent, files = files, []
+                _ask(console, notes, portal, partial(chat.start, text, attachments=sent))
         except EOFError:
             if sys.stdin.isatty():
                 notes.print()
@@ -92,22 +130,18 @@ def _converse(console: Console, notes: Console, portal: BlockingPortal, chat: Se
             status = 1
 
 
-def _ask(
-    console: Console, notes: Console, portal: BlockingPortal, chat: Session, text: str
-) -> None:
+def _ask(console: Console, notes: Console, portal: BlockingPortal, start: _Start) -> None:
     # A handler, since a KeyboardInterrupt could land between starting a turn and watching it.
     stop = portal.call(anyio.Event)
     previous = signal.signal(signal.SIGINT, lambda *_: portal.call(stop.set))
     try:
-        portal.call(_stream, console, notes, chat, text, stop)
+        portal.call(_stream, console, notes, start, stop)
     finally:
         signal.signal(signal.SIGINT, previous)
 
 
-async def _stream(
-    console: Console, notes: Console, chat: Session, text: str, stop: anyio.Event
-) -> None:
-    turn = await chat.start(text)
+async def _stream(console: Console, notes: Console, start: _Start, stop: anyio.Event) -> None:
+    turn = await start()
     if turn.status is TurnStatus.QUEUED:
         notes.print(_QUEUED, style="dim", soft_wrap=True)
 

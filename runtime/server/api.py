@@ -9,7 +9,8 @@ from typing import Any, Literal, get_args
 from fastapi import APIRouter, Depends, HTTPException
 
 from runtime import Agent, InvalidInputError, Limits, Resume, Runtime, SessionKey, open_runtime
-from runtime.server import decisions, gateway, openai, search, sessions, turns
+from runtime.server import attachments, decisions, gateway, openai, search, sessions, turns
+from runtime.server.body_limit import BodyLimit, room_for_files
 from runtime.server.caller import admission
 from runtime.server.errors import ErrorBody
 from runtime.server.observing import Observer
@@ -39,6 +40,8 @@ class ChatApi:
             as the request arrives, and again in each process that runs the turn.
         observers: Functions that are told of each turn, such as `Metrics` and `Tracing`.
         max_body_bytes: A longer request body gets a 413.
+        large_attachments: Whether a body may also have as many bytes of attachments as `limits`
+            permit. Otherwise they count toward `max_body_bytes`.
     """
 
     def __init__(
@@ -55,6 +58,7 @@ class ChatApi:
         observers: Sequence[Observer] = (),
         max_body_bytes: int = 4 * 1024 * 1024,
         resume: bool | Resume = False,
+        large_attachments: bool = False,
     ) -> None:
         if not callable(identity):
             raise InvalidInputError("identity must be a dependency that returns an Identity.")
@@ -64,6 +68,8 @@ class ChatApi:
             raise InvalidInputError("observers must be a list of functions, such as [Metrics()].")
         if type(max_body_bytes) is not int or max_body_bytes < 1:
             raise InvalidInputError("max_body_bytes must be a whole number, 1 or more.")
+        if type(large_attachments) is not bool:
+            raise InvalidInputError("large_attachments must be True or False.")
         opener = partial(
             open_runtime,
             agent,
@@ -83,16 +89,16 @@ class ChatApi:
             reveal=frozenset(reveal),
             tune=tune,
         )
-        route = route_class(max_body_bytes)
+        file_room = room_for_files(limits or Limits()) if large_attachments else 0
         self.router = APIRouter(
-            route_class=route,
+            route_class=route_class(BodyLimit(max_body_bytes, file_room)),
             dependencies=[Depends(admission(self._service, identity))],
             responses=_ERRORS,
         )
         """The routes of conversations. Each of them requires an identity."""
-        for module in (sessions, search, turns, decisions, gateway, openai):
+        for module in (sessions, search, turns, decisions, gateway, openai, attachments):
             module.add_routes(self.router)
-        self.probes = APIRouter(route_class=route)
+        self.probes = APIRouter(route_class=route_class(BodyLimit(max_body_bytes)))
         """The routes /health and /ready, which need no identity."""
         for name, probe in (("health", self._health), ("ready", self._ready)):
             self.probes.get(f"/{name}", name=name, responses={503: {"model": ErrorBody}})(probe)

@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal
 
 from fastapi import Depends, Header, Request
 
-from runtime import Agent, InvalidInputError, Session
+from runtime import Agent, Attachment, InvalidInputError, Session
 from runtime.server.identity import BadIdentityError, Identity
 from runtime.server.observing import Operation
 from runtime.server.sampling import model_name
 from runtime.server.service import Service
+from runtime.server.views import BodyWithUploads
 
 _SCOPE_KEY = "runtime.server.caller"
 
@@ -25,6 +26,9 @@ class Caller:
         if conversation in (".", ".."):
             raise InvalidInputError("No URL can name the conversation '.' or '..'. Choose another.")
         return self.service.scope(self.identity).session(conversation)
+
+    async def attachments(self, body: BodyWithUploads) -> list[Attachment] | None:
+        return await self.service.decode(body.decode) if body.attachments else None
 
     def question(
         self,

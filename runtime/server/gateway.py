@@ -9,10 +9,10 @@ from runtime.server.errors import to_api_error
 from runtime.server.observing import ObservedReply
 from runtime.server.route import report
 from runtime.server.streaming import TextStream, media, while_connected
-from runtime.server.views import Body
+from runtime.server.views import BodyWithUploads
 
 
-class GatewayQuestion(Body):
+class GatewayQuestion(BodyWithUploads):
     query: str
     session_id: str | None = None
 
@@ -31,8 +31,9 @@ async def stream_reply(
     """Stream the reply's text. A failure after the first text aborts the response."""
     conversation = body.session_id or "default_session"
     operation = caller.question("gateway", conversation, body.query, request_id)
+    running = caller.service.run_attached(operation, attachments=await caller.attachments(body))
     stack.enter_context(caller.service.streaming())
-    observed_reply = await stack.enter_async_context(caller.service.run_attached(operation))
+    observed_reply = await stack.enter_async_context(running)
     first = await while_connected(request.receive, lambda: anext(observed_reply, ""))
     return TextStream(_pieces(first, observed_reply))
 

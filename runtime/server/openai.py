@@ -3,12 +3,13 @@
 import time
 import uuid
 from collections.abc import AsyncGenerator
+from functools import partial
 from typing import Annotated, Any
 from urllib.parse import unquote_to_bytes
 
 from fastapi import APIRouter, Header, Request, Response
 
-from runtime import Reply
+from runtime import Attachment, Reply
 from runtime.server.caller import Admitted, Caller, RequestId, UntilSent
 from runtime.server.errors import FieldError, to_api_error
 from runtime.server.observing import ObservedReply, Operation
@@ -51,7 +52,15 @@ async def create_completion(
     conversation = None if header is None else _conversation(caller, header)
     messages = [{**dict(message), "content": message.text()} for message in body.messages]
     options: dict[str, Any] = {}
-    if conversation is not None:
+    files = await _decode(caller, body, is_stateless=conversation is None)
+    if conversation is None:
+        # Observers get `messages`, which stay text.
+        options["messages"] = [
+            {**each, "content": [*files[at], {"text": each["content"]}]} if at in files else each
+            for at, each in enumerate(messages)
+        ]
+    else:
+        options["attachments"] = files.get(len(messages) - 1)
         if messages[-1]["role"] != "user":
             raise FieldError("messages", f"With {_HEADER}, the last message must be the user's.")
         system = [each for each in messages if each["role"] in ("system", "developer")]
@@ -86,6 +95,19 @@ async def create_completion(
     reply = await while_connected(request.receive, observed_reply.finish)
     choice = Choice(message=Answer(content=reply.text), finish_reason=_finish_reason(reply))
     return ChatCompletion(**head, choices=[choice], usage=CompletionUsage.of(reply.usage))
+
+
+async def _decode(
+    caller: Caller, body: ChatRequest, *, is_stateless: bool
+) -> dict[int, list[Attachment]]:
+    """Decode the files of the messages that are used, by their place. Clients resend old ones."""
+    last = len(body.messages) - 1
+    places = [
+        at
+        for at, each in enumerate(body.messages)
+        if each.files() and (is_stateless or at == last or each.role in ("system", "developer"))
+    ]
+    return await caller.service.decode(partial(body.decode, places)) if places else {}
 
 
 def _conversation(caller: Caller, header: str) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from runtime import Usage
+from runtime import Attachment, InvalidInputError, Usage
 from runtime.server.errors import FieldError
 from runtime.server.views import Body
 
@@ -32,9 +32,27 @@ _Item = TypeVar("_Item")
 _List = Annotated[list[_Item], Field(fail_fast=True)]
 
 
+class ImageUrl(BaseModel):
+    url: str = Field(description="A data URL. No other URL is fetched.")
+
+
+class File(BaseModel):
+    file_data: str | None = Field(None, description="A data URL.")
+    filename: str | None = None
+
+
 class Part(BaseModel):
     type: str
     text: str | None = None
+    image_url: ImageUrl | None = None
+    file: File | None = None
+
+    def decode(self) -> Attachment:
+        if self.image_url:
+            return Attachment.from_data_url(self.image_url.url)
+        if not (self.file and self.file.file_data):
+            raise InvalidInputError("A file needs file_data. This server keeps no files by id.")
+        return Attachment.from_data_url(self.file.file_data, name=self.file.filename)
 
 
 class ChatMessage(BaseModel):
@@ -49,9 +67,14 @@ class ChatMessage(BaseModel):
         if not isinstance(self.content, list):
             return self.content or ""
         for part in self.content:
-            if part.text is None:
-                raise FieldError("messages", f"A part has type {part.type!r:.40}. Send only text.")
-        return "\n".join(part.text or "" for part in self.content)
+            if part.text is None and not (part.image_url or part.file):
+                why = f"A part has type {part.type!r:.40}. Send only text, image_url and file."
+                raise FieldError("messages", why)
+        return "\n".join(part.text for part in self.content if part.text is not None)
+
+    def files(self) -> list[Part]:
+        parts = self.content if isinstance(self.content, list) else []
+        return [part for part in parts if part.image_url or part.file]
 
 
 class StreamOptions(Body):
@@ -80,6 +103,18 @@ class ChatRequest(Body):
         for name, value in (self.model_extra or {}).items():
             if value is not None and value not in _NEUTRAL.get(name, ()):
                 raise FieldError(name[:200], "This server cannot honour it. Leave it out.")
+
+    def decode(self, places: list[int]) -> dict[int, list[Attachment]]:
+        """Return the attachments of the messages at these places."""
+        found = {}
+        for at in places:
+            try:
+                if self.messages[at].role not in ("user", "tool"):
+                    raise InvalidInputError("Only a user's or a tool's message can have a file.")
+                found[at] = [part.decode() for part in self.messages[at].files()]
+            except InvalidInputError as error:
+                raise FieldError(f"messages.{at}", str(error)) from None
+        return found
 
     def sampling(self) -> dict[str, Any]:
         asked = {

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 from runtime import InvalidInputError, SessionKey
 from runtime.server.api import ChatApi
+from runtime.server.body_limit import BodyLimit
 from runtime.server.errors import ErrorBody, FieldError
 from runtime.server.metrics import Metrics
 from runtime.server.route import route_class
@@ -109,7 +110,7 @@ def operator_router(chat: ChatApi, metrics: Metrics, *, operator: Callable[..., 
             raise HTTPException(403, "This is for the operator only.")
 
     router = APIRouter(
-        route_class=route_class(_MAX_BODY_BYTES),
+        route_class=route_class(BodyLimit(_MAX_BODY_BYTES)),
         dependencies=[Depends(admit)],
         responses={
             "4XX": {"model": ErrorBody, "description": "The caller is not the operator."},

@@ -11,9 +11,9 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Message
 
 from runtime import ClosedError, ModelError, SessionRuntimeError, StorageError
+from runtime.server.body_limit import BodyLimit
 from runtime.server.caller import is_admitted
 from runtime.server.errors import INTERNAL, StillOpenError, to_api_error, to_response
 from runtime.server.observing import log
@@ -22,14 +22,14 @@ _KNOWN = (SessionRuntimeError, RequestValidationError, HTTPException)
 _CLIENT_LEFT = 499  # Only the access log sees it.
 
 
-def route_class(max_body_bytes: int) -> type[APIRoute]:
+def route_class(limit: BodyLimit) -> type[APIRoute]:
     class ChatRoute(APIRoute):
         def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
             handle = super().get_route_handler()
 
             async def guarded(request: Request) -> Response:
                 try:
-                    return await handle(_capped(request, max_body_bytes))
+                    return await handle(await limit.apply(request))
                 except ClientDisconnect:
                     return Response(status_code=_CLIENT_LEFT)
                 except Exception as error:
@@ -53,23 +53,3 @@ def report(error: Exception) -> None:
         log.warning("A request failed: %s", error)
     elif to_api_error(error) is INTERNAL:
         log.error("A request failed.", exc_info=error)
-
-
-def _capped(request: Request, limit: int) -> Request:
-    def check(size: int) -> None:
-        if size > limit:
-            raise HTTPException(413, f"The body is longer than {limit} bytes. Shorten it.")
-
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal():
-        check(int(declared[:20]))
-    size = 0
-
-    async def receive() -> Message:
-        nonlocal size
-        message = await request.receive()
-        size += len(message.get("body", b""))
-        check(size)
-        return message
-
-    return Request(request.scope, receive)

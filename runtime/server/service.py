@@ -21,7 +21,7 @@ from contextlib import (
 )
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
@@ -54,6 +54,8 @@ _WATCHER_GRACE = 1.0
 # How long a request whose client has left waits for the cancellation to be stored.
 _CANCEL_TIMEOUT = 10.0
 
+_Decoded = TypeVar("_Decoded")
+
 
 @dataclass(kw_only=True)
 class Service:
@@ -73,6 +75,8 @@ class Service:
     _deadline: float = field(default=math.inf, init=False)
     _runtime: Runtime | None = field(default=None, init=False)
     _watchers: TaskGroup = field(init=False)
+    # One thread, since decoding is bound by the GIL, and more would only take it from the loop.
+    _decoder: anyio.CapacityLimiter | None = field(default=None, init=False)
     _check: StorageCheck | None = field(default=None, init=False)
     _requests: set[object] = field(default_factory=set, init=False)
     # The turns whose observers are being told of them.
@@ -92,7 +96,7 @@ class Service:
         if self._runtime is not None:
             raise RuntimeError("This ChatApi is already running. Make one for each app.")
         self.stopping, self._deadline = anyio.Event(), math.inf
-        self.has_failed = False
+        self.has_failed, self._decoder = False, anyio.CapacityLimiter(1)
         resume = self.resume
         if resume and self.observers:
             resume = replace(resume, on_resume=partial(self._on_resume, resume))
@@ -149,6 +153,10 @@ class Service:
 
     def scope(self, identity: Identity) -> Scope:
         return self.runtime.scope(identity.tenant, identity.user, identity.source)
+
+    async def decode(self, work: Callable[[], _Decoded]) -> _Decoded:
+        """Decode a request's attachments off the loop."""
+        return await anyio.to_thread.run_sync(work, limiter=self._decoder)
 
     async def agent_for(self, identity: Identity, conversation: str | None) -> Agent:
         if isinstance(self.agent, Agent):
@@ -242,7 +250,7 @@ class Service:
         if not self.ready:
             raise ClosedError
         if operation.conversation is None:
-            async with scope.complete_stream(operation.messages, **options) as stream:
+            async with scope.complete_stream(**options) as stream:
                 yield ObservedReply(stream, observations)
             return
         session, text = scope.session(operation.conversation), operation.messages[-1]["content"]
@@ -252,6 +260,7 @@ class Service:
             # Like it, we cancel only a turn that this request began.
             first_free = await _first_free_number(session) if attached and has_id else 0
             turn = await session.start(text, request_id=operation.request_id, **options)
+            options.pop("attachments", None)  # They are stored, and a watcher may last long.
             must_cancel = attached and not repeat and turn.number >= first_free
             if has_id:
                 repeat |= turn.status not in (TurnStatus.QUEUED, TurnStatus.RUNNING)

@@ -8,7 +8,14 @@ from starlette.convertors import PathConvertor, register_url_convertor
 
 from runtime import NotFoundError
 from runtime.server.caller import Admitted
-from runtime.server.views import Body, MessageView, PromptView, SessionView, VerdictView
+from runtime.server.views import (
+    Body,
+    BodyWithUploads,
+    MessageView,
+    PromptView,
+    SessionView,
+    VerdictView,
+)
 
 
 class _Name(PathConvertor):
@@ -45,7 +52,7 @@ class Renaming(Body):
     title: str
 
 
-class Question(Body):
+class Question(BodyWithUploads):
     text: str
 
 
@@ -92,7 +99,8 @@ async def read_summary(caller: Admitted, conversation: str) -> Summary:
 
 async def preview_prompt(caller: Admitted, conversation: str, body: Question) -> PreviewView:
     """The prompt that this question would send now, and the reasons. Nothing is stored."""
-    preview, reveal = await caller.session(conversation).preview(body.text), caller.service.reveal
+    session, reveal = caller.session(conversation), caller.service.reveal
+    preview = await session.preview(body.text, attachments=await caller.attachments(body))
     return PreviewView(
         messages=[PromptView.of(each, reveal) for each in preview.messages],
         verdicts=[VerdictView.of(each, reveal) for each in preview.verdicts],

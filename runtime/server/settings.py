@@ -35,6 +35,7 @@ class Settings(BaseModel):
     workers: int = Field(1, ge=1)
     grace: float = Field(10, ge=0)
     resume: bool = False
+    large_attachments: bool = False
     max_silence: float = Field(10, ge=0.5)
 
     @field_validator("key", mode="before")

@@ -40,7 +40,8 @@ async def start_turn(
 ) -> AnyTurnView:
     """Store the question and start its turn, which goes on whether or not anyone reads it."""
     operation = caller.question("turns", conversation, body.text, request_id)
-    turn = await caller.service.start(operation, on_busy=body.on_busy)
+    files = await caller.attachments(body)
+    turn = await caller.service.start(operation, attachments=files, on_busy=body.on_busy)
     return await view_of(turn, caller.service.reveal)
 
 

@@ -3,12 +3,23 @@
 from collections.abc import Container, Mapping
 from datetime import datetime
 from itertools import islice
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from runtime import Message, PendingCall, PromptMessage, Role, Turn, TurnStatus, Usage, Verdict
-from runtime.server.errors import MAX_FAULTS, Problem, to_api_error
+from runtime import (
+    Attachment,
+    InvalidInputError,
+    Message,
+    PendingCall,
+    PromptMessage,
+    Role,
+    Turn,
+    TurnStatus,
+    Usage,
+    Verdict,
+)
+from runtime.server.errors import MAX_FAULTS, FieldError, Problem, to_api_error
 from runtime.server.waiting import pending_now
 
 # Callers get a fixed text, since the stored error may be a provider's and quote the prompt.
@@ -33,6 +44,24 @@ class Body(BaseModel):
         known = cls.model_fields
         unknown = islice((name for name in body if name not in known), MAX_FAULTS)
         return {name: body[name] for name in (*known, *unknown) if name in body}
+
+
+class Upload(Body):
+    url: str = Field(description="A data URL with an image or a PDF. No other URL is fetched.")
+    name: str | None = None
+
+
+class BodyWithUploads(Body):
+    attachments: Annotated[list[Upload], Field(fail_fast=True)] = []
+
+    def decode(self) -> list[Attachment]:
+        files = []
+        for index, each in enumerate(self.attachments):
+            try:
+                files.append(Attachment.from_data_url(each.url, name=each.name))
+            except InvalidInputError as error:
+                raise FieldError(f"attachments.{index}", str(error)) from None
+        return files
 
 
 def _shown(role: str, text: str, reveal: Container[str]) -> str | None:
@@ -77,21 +106,34 @@ class PendingView(BaseModel):
         return view
 
 
+class AttachmentView(BaseModel):
+    id: str
+    media_type: str
+    name: str | None
+    size: int
+
+
 class PromptView(BaseModel):
     role: Role
     text: str | None
     tool_calls: list[CallView]
     tool_call_id: str | None
     is_error: bool
+    attachments: list[AttachmentView] | None
 
     @classmethod
     def of(cls, message: Message | PromptMessage, reveal: Container[str]) -> Self:
+        files = [
+            AttachmentView.model_validate(a, from_attributes=True) for a in message.attachments
+        ]
+        text = _shown(message.role, message.text, reveal)
         return cls(
             role=message.role,
-            text=_shown(message.role, message.text, reveal),
+            text=text,
             tool_calls=[CallView.of(call, reveal) for call in message.tool_calls],
             tool_call_id=message.tool_call_id,
             is_error=message.is_error,
+            attachments=None if text is None else files,
         )
 
 

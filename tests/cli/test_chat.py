@@ -10,6 +10,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from runtime import Agent, Tool, open_runtime
 from runtime.testing import HttpError, ScriptedModel, ScriptedServer, Stall, ToolCall
+from tests.files import pdf, png
 
 pytestmark = pytest.mark.anyio
 
@@ -119,3 +120,27 @@ async def test_a_turn_behind_one_that_waits_for_a_decision_says_that_it_is_queue
             await press(b"/exit\n")
             assert await process.wait() == 0
         assert await earlier.pending()
+
+
+@pytest.mark.slow
+async def test_a_file_that_is_attached_goes_with_the_next_message_only(tmp_path):
+    (tmp_path / "my photo.png").write_bytes(png())
+    (tmp_path / "notes.png").write_text("Not an image.")
+    async with ScriptedServer(["Noise.", "Bye."]) as server, chatting(server) as (_, press, expect):
+        await press(b"/attach notes.png\n/attach gone.png\n/attach 'my photo.png'\n")
+        for shown in (b"It is no PNG", b"no such file", b"[image: my photo.png]"):
+            await expect(shown)
+        await press(b"What is it?\nThanks.\n/exit\n")
+        await expect(b"Bye.")
+    assert [len(message.attachments) for message in server.prompts[1].messages] == [1, 0, 0]
+    assert [*server.prompts[1].attachments.values()] == [png()]
+
+
+@pytest.mark.slow
+async def test_a_pipe_attaches_by_the_flag_and_never_by_its_text(tmp_path):
+    (tmp_path / "a.pdf").write_bytes(pdf())
+    (tmp_path / "private.png").write_bytes(png())
+    async with ScriptedServer(["Blank."]) as server:
+        await anyio.run_process(command(server, "--attach", "a.pdf"), input=b"/attach private.png")
+    assert said(server.prompts[0]) == ["/attach private.png"]
+    assert [*server.prompts[0].attachments.values()] == [pdf()]

@@ -3,6 +3,7 @@ from urllib.parse import quote
 import pytest
 
 from runtime.testing import ScriptedModel
+from tests.files import image
 from tests.server.kit import CHAT, COMPLETIONS, GATEWAY, asking, bearer, serving
 
 pytestmark = pytest.mark.anyio
@@ -33,7 +34,9 @@ def requests_of(document, name):
                 found.append((method, f"{path}?q=secret", None))
                 found.append((method, f"{path}?q=secret&conversation={name}", None))
             elif path not in ("/health", "/ready"):
-                found.append((method, path.format(conversation=name, number=1), body))
+                found.append(
+                    (method, path.format(conversation=name, number=1, id=image().id), body)
+                )
     return sorted(found, key=lambda each: each[1].endswith(("turns", "stream", "completions")))
 
 
@@ -41,12 +44,12 @@ async def test_no_route_reads_or_changes_anything_without_the_owners_key():
     model = ScriptedModel()
     async with serving(model) as server:
         mine = server.session("mine")
-        await mine.send("SECRET")
+        await mine.send("SECRET", attachments=[image()])
         await mine.rename("SECRET")
         scope = server.chat.runtime.scope("acme", "ann")
         before = await mine.history(), await scope.sessions()
         document = (await server.http.get("/openapi.json")).json()
-        assert len(requests_of(document, "mine")) == 18  # Search is there twice.
+        assert len(requests_of(document, "mine")) == 19  # Search is there twice.
         del server.http.headers["Authorization"]
 
         async def ask(headers, name, method, path, body):
