@@ -1,11 +1,10 @@
-"""Memory of a stream that is held open. Reads /proc, so it needs Linux."""
+"""Memory of a stream that is held open, in the process and its workers."""
 
 import gc
-import resource
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import anyio
+import psutil
 
 from benchmarks import harness
 from runtime import Agent, Limits, OpenAIChat, open_runtime
@@ -15,7 +14,8 @@ CHUNKS = 10
 
 def resident_bytes():
     gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    host = psutil.Process()
+    return sum(each.memory_info().rss for each in [host, *host.children(recursive=True)])
 
 
 async def hold_streams(args):
@@ -33,9 +33,12 @@ async def hold_streams(args):
     agent = Agent(OpenAIChat("scripted", base_url=args.url, api_key="unused"))
     total = args.streams + 1
     limits = Limits(max_concurrency=total, max_sessions=total, max_pending=total, tenant_share=1)
+    workers = {"call_workers": args.call_workers} if args.call_workers else {}
     with TemporaryDirectory() as folder:
         async with (
-            open_runtime(agent, storage=f"sqlite:///{folder}/bench.db", limits=limits) as rt,
+            open_runtime(
+                agent, storage=f"sqlite:///{folder}/bench.db", limits=limits, **workers
+            ) as rt,
             anyio.create_task_group() as tasks,
         ):
             tasks.start_soon(hold, "first")  # It pays for what is made only once.
@@ -55,6 +58,7 @@ async def hold_streams(args):
 def main():
     options = harness.parser(__doc__, runs=3)
     options.add_argument("--streams", type=int, default=1000)
+    options.add_argument("--call-workers", type=int, default=0)
     args = options.parse_args()
     if args.contender:
         harness.contend(hold_streams, args, args.loop)

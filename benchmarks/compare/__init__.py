@@ -1,1 +1,1 @@
-"""CPU of a streamed turn here, in a bare aiohttp loop, and in three frameworks."""
+"""CPU and delay of a streamed turn here, in a bare aiohttp loop, and in other frameworks."""

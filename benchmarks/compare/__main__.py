@@ -1,19 +1,21 @@
-"""Compare the CPU of a streamed turn here, in a bare aiohttp loop, and in three frameworks."""
+"""Compare a streamed turn here, in a bare aiohttp loop, and in other frameworks."""
 
 import argparse
 import json
 import os
 import platform
+import statistics
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from benchmarks.compare import report
 from benchmarks.compare.contenders import CONTENDERS, QUIET, ROOT, python_of
-from benchmarks.compare.plot import plot
 
 _RUN_TIMEOUT = 600
+# Past this many turns, the default memory would shorten the history, and the server refuse it.
+_MAX_TURNS = 14
 
 
 def count(text):
@@ -25,80 +27,97 @@ def count(text):
 def parser():
     options = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
     add = options.add_argument
-    add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    add("--runs", type=count, default=5, help="rounds; each runs every contender once")
+    add(
+        "--rows",
+        nargs="+",
+        choices=CONTENDERS,
+        default=list(CONTENDERS),
+        help="bare aiohttp is always run too",
+    )
+    add("--rounds", type=count, default=3, help="each runs every row once")
     add("--sessions", type=count, default=100)
-    add("--turns", type=count, default=5)
-    add("--chunks", type=count, default=50)
-    add("--chunk-delay", type=float, default=0.002, help="seconds between chunks")
-    add("--loop", choices=["asyncio", "uvloop"], default="asyncio", help="for all but `trio`")
+    add("--earlier-turns", type=count, default=4, help="of each session, before the clock starts")
+    add("--turns", type=count, default=2)
+    add("--chunks", type=count, default=200)
+    add("--chunk-delay", type=float, default=0.02, help="seconds between chunks")
+    add("--loop", choices=["asyncio", "uvloop"], default="uvloop", help="for all but `trio-worker`")
     add(
         "--peer-transport",
         choices=["aiohttp", "default"],
         default="aiohttp",
         help="the HTTP client of the frameworks' `openai` package",
     )
-    add("--markdown", metavar="FILE", help="write the table here too")
-    add("--json", metavar="FILE", help="write the settings and every run here")
-    add("--plot", metavar="FILE", help="write an SVG bar plot here")
+    add("--json", metavar="FILE", help="write the settings and every run here, after each round")
     return options
 
 
-@contextmanager
-def model_server(settings):
-    command = [sys.executable, "-m", "benchmarks.compare.model", json.dumps(settings)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT) as process:
-        try:
-            yield process.stdout.readline().strip() or sys.exit("The model server did not start.")
-        finally:
-            process.terminate()
+def make_certificate(folder):
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=benchmark "
+        "-keyout key -out certificate -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return {name: str(Path(folder, name)) for name in ("key", "certificate")}
 
 
 def measure(python, settings):
-    command = [python, "-m", "benchmarks.compare.run", json.dumps(settings)]
-    env = os.environ | QUIET
+    """Run a contender against a server of its own, and compare their records of each chunk."""
+    env = os.environ | QUIET | {"SSL_CERT_FILE": settings["certificate"]}
     env.pop("SESSION_RUNTIME_FAST", None)  # The contender decides.
-    run = subprocess.run(command, stdout=subprocess.PIPE, cwd=ROOT, env=env, timeout=_RUN_TIMEOUT)
-    if run.returncode:
+    piped = {"stdout": subprocess.PIPE, "text": True, "cwd": ROOT, "env": env}
+    serve = [sys.executable, "-m", "benchmarks.compare.model", json.dumps(settings)]
+    with subprocess.Popen(serve, stdin=subprocess.PIPE, **piped) as server:
+        url = server.stdout.readline().strip() or sys.exit("The model server did not start.")
+        command = [python, "-m", "benchmarks.compare.run", json.dumps(settings | {"url": url})]
+        client = subprocess.run(command, timeout=_RUN_TIMEOUT, **piped)
+        sent = json.loads(server.communicate()[0])
+    if client.returncode:
         sys.exit(f"{settings['contender']} failed. Its error is above.")
-    return json.loads(run.stdout)
+    run = json.loads(client.stdout)
+    delays = [
+        (arrived_at - sent_at) * 1000
+        for turn, times in run.pop("arrived").items()
+        for sent_at, arrived_at in zip(sent[turn], times, strict=True)
+    ]
+    percentiles = statistics.quantiles(delays, n=100, method="inclusive")
+    return run | {"p50_ms": percentiles[49], "p99_ms": percentiles[98]}
 
 
-def compare(args, settings):
-    pythons = {name: python_of(name, args.loop) for name in args.contenders}
-    results = {name: [] for name in pythons}
-    with model_server(settings) as url:
-        for number in range(1, args.runs + 1):
-            # Every other round runs backwards, so that a drift in speed favours nobody.
-            for name in pythons if number % 2 else reversed(pythons):
-                run = measure(pythons[name], settings | {"contender": name, "url": url})
-                results[name].append(run)
-                print(f"Round {number}, {name}: {run['cpu_ms']:.2f} ms", file=sys.stderr)
-    return results
+def run_round(number, pythons, settings, results):
+    # Every other round runs backwards, so that a drift in speed favours nobody.
+    for name in pythons if number % 2 else reversed(pythons):
+        run = measure(pythons[name], settings | CONTENDERS[name].stream | {"contender": name})
+        results[name].append(run)
+        print(
+            f"Round {number}, {name}: {run['loop_ms']:.2f} ms on the loop, {run['cpu_ms']:.2f} in "
+            f"all, late by {run['p50_ms']:.1f} (p50) and {run['p99_ms']:.1f} (p99)",
+            file=sys.stderr,
+        )
 
 
 def main():
     options = parser()
     args = options.parse_args()
     settings = dict(vars(args))
-    files = {kind: settings.pop(kind) for kind in ("markdown", "json", "plot")}
-    for file in filter(None, files.values()):
-        if not Path(file).parent.is_dir():
-            options.error(f"The folder of {file} does not exist.")
+    if (file := settings.pop("json")) and not Path(file).parent.is_dir():
+        options.error(f"The folder of {file} does not exist.")
+    if args.earlier_turns + args.turns > _MAX_TURNS:
+        options.error(f"--earlier-turns and --turns must add up to {_MAX_TURNS} at most.")
+    if args.chunks < 2:
+        options.error("--chunks must be at least 2.")
 
-    results = compare(args, settings)
+    wanted = {*args.rows, *(CONTENDERS[name].base for name in args.rows)}
+    pythons = {name: python_of(name) for name in CONTENDERS if name in wanted}
+    results = {name: [] for name in pythons}
     machine = f"Python {platform.python_version()}, {platform.system()}, {os.cpu_count()} cores"
-    caption = f"Median (least to most) of {args.runs} run(s) on {args.loop}. {machine}."
     record = {"machine": machine, "settings": settings, "results": results}
-    texts = {
-        "markdown": f"{caption}\n\n{report.table(results)}\n\n{report.versions(results)}\n",
-        "json": json.dumps(record, indent=2) + "\n",
-        "plot": plot(results, args),
-    }
-    print(texts["markdown"], end="")
-    for kind, file in files.items():
-        if file:
-            Path(file).write_text(texts[kind], encoding="utf-8")
+    with TemporaryDirectory() as folder:
+        tls = make_certificate(folder)
+        for number in range(1, args.rounds + 1):
+            run_round(number, pythons, settings | tls, results)
+            if file:
+                Path(file).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+    print(report.markdown(record))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import venv
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -25,46 +25,56 @@ class Contender:
     label: str
     client: str
     """A module of `clients`."""
-    storage: str | None
-    """Where the history is kept. Without it, each question goes alone."""
     packages: tuple[str, ...]
     """Their versions are recorded. A peer's environment is made from them."""
     is_peer: bool = False
-    fast: bool = False
+    options: dict = field(default_factory=dict)
+    """For `open_runtime`."""
     loop: str | None = None
     """In place of `--loop`."""
+    stream: dict = field(default_factory=dict)
+    """Settings in place of the command line's."""
+    base: str = "aiohttp"
+    """The row that this one is measured against."""
 
 
-def _peer(label, client, storage, *packages):
-    return Contender(label, client, storage, (*packages, "openai[aiohttp]"), is_peer=True)
+def _ours(label, *packages, **fields):
+    return Contender(label, "ours", ("session-runtime", "anyio", *packages), **fields)
 
 
-_PLAIN = ("session-runtime", "anyio", "httpx")
+def _peer(label, client, *packages):
+    return Contender(label, client, (*packages, "openai[aiohttp]"), is_peer=True)
+
+
+_WORKER = {"call_workers": 1}
+_QUICK = {"stream": {"chunk_delay": 0.002}, "base": "quick-aiohttp"}
 CONTENDERS = {
-    "aiohttp": Contender("Bare aiohttp", "bare", None, ("aiohttp",)),
-    "fast": Contender("session-runtime[fast]", "ours", "SQLite", (*_PLAIN, "httptools"), fast=True),
-    "plain": Contender("session-runtime", "ours", "SQLite", _PLAIN),
-    "trio": Contender("session-runtime on trio", "ours", "SQLite", (*_PLAIN, "trio"), loop="trio"),
-    "langgraph": _peer(
-        "LangGraph",
-        "on_langgraph",
-        "SQLite",
-        "langgraph",
-        "langgraph-checkpoint-sqlite",
-        "langchain-openai",
+    "aiohttp": Contender("Bare aiohttp", "bare", ("aiohttp", "uvloop")),
+    "fast": _ours("session-runtime[fast]", "httptools"),
+    "worker": _ours("session-runtime, one worker", "httptools", options=_WORKER),
+    "trio-worker": _ours(
+        "session-runtime, one worker, trio", "httptools", "trio", options=_WORKER, loop="trio"
     ),
-    "openai-agents": _peer("OpenAI Agents SDK", "on_openai_agents", "SQLite", "openai-agents"),
-    "pydantic-ai": _peer("Pydantic AI", "on_pydantic_ai", "memory", "pydantic-ai-slim[openai]"),
+    "plain": _ours("session-runtime without fast", "httpx", options={"fast": False}),
+    "openai-agents": _peer("OpenAI Agents SDK", "on_openai_agents", "openai-agents"),
+    "langgraph": _peer(
+        "LangGraph", "on_langgraph", "langgraph", "langgraph-checkpoint-sqlite", "langchain-openai"
+    ),
+    "pydantic-ai": _peer("Pydantic AI", "on_pydantic_ai", "pydantic-ai-slim[openai]"),
+    "dbos-pydantic-ai": _peer(
+        "DBOS with Pydantic AI", "on_dbos", "pydantic-ai-slim[openai,dbos]", "dbos"
+    ),
+    "quick-aiohttp": Contender("Quick stream: bare aiohttp", "bare", ("aiohttp",), **_QUICK),
+    "quick": _ours("Quick stream: session-runtime[fast]", "httptools", **_QUICK),
 }
 
 
-def python_of(name, loop):
+def python_of(name):
     """Give a contender's interpreter. A peer's environment is made when it is first needed."""
     contender = CONTENDERS[name]
     if not contender.is_peer:
         return sys.executable
-    wanted = [*contender.packages, *(["uvloop"] if loop == "uvloop" else [])]
-    return environment(name, contender.label, wanted)
+    return environment(name, contender.label, [*contender.packages, "psutil", "uvloop"])
 
 
 def environment(name, label, wanted):

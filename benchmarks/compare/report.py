@@ -1,30 +1,78 @@
-"""The runs as a Markdown table."""
+"""Print the record of a run as Markdown, and draw it."""
+
+import argparse
+import json
+from operator import sub, truediv
+from pathlib import Path
+from statistics import median
 
 from benchmarks.compare.contenders import CONTENDERS
-from benchmarks.harness import spread
+from benchmarks.compare.plot import plot
 
-_BASES = {"aiohttp": "CPU against bare aiohttp", "fast": "CPU against `fast`"}
-
-
-def table(results):
-    """`results` has each contender's runs, one a round. Ratios are taken within a round."""
-    bases = [name for name in _BASES if name in results]
-    head = ["Contender", "History", "CPU a turn, ms", *map(_BASES.get, bases), "Whole run, s"]
-    rows = [head, ["---"] * len(head)]
-    for name, runs in results.items():
-        cpu, wall = (spread([run[key] for run in runs]) for key in ("cpu_ms", "wall_s"))
-        ratios = ["1" if base == name else _ratio(runs, results[base]) for base in bases]
-        contender = CONTENDERS[name]
-        rows.append([contender.label, contender.storage or "none", cpu, *ratios, wall])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+_HEAD = (
+    "Row",
+    "CPU a turn, ms: loop / all",
+    "Loop, times bare",
+    "All, times bare",
+    "Late, ms: p50 / p99",
+    "Added to p50, ms",
+    "Added to p99, ms",
+)
 
 
-def versions(results):
+def markdown(record):
+    results = record["results"]
+    rounds = len(next(iter(results.values())))
+    rows = [_HEAD, ["---"] * len(_HEAD), *(_row(name, results) for name in results)]
     return "\n".join(
-        f"- {CONTENDERS[name].label}: " + ", ".join(map(" ".join, runs[0]["versions"].items()))
-        for name, runs in results.items()
+        [
+            f"Median (least to most) of {rounds} round(s) on {record['settings']['loop']}. "
+            f"{record['machine']}.\n",
+            *(f"| {' | '.join(row)} |" for row in rows),
+            "",
+            *(_versions(name, runs[0]) for name, runs in results.items()),
+        ]
     )
 
 
-def _ratio(runs, base):
-    return spread([run["cpu_ms"] / other["cpu_ms"] for run, other in zip(runs, base, strict=True)])
+def _row(name, results):
+    contender, runs = CONTENDERS[name], results[name]
+
+    def medians(*keys):
+        return " / ".join(f"{median(run[key] for run in runs):,.1f}" for key in keys)
+
+    def against_bare(key, compare, digits):
+        """Compare within each round, since the machine's speed drifts between them."""
+        pairs = zip(runs, results[contender.base], strict=True)
+        values = [compare(run[key], bare[key]) for run, bare in pairs]
+        middle, least, most = (f"{pick(values):,.{digits}f}" for pick in (median, min, max))
+        return middle if least == most else f"{middle} ({least} to {most})"
+
+    return [
+        contender.label,
+        medians("loop_ms", "cpu_ms"),
+        against_bare("loop_ms", truediv, 2),
+        against_bare("cpu_ms", truediv, 2),
+        medians("p50_ms", "p99_ms"),
+        against_bare("p50_ms", sub, 1),
+        against_bare("p99_ms", sub, 1),
+    ]
+
+
+def _versions(name, run):
+    return f"- {CONTENDERS[name].label}: " + ", ".join(map(" ".join, run["versions"].items()))
+
+
+def main():
+    options = argparse.ArgumentParser("python -m benchmarks.compare.report", description=__doc__)
+    options.add_argument("record", type=Path, help="the file that `--json` wrote")
+    options.add_argument("--plot", type=Path, metavar="FILE", help="write an SVG bar plot here")
+    args = options.parse_args()
+    record = json.loads(args.record.read_text(encoding="utf-8"))
+    print(markdown(record))
+    if args.plot:
+        args.plot.write_text(plot(record), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

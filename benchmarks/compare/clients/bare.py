@@ -1,4 +1,4 @@
-"""The floor: post the question alone, parse each data line, and store nothing."""
+"""The floor: post the history from memory, parse each data line, and store nothing."""
 
 import json
 from contextlib import asynccontextmanager
@@ -8,16 +8,21 @@ import aiohttp
 
 @asynccontextmanager
 async def connect(args, _database):
-    async def ask(_session, question):
-        messages = [{"role": "user", "content": question}]
+    histories = {}
+
+    async def ask(session, question, show):
+        messages = histories.setdefault(session, [])
+        messages.append({"role": "user", "content": question})
         body = {"model": "scripted", "stream": True, "messages": messages}
         pieces = []
         async with client.post(f"{args.url}/chat/completions", json=body) as response:
             async for line in response.content:
                 if line.startswith(b"data: {"):
                     for choice in json.loads(line[6:])["choices"]:
-                        pieces.append(choice["delta"].get("content", ""))
-        return "".join(pieces)
+                        if piece := choice["delta"].get("content"):
+                            pieces.append(piece)
+                            show(piece)
+        messages.append({"role": "assistant", "content": "".join(pieces)})
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as client:
         yield ask

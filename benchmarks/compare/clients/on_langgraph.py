@@ -14,13 +14,14 @@ async def connect(args, database):
     async def chat(state):
         return {"messages": [await model.ainvoke(state["messages"])]}
 
-    async def ask(session, question):
+    async def ask(session, question, show):
         stream = graph.astream(
             {"messages": [{"role": "user", "content": question}]},
             {"configurable": {"thread_id": session}},
             stream_mode="messages",
         )
-        return "".join([chunk.content async for chunk, _ in stream])
+        async for chunk, _ in stream:
+            show(chunk.content)
 
     async with http_client(args) as http, AsyncSqliteSaver.from_conn_string(str(database)) as saver:
         model = ChatOpenAI(

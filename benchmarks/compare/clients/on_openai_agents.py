@@ -15,14 +15,13 @@ async def connect(args, database):
     def stored(session):
         return opened.enter_context(closing(SQLiteSession(session, database)))
 
-    async def ask(session, question):
+    async def ask(session, question, show):
         result = Runner.run_streamed(agent, question, session=stored(session))
-        pieces = [
-            event.data.delta
-            async for event in result.stream_events()
-            if event.type == "raw_response_event" and isinstance(event.data, ResponseTextDeltaEvent)
-        ]
-        return "".join(pieces)
+        async for event in result.stream_events():
+            if event.type == "raw_response_event" and isinstance(
+                event.data, ResponseTextDeltaEvent
+            ):
+                show(event.data.delta)
 
     set_tracing_disabled(True)
     async with openai_client(args) as client:

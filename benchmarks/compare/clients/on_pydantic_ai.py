@@ -13,12 +13,12 @@ from benchmarks.compare.clients.transport import openai_client
 async def connect(args, _database):
     histories = {}
 
-    async def ask(session, question):
+    async def ask(session, question, show):
         async with agent.run_stream(question, message_history=histories.get(session)) as result:
             # By default it holds text back for 0.1 s. The others hand it over as it comes.
-            pieces = [piece async for piece in result.stream_text(delta=True, debounce_by=None)]
+            async for piece in result.stream_text(delta=True, debounce_by=None):
+                show(piece)
         histories[session] = result.all_messages()
-        return "".join(pieces)
 
     async with openai_client(args) as client:
         agent = Agent(OpenAIChatModel("scripted", provider=OpenAIProvider(openai_client=client)))

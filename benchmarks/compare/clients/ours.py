@@ -8,12 +8,13 @@ from runtime import Agent, OpenAIChat, open_runtime
 
 @asynccontextmanager
 async def connect(args, database):
-    async def ask(session, question):
+    async def ask(session, question, show):
         chat = rt.scope(tenant="bench", user=f"u{session}").session("chat")
         async with chat.stream(question) as turn:
-            return "".join([piece async for piece in turn.text()])
+            async for piece in turn.text():
+                show(piece)
 
     agent = Agent(OpenAIChat("scripted", base_url=args.url, api_key="unused"))
-    fast = CONTENDERS[args.contender].fast
-    async with open_runtime(agent, storage=f"sqlite:///{database}", fast=fast) as rt:
+    options = CONTENDERS[args.contender].options
+    async with open_runtime(agent, storage=f"sqlite:///{database}", **options) as rt:
         yield ask

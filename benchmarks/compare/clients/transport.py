@@ -1,4 +1,4 @@
-"""The HTTP client of the `openai` package, through which all three frameworks call the model."""
+"""The HTTP client of the `openai` package, through which all the frameworks call the model."""
 
 import openai
 
