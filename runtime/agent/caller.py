@@ -28,7 +28,16 @@ from runtime.scheduler.retry import Retries
 from runtime.values.fallback import Fallback
 from runtime.values.limits import Priority
 from runtime.values.messages import is_empty
-from runtime.values.model import Completion, Connections, Endpoint, LlmCall, Model, Prompt, Sink
+from runtime.values.model import (
+    Completion,
+    Connections,
+    EmptyReplyError,
+    Endpoint,
+    LlmCall,
+    Model,
+    Prompt,
+    Sink,
+)
 
 logger = logging.getLogger("runtime")
 
@@ -85,6 +94,8 @@ class ModelCaller:
     session_id: str
     priority: Priority
     read_blob: ReadBlob
+    # Whether the model may stop with nothing to say.
+    accepts_silence: bool = False
 
     async def ask(self, model: Model | Fallback, prompt: Prompt, sink: ReplySink) -> Completion:
         """Return the model's answer to the prompt, and stream its pieces to `sink` meanwhile.
@@ -198,8 +209,16 @@ class ModelCaller:
                 await checkpoint_if_cancelled()
                 resources.calls_to(model.endpoint).divertible.pop(divert_scope, None)
             sink.call_started()
-            completion = await model.run(call, resources.connections, sink)
+            try:
+                completion = await model.run(call, resources.connections, sink)
+            except EmptyReplyError as error:
+                if not self._is_accepted_silence(completion := error.completion):
+                    raise
             permit.record_completion(completion)
-        if is_empty(completion.message):
+        if is_empty(completion.message) and not self._is_accepted_silence(completion):
             raise ModelError("The model's reply was empty.", kind=ErrorKind.INCOMPLETE)
         return completion
+
+    def _is_accepted_silence(self, completion: Completion) -> bool:
+        # Any other finish reason means that something was lost, such as a malformed call.
+        return self.accepts_silence and completion.finish_reason == "stop"

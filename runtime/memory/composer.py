@@ -17,7 +17,7 @@ from runtime.memory.prompt import arrange
 from runtime.memory.recall import Found, choose, quote
 from runtime.memory.window import make_recap, newest_within, room_for_recap, select
 from runtime.values.limits import Limits
-from runtime.values.messages import PromptMessage
+from runtime.values.messages import NO_REPLY, PromptMessage, Role
 from runtime.values.model import Prompt, ToolSpec
 from runtime.values.records import Marks, PastTurn
 
@@ -132,7 +132,10 @@ class Composer:
         return self._heading() + self._counter.messages(self._current)
 
     def _tokens(self, turn: CleanTurn) -> int:
-        return self._counter.messages(turn.messages)
+        tokens = self._counter.messages(turn.messages)
+        if turn.messages and turn.messages[-1].role is Role.TOOL:
+            tokens += self._counter.messages([NO_REPLY])
+        return tokens
 
     def _history_tokens(self) -> int:
         added = self._counter.text(self.recap.text) + self._counter.text(quote(self.recalled))

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from runtime.models.wire import is_object
-from runtime.values.messages import PromptMessage, Role, ToolCall, plain_text
+from runtime.values.messages import PromptMessage, Role, ToolCall, mend_rounds, plain_text
 
 _NO_OUTPUT = "(no output)"
 
@@ -19,10 +19,13 @@ _NO_OUTPUT = "(no output)"
 def portable(
     messages: Iterable[PromptMessage], id_form: re.Pattern[str]
 ) -> Iterator[PromptMessage]:
-    """Give each call an id of its own in `id_form` and valid arguments, and each result a text."""
+    """Give each call an id of its own in `id_form` and valid arguments, and each result a text.
+
+    Rounds are mended here too, for a prompt that a host has put together itself.
+    """
     used: set[str] = set()
     awaited: dict[str | None, deque[str]] = {}
-    for message in messages:
+    for message in mend_rounds(messages):
         if message.tool_calls:
             awaited, calls = {}, []
             for call in message.tool_calls:

@@ -25,7 +25,16 @@ from runtime.models.route import Route
 from runtime.models.wire import dump
 from runtime.validation import describe
 from runtime.values.limits import RateLimit
-from runtime.values.model import Completion, Connections, Endpoint, LlmCall, Prompt, Sink
+from runtime.values.messages import is_empty
+from runtime.values.model import (
+    Completion,
+    Connections,
+    EmptyReplyError,
+    Endpoint,
+    LlmCall,
+    Prompt,
+    Sink,
+)
 
 
 class ModelOptions(BaseModel):
@@ -109,7 +118,10 @@ class HttpModel(ABC):
     ) -> Completion:
         timeouts = Timeouts(self.connect_timeout, self.first_token_timeout, self.progress_timeout)
         await Exchange(self._route, timeouts, reader, max_bytes).run(connections, body.encode())
-        return reader.completion()
+        completion = reader.completion()
+        if is_empty(completion.message):
+            raise EmptyReplyError.of(completion, f"{self._route.base_url} sent an empty reply.")
+        return completion
 
     @abstractmethod
     def _find_route(self) -> Route: ...

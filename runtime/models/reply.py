@@ -12,6 +12,7 @@ from typing import Any
 
 from runtime.errors import ErrorKind, ModelError, too_long
 from runtime.models.route import Route
+from runtime.models.think_tags import ThinkTags
 from runtime.models.wire import dump, is_object, parse
 from runtime.validation import mend_surrogates, utf8_size
 from runtime.values.messages import PromptMessage, Role, ToolCall
@@ -21,6 +22,8 @@ from runtime.values.model import Sink
 _CALL_BYTES = 32
 _CAPPED_FINISHES = ("length", "model_length", "max_tokens")
 _MAX_TOKEN_COUNT = 2**31
+# Keep-alives come seconds apart, so this allows over an hour of silent thinking, but not for ever.
+_MAX_SIGNS_OF_LIFE = 1000
 
 
 class ByteBudget:
@@ -73,12 +76,26 @@ class TextBuffer:
 class ReplyBuffer:
     """The text and reasoning of one reply, which go to the sink as they come."""
 
-    __slots__ = ("budget", "reasoning", "text")
+    __slots__ = ("budget", "reasoning", "tags", "text")
 
     def __init__(self, sink: Sink) -> None:
         self.budget = ByteBudget(sink.max_bytes)
         self.text = TextBuffer(sink.text, self.budget)
         self.reasoning = TextBuffer(sink.reasoning, self.budget)
+        self.tags = ThinkTags()
+
+    def without_thoughts(self, piece: str | None) -> str:
+        """Pass on the reasoning in a piece of content, and return its text. None ends a block."""
+        thought, text = self.tags.release() if piece is None else self.tags.split(piece)
+        if thought:
+            self.reasoning.add(thought)
+        return text
+
+    def add_content(self, piece: str | None) -> str:
+        """Pass on both the reasoning and the text in a piece of content, and return the text."""
+        if text := self.without_thoughts(piece):
+            self.text.add(text)
+        return text
 
 
 class MalformedError(Exception):
@@ -225,6 +242,13 @@ class BaseReader:
         self._reply = ReplyBuffer(sink)
         self._calls = ToolCallBuffer(self._reply.budget)
         self._finish_reason = ""
+        self._is_thinking = False
+        self._signs_of_life = 0
+
+    def _is_sign_of_life(self) -> bool:
+        """Whether an event with no content is progress, as it is while a model thinks silently."""
+        self._signs_of_life += self._is_thinking
+        return self._is_thinking and self._signs_of_life <= _MAX_SIGNS_OF_LIFE
 
     def _conclude(self) -> tuple[PromptMessage, dict[str, Any]]:
         """Return the message and its calls' `extra_content`, and settle the finish reason."""
@@ -239,11 +263,10 @@ class BaseReader:
             calls, extras = self._calls.finish()
         except MalformedError:
             raise self._failure("sent a tool call with no name") from None
+        self._reply.add_content(None)
         reasoning, text = self._reply.reasoning.finish(), self._reply.text.finish()
-        if not calls and not text.strip():
-            if is_capped:
-                raise self._failure("hit the output cap before any reply. Raise max_tokens", False)
-            raise self._failure("sent an empty reply")
+        if is_capped and not calls and not text.strip():
+            raise self._failure("hit the output cap before any reply. Raise max_tokens", False)
         self._finish_reason = self._finish_reason or ("tool_calls" if calls else "stop")
         return PromptMessage(Role.ASSISTANT, text, calls, reasoning=reasoning), extras
 

@@ -20,7 +20,7 @@ from runtime.sessions.writer import TurnWriter
 from runtime.storage.writes import AddStep
 from runtime.values.attachments import Attachment, Blobs, attach, blobs_of, check_attachments
 from runtime.values.fallback import Fallback
-from runtime.values.messages import NO_USAGE, PromptMessage
+from runtime.values.messages import NO_USAGE, PromptMessage, last_said
 from runtime.values.model import Completion, Model
 from runtime.values.progress import CallState, Note, NoteKind, OpenCall, Progress, progress_of
 from runtime.values.records import Fit, SessionRecord, StoredTurn, TurnRecord, message_id, now
@@ -85,11 +85,14 @@ class RunningTurn:
     async def _ask_and_heal(
         self, model: Model | Fallback, more: Sequence[PromptMessage], sink: ReplySink
     ) -> Completion:
-        composer = self._composer
+        composer, caller = self._composer, self._caller
+        if self.output is None and last_said(self.messages):
+            # A model that said its piece beside a tool call may have nothing to add.
+            caller = replace(caller, accepts_silence=True)
         while True:
             prompt = composer.compose([*self.messages, *more])
             try:
-                completion = await self._caller.ask(model, prompt, sink)
+                completion = await caller.ask(model, prompt, sink)
             except ModelError as error:
                 if sink.shown or not composer.shrink(error):
                     raise

@@ -34,7 +34,7 @@ from runtime.sessions.services import Services
 from runtime.storage.base import POLL_INTERVAL
 from runtime.storage.writes import RequestCancel
 from runtime.values.events import PendingCall
-from runtime.values.messages import Role, TurnStatus
+from runtime.values.messages import Role, TurnStatus, last_said
 from runtime.values.progress import NoteKind, pending_calls
 from runtime.values.records import (
     MessageRecord,
@@ -111,10 +111,7 @@ class TurnFollower:
         self._rows = turn.rows
         self.pending = pending_calls(turn)
         if not record.status.is_open:
-            replies = [
-                row.content.text for row in turn.messages if row.content.role is Role.ASSISTANT
-            ]
-            outcome = endings.to_outcome(record, replies[-1] if replies else "")
+            outcome = endings.to_outcome(record, last_said([row.content for row in turn.messages]))
             self.log.finish(record.attempt, record.status, outcome)
 
     def _streamed_text_was_discarded(self, turn: StoredTurn) -> bool:

@@ -60,7 +60,14 @@ from runtime.sessions.writer import TurnWriter
 from runtime.storage.group_commit import Receipt
 from runtime.storage.resume_writes import CountAttempt, Suspend
 from runtime.values.keys import SessionKey
-from runtime.values.messages import NO_USAGE, PromptMessage, Reply, TurnStatus, plain_text
+from runtime.values.messages import (
+    NO_USAGE,
+    PromptMessage,
+    Reply,
+    TurnStatus,
+    last_said,
+    plain_text,
+)
 from runtime.values.model import Completion
 from runtime.values.progress import Note, NoteKind
 from runtime.values.records import Claim, SessionRecord, StoredTurn, TurnRecord, now
@@ -268,9 +275,8 @@ class TurnRun:
                 if record.attempt == self.record.attempt and not record.status.is_open:
                     if record.status is TurnStatus.FAILED and isinstance(result, Exception):
                         return record.status, result
-                    return record.status, endings.to_outcome(
-                        record, stored.messages[-1].content.text
-                    )
+                    text = last_said([row.content for row in stored.messages])
+                    return record.status, endings.to_outcome(record, text)
         return TurnStatus.INTERRUPTED, endings.interrupted()
 
     async def _end(self, result: Completion | Exception | None) -> _Ending | None:
@@ -309,7 +315,8 @@ class TurnRun:
             return await self._ending_without_claim(result)
         if status is TurnStatus.FAILED and isinstance(result, Exception):
             return status, result
-        outcome = endings.to_outcome(record, message.text if message else "")
+        text = last_said([*turn.messages, message]) if turn and message else ""
+        outcome = endings.to_outcome(record, text)
         if isinstance(outcome, Reply) and turn and turn.output:
             outcome = turn.output.read(outcome)
         return status, outcome

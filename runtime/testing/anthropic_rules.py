@@ -26,8 +26,11 @@ def sign(body: Any, position: int, thinking: str) -> str:
     return hashlib.sha256(signed.encode()).hexdigest()
 
 
-def request_faults(body: Any) -> Iterator[str]:
-    """Yield one sentence for each rule that the request breaks."""
+def request_faults(body: Any, *, own_signatures: bool = True) -> Iterator[str]:
+    """Yield one sentence for each rule that the request breaks.
+
+    Only the signatures that `sign` made can be checked, and `own_signatures` says that all are.
+    """
     messages = body["messages"]
     roles = [message["role"] for message in messages]
     contents = [blocks(message["content"]) for message in messages]
@@ -51,10 +54,10 @@ def request_faults(body: Any) -> Iterator[str]:
         yield "Calls and tool_choice need tools in the request."
     if sum("cache_control" in block for block in [body, *tools, *all_blocks]) > 4:
         yield "More than four blocks have cache_control."
-    yield from _thinking_faults(body, contents)
+    yield from _thinking_faults(body, contents, own_signatures)
 
 
-def _thinking_faults(body: Any, contents: list[list[Any]]) -> Iterator[str]:
+def _thinking_faults(body: Any, contents: list[list[Any]], own_signatures: bool) -> Iterator[str]:
     loop_start = None
     for position, content in enumerate(contents):
         kinds = [block["type"] for block in content]
@@ -63,7 +66,7 @@ def _thinking_faults(body: Any, contents: list[list[Any]]) -> Iterator[str]:
         elif "tool_result" not in kinds:
             loop_start = None
         for block in content:
-            is_thought = block["type"] == "thinking"
+            is_thought = own_signatures and block["type"] == "thinking"
             if is_thought and block.get("signature") != sign(body, position, block["thinking"]):
                 yield f"Message {position} has a thinking block with an invalid signature."
     is_thinking = (body.get("thinking") or {}).get("type") == "enabled"

@@ -6,11 +6,19 @@ import json
 import anyio
 from pydantic import TypeAdapter
 
-from runtime.errors import InvalidInputError, ModelError
+from runtime.errors import InvalidInputError
 from runtime.testing.faults import WireFault
 from runtime.testing.script import ModelScript, ReplyPart, ScriptedReply, ScriptPlayer
 from runtime.values.limits import RateLimit
-from runtime.values.model import Completion, Connections, Endpoint, LlmCall, Prompt, Sink
+from runtime.values.model import (
+    Completion,
+    Connections,
+    EmptyReplyError,
+    Endpoint,
+    LlmCall,
+    Prompt,
+    Sink,
+)
 
 _PROMPT = TypeAdapter(Prompt)
 
@@ -105,5 +113,5 @@ class ScriptedModel(ScriptPlayer):
             self.running -= 1
         completion = reply.complete(prompt)
         if not completion.message.text.strip() and not completion.message.tool_calls:
-            raise ModelError("The scripted reply is empty.", kind="incomplete")
+            raise EmptyReplyError.of(completion, "The scripted reply is empty.")
         return completion

@@ -6,6 +6,7 @@ from typing import Any
 
 from runtime.testing.faults import HttpError
 from runtime.testing.files import ReceivedFiles, text_of
+from runtime.testing.openai_rules import request_faults
 from runtime.testing.script import ReplyPart, Thought
 from runtime.testing.strict import prompt_faults
 from runtime.testing.wire import STREAM_END, event, response, to_json
@@ -36,15 +37,8 @@ class OpenAIFormat:
             ),
             attachments=files.blobs,
         )
-        if strict:
-            faults = prompt_faults(prompt)
-            ids = [call.id for message in prompt.messages for call in message.tool_calls]
-            if len(set(ids)) < len(ids):
-                faults.append("Two calls have the same id.")
-            if any(each.role == Role.TOOL and each.attachments for each in prompt.messages):
-                faults.append("A tool's message can have only text.")
-            if faults:
-                raise ValueError(" ".join(faults))
+        if strict and (faults := [*prompt_faults(prompt), *request_faults(self._body)]):
+            raise ValueError(" ".join(faults))
         return prompt
 
     def encode_part(self, part: ReplyPart) -> bytes:

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
@@ -67,6 +68,14 @@ class ToolCall:
     id: str
     name: str
     arguments: str
+
+
+_NOT_IN_A_NAME = re.compile("[^a-zA-Z0-9_-]")
+
+
+def portable_name(name: str) -> str:
+    """Return a tool's name as every provider takes it. A model can make up any name."""
+    return _NOT_IN_A_NAME.sub("_", name[:64]) or "_"
 
 
 # These are stored as parts too, but `PromptMessage` has a field for each.
@@ -199,6 +208,12 @@ def is_empty(message: PromptMessage) -> bool:
     return not message.tool_calls and not message.parts and is_blank(message.text)
 
 
+def last_said(messages: Sequence[PromptMessage]) -> str:
+    """The assistant's last text among a turn's messages, which is the turn's reply."""
+    said = (each.text for each in reversed(messages) if each.role is Role.ASSISTANT)
+    return next((text for text in said if not is_blank(text)), "")
+
+
 def is_placeholder(message: PromptMessage) -> bool:
     """Whether it is the blank reply that a front end saves before the real one."""
     return message.role is Role.ASSISTANT and is_empty(message)
@@ -209,6 +224,26 @@ def merge(neighbours: Sequence[PromptMessage]) -> PromptMessage:
     text = "\n\n".join(each.text for each in neighbours if each.text)
     parts = tuple(part for each in neighbours for part in each.parts)
     return replace(neighbours[-1], text=text, parts=parts)
+
+
+# Stands between a tool's result and the next question, where a turn ended without a reply.
+NO_REPLY = PromptMessage(Role.ASSISTANT, "[No reply was given.]")
+
+
+def mend_rounds(messages: Iterable[PromptMessage]) -> Iterator[PromptMessage]:
+    """Give each call a portable name, and put a reply between a result and a user's message."""
+    previous = None
+    for message in messages:
+        if message.tool_calls:
+            calls = tuple(
+                ToolCall(c.id, portable_name(c.name), c.arguments) for c in message.tool_calls
+            )
+            if calls != message.tool_calls:
+                message = replace(message, tool_calls=calls)
+        elif previous == Role.TOOL and message.role == Role.USER:
+            yield NO_REPLY
+        previous = message.role
+        yield message
 
 
 def fingerprint(question: PromptMessage) -> bytes:

@@ -10,6 +10,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
+from runtime.errors import ErrorKind, ModelError
 from runtime.values.limits import RateLimit
 from runtime.values.messages import PromptMessage, Usage
 
@@ -54,9 +55,10 @@ class Prompt:
     """What a model is asked.
 
     Only the first message can be a system message, no two user or assistant messages are
-    neighbours, and every tool call is followed by its result. By the time a model renders it,
-    `attachments` has the bytes of each of its messages' attachments, by id. `output` is the JSON
-    Schema of an object that the final answer should fit. The system message states it too.
+    neighbours, every tool call has a valid name and is followed by its result, and no user message
+    follows a result. By the time a model renders it, `attachments` has the bytes of each of its
+    messages' attachments, by id. `output` is the JSON Schema of an object that the final answer
+    should fit. The system message states it too.
     """
 
     messages: tuple[PromptMessage, ...]
@@ -74,6 +76,18 @@ class Completion:
     message: PromptMessage
     finish_reason: str
     usage: Usage
+
+
+class EmptyReplyError(ModelError):
+    """A model finished with no text and no call. After a tool round, a turn may accept that."""
+
+    completion: Completion
+
+    @classmethod
+    def of(cls, completion: Completion, message: str) -> Self:
+        error = cls(message, kind=ErrorKind.INCOMPLETE)
+        error.completion = completion
+        return error
 
 
 class Sink(Protocol):

@@ -27,6 +27,7 @@ from runtime.memory.cleaning import UNKNOWN_OUTCOME
 from runtime.storage.base import LastingStorageError
 from runtime.storage.writes import AddStep
 from runtime.testing import ScriptedModel, ScriptedServer, Thought, prompt_faults
+from runtime.values.messages import NO_REPLY
 from tests.kit import FlakyStorage, call, session, statuses, texts
 
 pytestmark = pytest.mark.anyio
@@ -166,7 +167,7 @@ async def test_the_rounds_are_limited_and_their_side_effects_remembered():
         with pytest.raises(ModelError, match="max_tool_rounds"):
             await session(rt).send("q")
         await session(rt).send("next", agent=Agent(model))
-    assert [len(prompt.messages) for prompt in model.prompts[-2:]] == [15, 16]
+    assert [len(prompt.messages) for prompt in model.prompts[-2:]] == [15, 17]
 
 
 async def test_sessions_that_share_an_agent_each_see_only_their_own_context():
@@ -207,7 +208,7 @@ async def test_a_cancel_in_a_round_keeps_finished_results_and_a_valid_history(st
             assert isinstance(last, ToolResultEvent) == bool(finished)
         await session(rt).send("next")
     expected = [f"done {n}" if n < finished else UNKNOWN_OUTCOME for n in range(2)]
-    assert texts(model.prompts[-1]) == ["q", "Wait.", *expected, "next"]
+    assert texts(model.prompts[-1]) == ["q", "Wait.", *expected, NO_REPLY.text, "next"]
     assert prompt_faults(model.prompts[-1]) == []
 
 
@@ -236,7 +237,7 @@ async def test_a_step_that_landed_despite_an_error_is_in_the_next_prompt():
     async with open_runtime(Agent(model, tools=[double]), storage=storage) as rt:
         assert [event async for event in await session(rt).start("q")][-1].status == "failed"
         await session(rt).send("next")
-    assert texts(model.prompts[1]) == ["q", "", UNKNOWN_OUTCOME, "next"]
+    assert texts(model.prompts[1]) == ["q", "", UNKNOWN_OUTCOME, NO_REPLY.text, "next"]
 
 
 async def test_a_refused_turn_leaves_only_the_names_of_its_tools():

@@ -108,7 +108,7 @@ async def check_sessions_go_on_after_their_open_turns(rt, model):
     assert (await chat.send("Next", request_id="r2")).turn == 2
 
     assert (await stuck.send("Well?")).turn == 2
-    _, call, result, _ = model.prompts[-1].messages
+    _, call, result, _no_reply, _ = model.prompts[-1].messages
     assert (call.tool_calls[0].id, result.tool_call_id, result.is_error) == ("c1", "c1", True)
 
 

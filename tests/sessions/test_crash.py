@@ -8,6 +8,7 @@ import pytest
 from runtime import Agent, OpenAIChat, open_runtime
 from runtime.memory.cleaning import UNKNOWN_OUTCOME
 from runtime.testing import ScriptedServer
+from runtime.values.messages import NO_REPLY
 from tests.kit import session, statuses, texts
 
 # One session dies in mid-stream, and one at each point of a round with two calls.
@@ -63,7 +64,7 @@ async def test_after_kill_9_all_that_was_committed_is_kept_and_sessions_answer(
     assert [texts(prompt) for prompt in server.prompts] == [
         ["round", "", "done 0", UNKNOWN_OUTCOME],
         ["q1", "a1", "next"],
-        ["round", "", UNKNOWN_OUTCOME, UNKNOWN_OUTCOME, "next"],
-        ["round", "", "done 0", UNKNOWN_OUTCOME, "next"],
-        ["round", "", "done 0", "done 1", "next"],
+        ["round", "", UNKNOWN_OUTCOME, UNKNOWN_OUTCOME, NO_REPLY.text, "next"],
+        ["round", "", "done 0", UNKNOWN_OUTCOME, NO_REPLY.text, "next"],
+        ["round", "", "done 0", "done 1", NO_REPLY.text, "next"],
     ]

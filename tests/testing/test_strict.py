@@ -26,6 +26,8 @@ def test_a_sound_prompt_has_no_fault():
         ((USER, CALL), "no result"),
         ((USER, CALL, USER), "no result"),
         ((USER, CALL, RESULT, RESULT), "no call"),
+        ((USER, CALL, RESULT, USER), "straight after"),
+        ((USER, PromptMessage(Role.ASSISTANT, "", (ToolCall("c", "a.b", "{}"),)), RESULT), "name"),
         ((USER, BAD_CALL, RESULT), "JSON"),
     ],
 )

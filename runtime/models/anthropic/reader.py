@@ -69,7 +69,7 @@ class MessagesReader(BaseReader):
             raise ReportedError(event)
         if type(event) is not dict:
             if name == "ping" or data.strip() in ("", "[DONE]"):
-                return False
+                return self._is_sign_of_life()
             raise ReportedError(f"a malformed chunk: {data}")
         kind = event.get("type", name)
         if kind == "error" or event.get("error"):
@@ -79,7 +79,7 @@ class MessagesReader(BaseReader):
             self._take(kind, event)
         except MalformedError:
             raise self._failure("sent an event that is not Anthropic Messages") from None
-        return (self._reply.budget.used, self.is_whole) != before
+        return (self._reply.budget.used, self.is_whole) != before or self._is_sign_of_life()
 
     def document(self, body: Any) -> None:
         if not isinstance(body, dict) or not isinstance(body.get("content"), list):
@@ -109,6 +109,8 @@ class MessagesReader(BaseReader):
             self._extend(block, typed_field(event, "delta", dict))
         elif kind == "content_block_start":
             self._start(typed_field(event, "index", int), typed_field(event, "content_block", dict))
+        elif kind == "content_block_stop":
+            self._end_block()
         elif kind == "message_start":
             self._take_message(typed_field(event, "message", dict))
         elif kind == "message_delta":
@@ -126,6 +128,8 @@ class MessagesReader(BaseReader):
     def _start(self, index: int, fields: Any) -> None:
         block = _Block(typed_field(fields, "type", str)[:32], len(self._blocks))
         self._reply.budget.spend(_BLOCK_BYTES)
+        self._end_block()
+        self._is_thinking = block.type in ("thinking", "redacted_thinking")
         self._blocks.append(block)
         self._by_index[index] = block
         if block.type == "tool_use":
@@ -135,11 +139,20 @@ class MessagesReader(BaseReader):
             self._calls.add(block.position, typed_field(fields, "id", str), name, arguments)
         self._extend(block, fields)
 
+    def _end_block(self) -> None:
+        self._is_thinking = False
+        if text := self._reply.add_content(None):
+            self._blocks[-1].pieces.append(text)
+
     def _extend(self, block: _Block, fields: dict[str, Any]) -> None:
         """Add content from a block's start or from a delta. Both use the same field names."""
-        if block.type in ("text", "thinking"):
-            if piece := typed_field(fields, block.type, str):
-                (self._reply.text if block.type == "text" else self._reply.reasoning).add(piece)
+        if block.type == "text":
+            if piece := self._reply.add_content(typed_field(fields, "text", str)):
+                block.pieces.append(piece)
+            return
+        if block.type == "thinking":
+            if piece := typed_field(fields, "thinking", str):
+                self._reply.reasoning.add(piece)
                 block.pieces.append(piece)
             signature = typed_field(fields, "signature", str)
         elif block.type == "redacted_thinking":

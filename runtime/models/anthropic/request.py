@@ -10,14 +10,12 @@ from runtime.models.history import portable
 from runtime.models.strict_schema import strict_schema
 from runtime.models.wire import dump, parse
 from runtime.values.attachments import Blobs
-from runtime.values.messages import AttachmentRef, PromptMessage, Role, ToolCall
+from runtime.values.messages import AttachmentRef, PromptMessage, Role, ToolCall, portable_name
 from runtime.values.model import Prompt, ToolSpec
 
 Block = dict[str, Any]
 
 _ID_FORM = re.compile("[a-zA-Z0-9_-]+")
-_NOT_IN_A_NAME = re.compile("[^a-zA-Z0-9_-]")
-_MAX_NAME = 64
 _MAX_MARKS = 4
 _SAMPLE_CHARS = 1024
 # A request must begin and end with the user, and no text may be blank.
@@ -66,7 +64,8 @@ def _add_tools(body: dict[str, Any], prompt: Prompt) -> None:
     if not tools:
         body.pop("tool_choice", None)
         # Calls in the history need tools in the request, though none may be called now.
-        names = {_name(call): None for message in prompt.messages for call in message.tool_calls}
+        calls = (call for message in prompt.messages for call in message.tool_calls)
+        names = {portable_name(call.name): None for call in calls}
         tools = [_tool(ToolSpec(name, "Not available now.", {})) for name in names]
         if tools:
             body["tool_choice"] = {"type": "none"}
@@ -121,17 +120,13 @@ def _file(ref: AttachmentRef, blobs: Blobs) -> Block:
     return {"type": "document", "source": source, **({"title": ref.name} if ref.name else {})}
 
 
-def _name(call: ToolCall) -> str:
-    return _NOT_IN_A_NAME.sub("_", call.name)[:_MAX_NAME] or "_"
-
-
 def _use(call: ToolCall) -> Block:
     arguments = parse(call.arguments)
     try:
         dump(arguments)
     except ValueError:  # A number such as 1e999 is JSON, but no float.
         arguments = {}
-    return {"type": "tool_use", "id": call.id, "name": _name(call), "input": arguments}
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
 
 
 def _result(message: PromptMessage, blobs: Blobs) -> Block:
@@ -184,7 +179,8 @@ class Prefix:
             self._add(message["content"])
         self._count = len(messages)
         sealed = self._hash.copy()
-        sealed.update(dump([reply.text, [call.name for call in reply.tool_calls]]).encode())
+        names = [portable_name(call.name) for call in reply.tool_calls]
+        sealed.update(dump([reply.text, names]).encode())
         return sealed.hexdigest()[:32]
 
     def _add(self, blocks: Iterable[Block]) -> None:

@@ -1,10 +1,12 @@
 """A model on any server that speaks OpenAI's Chat Completions."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from runtime.models.openai import request
 from runtime.models.openai.base import OpenAIModel, OpenAIOptions, openai_route
+from runtime.models.openai.dialects import Dialect, dialect_of
 from runtime.models.openai.reader import ChatReader
 from runtime.models.route import Route
 from runtime.values.model import LlmCall, Prompt, Sink
@@ -42,7 +44,11 @@ class OpenAIChat(OpenAIModel):
 
     def render(self, prompt: Prompt) -> str:
         """Return the JSON body of the request for `prompt`."""
-        return request.render(prompt, self._fields, self._author, self._route.host)
+        return request.render(prompt, self._fields, self._author, self._dialect)
+
+    @cached_property
+    def _dialect(self) -> Dialect:
+        return dialect_of(self._route.host, self.model)
 
     def _find_route(self) -> Route:
         return openai_route(self.base_url, "/chat/completions", self.api_key, self.extra_headers)
@@ -50,15 +56,16 @@ class OpenAIChat(OpenAIModel):
     def _fixed_fields(
         self, route: Route, stop: list[str] | None, extra_body: dict[str, Any]
     ) -> dict[str, Any]:
+        dialect = dialect_of(route.host, self.model)
         options = {
             "model": self.model,
             "temperature": self.temperature,
             "top_p": self.top_p,
             "stop": stop,
-            "seed": self.seed,
+            dialect.seed_field: self.seed,
             "reasoning_effort": self.reasoning_effort,
         }
-        return request.fixed_fields(route.host, self.max_tokens, options, extra_body)
+        return request.fixed_fields(dialect, self.max_tokens, options, extra_body)
 
     def _reader(self, call: LlmCall, sink: Sink) -> ChatReader:
-        return ChatReader(sink, self._route, self._author)
+        return ChatReader(sink, self._route, self._author, self._dialect)

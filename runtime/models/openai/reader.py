@@ -1,11 +1,12 @@
 """Read a Chat Completions answer, streamed or whole, with no I/O."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
 from runtime.errors import ErrorKind, ModelError
 from runtime.models.exchange import ReportedError
+from runtime.models.openai.details import ReasoningDetails
+from runtime.models.openai.dialects import Dialect
 from runtime.models.reply import (
     BaseReader,
     MalformedError,
@@ -29,27 +30,21 @@ _FAILED_FINISHES = {
     "abort": ErrorKind.UNAVAILABLE,
     "error": ErrorKind.UNAVAILABLE,
 }
-_TEXT = re.compile(r'"content": ?"([^"]*)"')
 
 
 class ChatReader(BaseReader):
-    def __init__(self, sink: Sink, route: Route, author: str) -> None:
+    def __init__(self, sink: Sink, route: Route, author: str, dialect: Dialect) -> None:
         super().__init__(sink, route, author)
         self._usage = NO_USAGE
+        self._dialect = dialect
+        self._details = ReasoningDetails(self._reply.budget)
+        # Where the reasoning came, and so where it goes back. Thoughts in tags never go back.
         self._reasoning_field = ""
         self._extra_content: Any = None
-        # What stood on either side of the text in the first plain event; empty until then.
-        self._before = self._after = ""
 
     def event(self, name: str, data: str) -> bool:
         if name == "error":
             raise ReportedError(parse(data))
-        if self._before and data.startswith(self._before) and data.endswith(self._after):
-            # An event that differs from that one only inside the text's quotes needs no parsing.
-            piece = data[len(self._before) : -len(self._after)]
-            if piece and '"' not in piece and "\\" not in piece:
-                self._reply.text.add(piece)
-                return True
         chunk = parse(data)
         if type(chunk) is dict:
             try:
@@ -63,9 +58,7 @@ class ChatReader(BaseReader):
                 )
             except (KeyError, TypeError, ValueError):
                 is_plain = False
-            if is_plain and piece and type(piece) is str:
-                if not self._before:
-                    self._before, self._after = _around_text(data)
+            if is_plain and piece and type(piece) is str and self._reply.tags.is_past:
                 self._reply.text.add(piece)
                 return True
             return self._take(chunk, "delta")
@@ -83,8 +76,10 @@ class ChatReader(BaseReader):
 
     def completion(self) -> Completion:
         message, extras = self._conclude()
+        is_wanted = message.tool_calls or self._dialect.replays_all_reasoning
         replay = {
-            "reasoning_field": message.tool_calls and message.reasoning and self._reasoning_field,
+            "reasoning_field": is_wanted and message.reasoning and self._reasoning_field,
+            "reasoning_details": self._details.finish(),
             "extra_content": self._extra_content,
             "calls": extras,
         }
@@ -129,14 +124,23 @@ class ChatReader(BaseReader):
         if type(delta) is not dict:
             raise MalformedError
         content = delta.get("content")
+        details = delta.get("reasoning_details")
+        detailed = self._details.add(details, is_whole=is_whole) if details else ""
         for name in ("reasoning_content", "reasoning"):
-            # Some servers send the same words under both names.
+            # Some servers send the same words under several names.
             if (reasoning := delta.get(name)) and isinstance(reasoning, str):
                 self._reasoning_field = name
                 self._reply.reasoning.add(reasoning)
                 break
+        else:
+            if detailed:
+                self._reply.reasoning.add(detailed)
         for piece, is_thought in _pieces(content or delta.get("refusal")):
-            (self._reply.reasoning if is_thought else self._reply.text).add(piece)
+            if is_thought:
+                self._reasoning_field = "content"
+                self._reply.reasoning.add(piece)
+            else:
+                self._reply.add_content(piece)
         if fragments := delta.get("tool_calls"):
             if not isinstance(fragments, list):
                 raise MalformedError
@@ -156,21 +160,16 @@ class ChatReader(BaseReader):
 
     def _take_usage(self, usage: Any) -> None:
         cached = isinstance(usage, dict) and usage.get("prompt_tokens_details")
+        asked = token_count(usage, "prompt_tokens") or self._usage.input_tokens
+        # Gemini and others count hidden thinking only in the total, but charge for it as output.
+        rest = token_count(usage, "total_tokens") - asked if asked else 0
         self._usage = Usage(
-            token_count(usage, "prompt_tokens") or self._usage.input_tokens,
-            token_count(usage, "completion_tokens") or self._usage.output_tokens,
+            asked,
+            max(token_count(usage, "completion_tokens"), rest) or self._usage.output_tokens,
             token_count(cached, "cached_tokens")
             or token_count(usage, "prompt_cache_hit_tokens")
             or self._usage.cached_tokens,
         )
-
-
-def _around_text(data: str) -> tuple[str, str]:
-    """Return the JSON before and after an event's text, or two empty strings if it is ambiguous."""
-    found = _TEXT.search(data)
-    if found is None or "\\" in data or data.count('"content"') > 1:
-        return "", ""
-    return data[: found.start(1)], data[found.end(1) :]
 
 
 def _add_call(calls: ToolCallBuffer, fragment: Any, position: int | None) -> None:

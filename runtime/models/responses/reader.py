@@ -44,16 +44,18 @@ class ResponsesReader(BaseReader):
         self._usage = NO_USAGE
         self._layout: list[Item] = []
         self._done: Counter[str] = Counter()
-        # Deltas of arguments are not kept, but they are progress, so they need a bound.
-        self._argument_budget = ByteBudget(sink.max_bytes)
+        # Deltas of arguments, and tags, are not kept. But they are progress, so they need a bound.
+        self._unkept_budget = ByteBudget(sink.max_bytes)
+        # The open message as it was sent, and its text without any thoughts in tags.
+        self._open_content: list[str] = []
         self._open_text: list[str] = []
-        self._has_text = self._has_reasoning = False
-        self._is_thinking = self._has_streamed_reasoning = self._reasoning_needs_gap = False
+        self._has_content = self._has_text = self._has_reasoning = False
+        self._has_streamed_reasoning = self._reasoning_needs_gap = False
 
     @property
     def has_output(self) -> bool:
         """Whether the sink was given anything."""
-        return self._has_text or self._has_reasoning
+        return self._has_content or self._has_reasoning
 
     def event(self, name: str, data: str) -> bool:
         event = parse(data)
@@ -61,18 +63,18 @@ class ResponsesReader(BaseReader):
             raise ReportedError(event)
         if type(event) is not dict:
             if name != "message" or data.strip() in ("", "[DONE]"):
-                return self._is_thinking
+                return self._is_sign_of_life()
             raise ReportedError(f"a malformed chunk: {data}")
         kind = event.get("type", name)
         if kind == "error" or event.get("error"):
             raise ReportedError(event)
-        # A model that reasons in silence shows that it is alive only by other events.
-        was_thinking, before = self._is_thinking, self._bytes_taken()
+        # The start of silent reasoning is no progress, or it would end the longer first wait.
+        is_alive, before = self._is_sign_of_life(), self._bytes_taken()
         try:
             self._take(kind, event)
         except MalformedError:
             raise self._failure("sent an event that is not OpenAI Responses") from None
-        return was_thinking or self._bytes_taken() > before
+        return is_alive or self._bytes_taken() > before
 
     def document(self, body: Any) -> None:
         if not isinstance(body, dict) or not isinstance(body.get("output"), list):
@@ -90,15 +92,15 @@ class ResponsesReader(BaseReader):
         return Completion(message, self._finish_reason, self._usage)
 
     def _bytes_taken(self) -> int:
-        return self._reply.budget.used + self._argument_budget.used
+        return self._reply.budget.used + self._unkept_budget.used
 
     def _take(self, kind: Any, event: dict[str, Any]) -> None:
         if kind in _TEXT_DELTAS:
-            self._add_text(typed_field(event, "delta", str))
+            self._add_content(typed_field(event, "delta", str))
         elif kind in _REASONING_DELTAS:
             self._add_reasoning(typed_field(event, "delta", str))
         elif kind == "response.function_call_arguments.delta":
-            self._argument_budget.spend(len(typed_field(event, "delta", str)))
+            self._unkept_budget.spend(len(typed_field(event, "delta", str)))
         elif kind == "response.reasoning_summary_part.added":
             self._reasoning_needs_gap = True
         elif kind == "response.output_item.added":
@@ -108,6 +110,16 @@ class ResponsesReader(BaseReader):
         elif kind in _ENDINGS:
             status = kind.removeprefix("response.")
             self._take_response(typed_field(event, "response", dict), status)
+
+    def _add_content(self, piece: str) -> None:
+        if not piece:
+            return
+        self._has_content = True
+        self._open_content.append(piece)
+        if text := self._reply.without_thoughts(piece):
+            self._add_text(text)
+        else:
+            self._unkept_budget.spend(len(piece))
 
     def _add_text(self, piece: str) -> None:
         if not piece:
@@ -143,9 +155,11 @@ class ResponsesReader(BaseReader):
         entry = {name: value for name in ("id", "phase") if (value := typed_field(item, name, str))}
         entry = {"type": kind, **keep(entry, self._reply.budget)}
         if kind == "message":
-            streamed, whole = "".join(self._open_text), "".join(_texts(item, "content"))
+            streamed, whole = "".join(self._open_content), "".join(_texts(item, "content"))
             if whole.startswith(streamed):
-                self._add_text(whole[len(streamed) :])
+                self._add_content(whole[len(streamed) :])
+            self._add_text(self._reply.without_thoughts(None))
+            self._open_content = []
             text, self._open_text = mend_surrogates("".join(self._open_text)), []
             entry |= {"length": len(text)} if text else {"type": "empty"}
             if text.isspace():

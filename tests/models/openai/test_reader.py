@@ -59,20 +59,6 @@ def test_events_that_differ_only_in_their_text_give_that_text(pieces, is_escaped
     assert sink.pieces == ["a", *filter(None, pieces)]
 
 
-@pytest.mark.parametrize("key", ["content", "\\u0063ontent"])
-def test_another_field_named_content_is_never_taken_for_the_text(key):
-    shape = 'data: {"note":{"content":"%s"},"choices":[{"delta":{"%s":"a"}}]}\n\n'
-    steps = [(shape % (note, key)).encode() for note in "xy"]
-    assert read([*steps, DONE]).message.text == "aa"
-
-
-def test_an_event_that_begins_and_ends_like_plain_text_may_hold_more():
-    shape = 'data: {"choices":[{"delta":{"content":"%s"}}]}\n\n'
-    steps = [(shape % text).encode() for text in ("a", 'b","reasoning":"hm')]
-    message = read([*steps, DONE]).message
-    assert (message.text, message.reasoning) == ("ab", "hm")
-
-
 def test_content_may_come_in_parts():
     thought = {"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}
     message = read([delta(content=[thought, {"type": "text", "text": "4"}]), DONE]).message
