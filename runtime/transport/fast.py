@@ -5,7 +5,6 @@ import socket
 import ssl
 import time
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, cast
 from urllib.parse import SplitResult
 
@@ -23,30 +22,20 @@ from runtime.transport.base import (
     network_error,
 )
 from runtime.transport.connections import HttpConnections
-from runtime.transport.pacing import CAN_PACE, Pacer
 
 # A server may send at most this many bytes in a row that are not body, such as headers.
 _MAX_OVERHEAD = 100 * 1024
-# With this many streams open, one that gives more than this many chunks a second is paced.
-_PACED_FROM = 16
-_PACED_RATE = 100
-# The first chunks are never paced, so that the first token is not delayed.
-_UNPACED_CHUNKS = 3
 
 
 class FastConnections(HttpConnections):
     """Lends fast connections. A request through a proxy still uses the plain client."""
-
-    @cached_property
-    def pacer(self) -> Pacer:
-        return Pacer()
 
     def _make(
         self, origin: Origin, proxy: SplitResult | None, tls: ssl.SSLContext | None
     ) -> Connection:
         if proxy is not None:
             return super()._make(origin, proxy, tls)
-        return _FastConnection(origin, tls if origin.scheme == "https" else None, self)
+        return _FastConnection(origin, tls if origin.scheme == "https" else None)
 
 
 class _ResponseParser(asyncio.Protocol):
@@ -124,17 +113,15 @@ class _ResponseParser(asyncio.Protocol):
 
 
 class _FastConnection:
-    def __init__(self, origin: Origin, tls: ssl.SSLContext | None, lender: FastConnections) -> None:
+    def __init__(self, origin: Origin, tls: ssl.SSLContext | None) -> None:
         self.origin = origin
         self.status = 0
         self.headers: dict[str, str] = {}
         self.is_reusable = False
         self._tls = tls
-        self._lender = lender
         self._peer = f"{origin.host}:{origin.port}"
         self._parser: _ResponseParser | None = None
-        self._chunks = 0
-        self._first_read = self._idle_since = 0.0
+        self._idle_since = 0.0
 
     @property
     def has_answered(self) -> bool:
@@ -166,7 +153,7 @@ class _FastConnection:
         raise network_error(NetworkFault.SLOW, self._peer)
 
     async def send(self, request: HttpRequest) -> None:
-        self.is_reusable, self._chunks = False, 0
+        self.is_reusable = False
         parser = self._parser = self._parser or await self._connect(request.connect_timeout)
         parser.expect()
         if not parser.is_broken:
@@ -193,29 +180,13 @@ class _FastConnection:
                 )
                 self.is_reusable = is_sound and parser.keeps_alive
                 self._idle_since = time.monotonic()
-                # Reset SO_RCVLOWAT before the socket is reused. Otherwise poll() would not report
-                # a few stray bytes, and the next response would be delayed.
-                self._lender.pacer.release(parser.wire)
                 return b""
             if parser.is_broken:
                 raise network_error(NetworkFault.CUT, self._peer, "no whole HTTP answer came")
-            if self._is_paced():
-                self._lender.pacer.hold(parser.wire)
             await parser.more()
-        if not self._chunks:
-            self._first_read = time.monotonic()
-        self._chunks += len(body)
         data = b"".join(body)
         body.clear()
         return data
-
-    def _is_paced(self) -> bool:
-        return (
-            CAN_PACE
-            and self._chunks >= _UNPACED_CHUNKS
-            and self._lender.open >= _PACED_FROM
-            and self._chunks > _PACED_RATE * (time.monotonic() - self._first_read)
-        )
 
     async def aclose(self) -> None:
         if self._parser is not None:

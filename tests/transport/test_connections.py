@@ -15,7 +15,6 @@ from runtime.errors import ClosedError, ModelError
 from runtime.models import HttpConnections, OpenAIChat
 from runtime.testing import ScriptedServer
 from runtime.transport.fast import FastConnections
-from runtime.transport.pacing import CAN_PACE
 from runtime.transport.proxies import Proxies
 from tests.models.peers import Collector, RawServer, ask, chunk, delta, head, response
 
@@ -326,71 +325,6 @@ async def test_a_body_may_end_with_a_tls_connection_that_says_no_goodbye(connect
     with RawServer(hang_up(b"HTTP/1.0 200 OK\r\n\r\nwhole"), tls=tls) as server:
         async with connections.post(server.url, {}, b"", connect_timeout=9) as answer:
             assert [await answer.read(), await answer.read()] == [b"whole", b""]
-
-
-async def read_with_a_pause(answer, size, meanwhile):
-    """Read the whole body, and start `meanwhile` once `size` bytes have come."""
-    body = b""
-    while len(body) < size:
-        body += await answer.read()
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(meanwhile)
-        while data := await answer.read():
-            body += data
-    return body
-
-
-@pytest.mark.parametrize("is_secure", [False, True])
-async def test_a_paced_stream_is_whole_though_its_peer_hangs_up(
-    connections, tls, monkeypatch, is_secure
-):
-    monkeypatch.setattr("runtime.transport.fast._PACED_FROM", 1)
-    is_paced = threading.Event()
-
-    def finish_and_leave(peer):
-        peer.sendall(head() + chunk(b"a") * 50)
-        is_paced.wait(10)
-        peer.sendall(chunk(b"end") + chunk(b""))
-
-    async def hang_up_meanwhile():
-        is_paced.set()
-        await server.all_closed()
-
-    with RawServer(finish_and_leave, tls=tls if is_secure else None) as server:
-        async with connections.post(server.url, {}, b"", connect_timeout=9) as answer:
-            body = await read_with_a_pause(answer, 50, hang_up_meanwhile)
-    assert body == b"a" * 50 + b"end"
-
-
-@pytest.mark.skipif(not CAN_PACE, reason="pacing needs Linux 4.18")
-@pytest.mark.parametrize("transport", [FastConnections])
-async def test_a_paced_connection_hides_no_byte_once_it_is_kept(connections, monkeypatch):
-    monkeypatch.setattr("runtime.transport.fast._PACED_FROM", 1)
-    monkeypatch.setattr("runtime.transport.fast._PACED_RATE", 0)
-    monkeypatch.setattr("runtime.transport.pacing._PACE", 1e12)
-    is_paced, marks = threading.Event(), []
-
-    def finish_in_bulk(peer):
-        peer.sendall(head() + chunk(b"a") * 5)
-        is_paced.wait(10)
-        peer.sendall(chunk(b"b" * 16 * 1024) + chunk(b""))
-        peer.recv(1)
-
-    def note_the_mark():
-        link = answer._parser.wire.get_extra_info("socket")
-        marks.append(link.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT))
-
-    async def go_on_once_paced():
-        await anyio.wait_all_tasks_blocked()
-        note_the_mark()
-        is_paced.set()
-
-    with RawServer(finish_in_bulk) as server:
-        async with connections.post(server.url, {}, b"", connect_timeout=9) as answer:
-            await read_with_a_pause(answer, 5, go_on_once_paced)
-        note_the_mark()
-        await connections.aclose()
-    assert marks == [16 * 1024, 1]
 
 
 @pytest.mark.parametrize("transport", [FastConnections])
