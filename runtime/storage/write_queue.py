@@ -3,6 +3,11 @@
 Each write belongs to a `Lane`, and lanes commit side by side, so that a turn never waits for
 another session's bulk write. Within a lane, tenants take turns at filling a batch.
 
+An equal share of each batch is not enough for a quiet tenant. It waits for the batch under way, and
+then for the work that the batch's writes set off on the event loop, such as hundreds of model
+calls. So while several tenants are writing, each puts only a little into one ordinary batch. A
+tenant that is alone has whole batches, which cost less for each write.
+
 A session's writes keep their order. They are in one lane at a time, and a write for another lane
 is held back until those before it are settled. Within a lane a tenant's writes are taken in order,
 and by one batch at a time. The writes of different sessions have no order.
@@ -10,10 +15,15 @@ and by one batch at a time. The writes of different sessions have no order.
 
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
+from math import inf
 from typing import Generic, Protocol, TypeVar
 
-from runtime.storage.base import MAX_COMMIT_BYTES, Lane
+from runtime.storage.base import MAX_COMMIT_BYTES, ROW_BYTES, Lane
 from runtime.values.keys import SessionKey
+
+# What one tenant puts into an ordinary batch, for this many batches after another tenant's write.
+MAX_SHARE_BYTES = 32 * ROW_BYTES
+SHARED_BATCHES = 1000
 
 
 class Queued(Protocol):
@@ -51,11 +61,11 @@ class _TenantQueues(Generic[Q]):
             queue = self.waiting[write.key.tenant] = deque()
         queue.append(write)
 
-    def take(self, max_tenants: int | None) -> list[Q]:
+    def take(self, max_tenants: int | None, max_share: float = inf) -> list[Q]:
         ready = deque([each for each in self.waiting if each not in self.committing][:max_tenants])
         batch: list[Q] = []
         room = MAX_COMMIT_BYTES
-        share = room / (len(ready) or 1)
+        share = min(room / (len(ready) or 1), max_share)
         while ready and room > 0:
             tenant = ready.popleft()
             queue, until = self.waiting[tenant], max(room - share, 0)
@@ -67,7 +77,8 @@ class _TenantQueues(Generic[Q]):
             self.committing.add(tenant)
             if queue:
                 self.waiting.move_to_end(tenant)
-                ready.append(tenant)
+                if max_share == inf:
+                    ready.append(tenant)
             else:
                 del self.waiting[tenant]
         return batch
@@ -80,6 +91,8 @@ class WriteQueue(Generic[Q]):
         self._lanes = {lane: _TenantQueues[Q]() for lane in Lane}
         self._sessions: dict[SessionKey, _SessionWrites[Q]] = {}
         self._waiting = 0
+        self._last_tenant: str | None = None
+        self._shared_batches_left = 0
 
     def __len__(self) -> int:
         return self._waiting
@@ -94,6 +107,10 @@ class WriteQueue(Generic[Q]):
     def add(self, write: Q) -> None:
         if (session := self._sessions.get(write.key)) is None:
             session = self._sessions[write.key] = _SessionWrites(write)
+        if write.key.tenant != self._last_tenant:
+            if self._last_tenant is not None:
+                self._shared_batches_left = SHARED_BATCHES
+            self._last_tenant = write.key.tenant
         session.last = write
         self._waiting += 1
         if session.held or session.lane is not write.lane:
@@ -104,8 +121,14 @@ class WriteQueue(Generic[Q]):
 
     def take(self, lane: Lane) -> list[Q]:
         """Return the lane's next batch, which may be empty. Only its last write can overfill it."""
-        # A commit of the other lanes can be slow, so tenants do not share one.
-        batch = self._lanes[lane].take(None if lane is Lane.ORDINARY else 1)
+        if lane is not Lane.ORDINARY:
+            # A commit of these lanes can be slow, so tenants do not share one.
+            batch = self._lanes[lane].take(1)
+        elif self._shared_batches_left:
+            batch = self._lanes[lane].take(None, MAX_SHARE_BYTES)
+            self._shared_batches_left -= bool(batch)
+        else:
+            batch = self._lanes[lane].take(None)
         self._waiting -= len(batch)
         return batch
 

@@ -88,6 +88,28 @@ async def test_a_tenant_with_many_small_writes_does_not_go_ahead_of_another():
     assert last in storage.batches[0]
 
 
+@pytest.mark.parametrize("others", [1, 20])
+async def test_a_flood_gets_small_commits_for_a_while_after_another_tenants_write(
+    monkeypatch, others
+):
+    monkeypatch.setattr("runtime.storage.write_queue.SHARED_BATCHES", 3)
+    async with committing(storage := Recording()) as commits:
+        for number in range(1000):
+            commits.submit(Probe(key("noisy", number)))
+        for number in range(others):
+            commits.submit(Probe(key(f"quiet{number}")))
+    first, *later = [len(batch) for batch in storage.batches]
+    assert others < first <= others + 32
+    assert later[:3] == [32, 32, 512]
+
+
+async def test_a_tenant_that_is_alone_has_whole_commits():
+    async with committing(storage := Recording()) as commits:
+        for number in range(1000):
+            commits.submit(Probe(key("acme", number)))
+    assert [len(batch) for batch in storage.batches] == [512, 488]
+
+
 @pytest.mark.parametrize("seed", range(5))
 async def test_a_sessions_writes_keep_their_order_across_lanes_and_through_closing(seed):
     chance, heard = random.Random(seed), []
