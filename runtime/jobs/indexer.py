@@ -137,7 +137,7 @@ class Indexer:
                     await anyio.sleep(LIMIT_POLL)
                 async with (
                     self._pages.hold(name, session.key.user),
-                    self._leases.hold(f"vectors:{session.id}") as held,
+                    self._leases.hold(f"vectors:{session.id}", tenant=name) as held,
                 ):
                     if held is not None:
                         first = await embed_page(services, session, embeddings, first)

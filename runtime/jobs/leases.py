@@ -7,6 +7,9 @@ release of a lease whose taking failed, since storage may have granted it and lo
 
 A pending release is finished before the same name is taken again. Otherwise it could arrive late,
 and release the new lease.
+
+Taking and releasing are writes outside the group commit, and on SQLite they use its one writer. So
+only a few go to storage at once, and the rest wait here in fair order.
 """
 
 import logging
@@ -18,18 +21,22 @@ import anyio
 from anyio.abc import TaskGroup
 
 from runtime.errors import StorageError
+from runtime.scheduler.semaphore import FairSemaphore
 from runtime.storage.base import Storage
+from runtime.values.limits import Limits
 
 logger = logging.getLogger("runtime")
 
 _RETRY_DELAY = 1.0
 _RELEASE_TIMEOUT = 5.0
+_WRITES_AT_ONCE = 2
 
 
 @dataclass(slots=True)
 class Lease:
     # If the holder sets this, it is stored as the last tick before the lease is released.
     done_through: float | None = None
+    tenant: str = ""
 
 
 class Leases:
@@ -44,12 +51,15 @@ class Leases:
         self._pending_releases: dict[str, Lease] = {}
         self._release_lock = anyio.Lock()
         self._retrying = False
+        self._writes = FairSemaphore(_WRITES_AT_ONCE, Limits())
 
     async def last_tick(self, name: str) -> float | None:
         return await self._storage.last_tick(name)
 
     @asynccontextmanager
-    async def hold(self, name: str, tick: float | None = None) -> AsyncIterator[Lease | None]:
+    async def hold(
+        self, name: str, tick: float | None = None, *, tenant: str = ""
+    ) -> AsyncIterator[Lease | None]:
         """Hold the lease for an `async with`, and store `tick` as the last tick if it is given.
 
         Yield None if someone else holds it, or if `tick` is not later than the stored one.
@@ -60,12 +70,14 @@ class Leases:
             return
         self._held.add(name)
         try:
-            try:
-                taken = await self._storage.take_lease(name, self._process, tick)
-            except BaseException:
-                self._release_later(name, Lease())  # It may have been taken all the same.
-                raise
-            lease = Lease() if taken else None
+            async with self._writes.hold(tenant, ""):
+                try:
+                    taken = await self._storage.take_lease(name, self._process, tick)
+                except BaseException:
+                    # It may have been taken all the same.
+                    self._release_later(name, Lease(tenant=tenant))
+                    raise
+            lease = Lease(tenant=tenant) if taken else None
             try:
                 yield lease
             finally:
@@ -87,9 +99,11 @@ class Leases:
                 self._release_later(name, lease)
 
     async def _release(self, name: str, lease: Lease) -> None:
-        if lease.done_through is not None:
-            await self._storage.take_lease(name, self._process, lease.done_through)
-        await self._storage.release_lease(name, self._process)
+        # As a user apart, a release does not wait behind all of its tenant's takes.
+        async with self._writes.hold(lease.tenant, "release"):
+            if lease.done_through is not None:
+                await self._storage.take_lease(name, self._process, lease.done_through)
+            await self._storage.release_lease(name, self._process)
 
     def _release_later(self, name: str, lease: Lease) -> None:
         self._pending_releases[name] = lease

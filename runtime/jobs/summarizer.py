@@ -106,7 +106,9 @@ class Summarizer:
                 last = await due_cut(services, session, memory) if request.demanded else session.cut
             if session.latest_summary >= last:
                 return RunResult.DONE
-            async with self._leases.hold(f"summary:{session.id}") as lease:
+            async with self._leases.hold(
+                f"summary:{session.id}", tenant=session.key.tenant
+            ) as lease:
                 if lease is not None:
                     await summarize(services, session, memory, memory.model, last)
                     return RunResult.DONE

@@ -135,3 +135,24 @@ async def test_a_sweep_is_bounded_and_the_next_goes_on_from_it(autojump_clock, m
         for count in (8, 16, 18):
             assert (asked.count("a"), asked.count("b")) == (count, 1)
             await anyio.sleep(summarizer.SWEEP_INTERVAL)
+
+
+async def test_a_tenants_leases_do_not_queue_in_storage_ahead_of_anothers(autojump_clock):
+    class OneWriter(MemoryStorage):
+        async def take_lease(self, *args):
+            async with writer:
+                await anyio.sleep(1)
+            return await super().take_lease(*args)
+
+    storage, job, writer = OneWriter(), Summaries(), anyio.Lock()
+    async with (
+        open_runtime(job.agent, storage=storage) as rt,
+        anyio.create_task_group() as tasks,
+    ):
+        for tenant, count in (("noisy", 30), ("quiet", 1)):
+            for n in range(count):
+                chat = rt.scope(tenant, "u").session(str(n))
+                await chat.append(dialogue(5))
+                tasks.start_soon(chat.summarize)
+        await chat.summarize()
+        assert anyio.current_time() < 10
