@@ -5,6 +5,7 @@ fragments of tool calls to a `ToolCallBuffer`. Both count their bytes against on
 that a server cannot make a reply grow without bound.
 """
 
+import re
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,6 +25,10 @@ _CAPPED_FINISHES = ("length", "model_length", "max_tokens")
 _MAX_TOKEN_COUNT = 2**31
 # Keep-alives come seconds apart, so this allows over an hour of silent thinking, but not for ever.
 _MAX_SIGNS_OF_LIFE = 1000
+# Of a name that comes in pieces, each of which copies the name so far.
+_MAX_NAME_LENGTH = 1024
+# The braces, quotes and escapes of JSON. An escape can be cut off by the end of the text.
+_STRUCTURE = re.compile(r'[{}"]|\\.?', re.DOTALL)
 
 
 class ByteBudget:
@@ -103,17 +108,47 @@ class MalformedError(Exception):
 
 
 @dataclass(slots=True)
+class _Nesting:
+    """How deep in objects a JSON text is at its end, found in one pass over its pieces."""
+
+    depth: int = 0
+    is_in_string: bool = False
+    is_in_escape: bool = False
+
+    def add(self, piece: str) -> None:
+        start, self.is_in_escape = int(self.is_in_escape), False
+        for token in _STRUCTURE.findall(piece, start):
+            if token == '"':
+                self.is_in_string = not self.is_in_string
+            elif token == "\\":
+                self.is_in_escape = True
+            elif not self.is_in_string:
+                self.depth += (token == "{") - (token == "}")
+
+
+@dataclass(slots=True)
 class _PartialCall:
     id: str = ""
     name: str = ""
     pieces: list[str] = field(default_factory=list)
     extra_content: Any = None
+    _nesting: _Nesting = field(default_factory=_Nesting)
+    _pieces_seen: int = 0
+    _was_parsed: bool = False
+    _is_whole: bool = False
 
     @property
     def is_whole(self) -> bool:
-        if not self.pieces or not self.pieces[-1].rstrip().endswith("}"):
-            return False
-        return isinstance(parse(mend_surrogates("".join(self.pieces))), dict)
+        """It can be asked after every piece, so it parses only once, when the braces close."""
+        if new := self.pieces[self._pieces_seen :]:
+            self._pieces_seen, self._is_whole = len(self.pieces), False
+            nesting = self._nesting
+            nesting.add("".join(new))
+            is_open = nesting.depth or nesting.is_in_string
+            if not (is_open or self._was_parsed) and new[-1].rstrip().endswith("}"):
+                self._was_parsed = True
+                self._is_whole = isinstance(parse(mend_surrogates("".join(self.pieces))), dict)
+        return self._is_whole
 
 
 class ToolCallBuffer:
@@ -152,6 +187,8 @@ class ToolCallBuffer:
             self._budget.spend(utf8_size(id_))
             call.id, self._by_id[id_] = id_, call
         if name and name != call.name:
+            if call.name and len(call.name) + len(name) > _MAX_NAME_LENGTH:
+                raise MalformedError
             self._budget.spend(utf8_size(name))
             call.name += name
         if arguments:
