@@ -34,7 +34,7 @@ class StorageCheck:
             with anyio.move_on_at(self._deadline):
                 await scope.sessions(limit=1)
                 await runtime.check_storage()
-                self._has_passed = True
+                self._has_passed = anyio.current_time() < self._deadline
         except Exception as error:
             log.warning("Not ready: %s", error)
         self._expiry = anyio.current_time() + _CACHE_SECONDS

@@ -8,6 +8,7 @@ from runtime.storage.base import Scan
 from runtime.storage.in_memory import MemoryStorage
 from runtime.testing import ScriptedModel
 from tests.server.kit import make_app
+from tests.storage.test_deadlines import SilencingProxy
 
 
 @pytest.mark.trio
@@ -77,3 +78,41 @@ async def test_health_fails_once_the_runtime_has_failed(monkeypatch):
         with pytest.raises(ZeroDivisionError):
             await serve()
         assert (await http.get("/health")).status_code == 503
+
+
+@pytest.mark.trio
+async def test_a_check_that_ends_after_its_time_limit_has_failed(autojump_clock):
+    storage = MemoryStorage()
+    app, chat = make_app(ScriptedModel(), storage=storage)
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
+    beat = storage.beat
+
+    async def beat_slowly(*args):
+        with anyio.CancelScope(shield=True):  # As a thread does.
+            await anyio.sleep(3)
+            return await beat(*args)
+
+    async with chat.lifespan(), http:
+        storage.beat = beat_slowly
+        for _ in range(10):
+            with anyio.fail_after(1.1):
+                assert (await http.get("/ready")).status_code == 503
+            await anyio.sleep(0.45)
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("kind", ["postgresql", "mysql", "redis"])
+async def test_ready_fails_without_waiting_for_a_silent_server(kind, server_of, caplog):
+    with SilencingProxy(server_of(kind).new_database()) as proxy:
+        app, chat = make_app(ScriptedModel(), storage=proxy.url)
+        http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
+        async with chat.lifespan(), http:
+            proxy.silences_new_ones = True
+            proxy.silence()
+            assert (await http.get("/ready")).status_code == 503
+            assert "Not ready" not in caplog.text  # The driver has not given up yet.
+            assert (await http.get("/health")).status_code == 200
+            proxy.silences_new_ones = False
+            proxy.drop_connections()

@@ -40,8 +40,7 @@ class SilencingProxy:
     def __exit__(self, *_):
         _hang_up(self._listener)
         self._acceptor.join()
-        for each in self._sockets:
-            _hang_up(each)
+        self.drop_connections()
         for thread in self._pipes:
             thread.join()
         for each in (self._listener, *self._sockets):
@@ -49,6 +48,10 @@ class SilencingProxy:
 
     def silence(self):
         self._silent.update(self._sockets)
+
+    def drop_connections(self):
+        for each in self._sockets:
+            _hang_up(each)
 
     def _accept(self):
         with suppress(OSError):
