@@ -90,6 +90,7 @@ class TurnFollower:
         # Where the fragments that we have taken end.
         self._streamed = Fragment(0, 0, 0, 0)
         self._must_read = False
+        self._reads = 0
         self._has_gap = True
         self._ask_again_at = 0.0
         # Polls count from here, so that waits which are cut short do not put them off.
@@ -171,9 +172,9 @@ class TurnFollower:
             self._streamed = have._replace(offset=have.offset + len(text))
 
     async def wait_for_more(self) -> None:
-        seen, count = self.record, len(self.log.items)
+        reads, count = self._reads, len(self.log.items)
         async with self._polling:
-            if self.record is not seen or len(self.log.items) > count or self.log.end is not None:
+            if self._reads > reads or len(self.log.items) > count or self.log.end is not None:
                 return  # The waiter before us has done it.
             if not self._must_read:
                 if self._relay is not None and self._relay.up and self.record.claim:
@@ -197,7 +198,9 @@ class TurnFollower:
 
     async def read(self) -> None:
         """Read the turn now."""
-        self._wakeup.notify()  # So that a waiter who holds the lock does not sleep on.
+        # The waiter who holds the lock must read too, or each one before us would sleep in turn.
+        self._must_read = True
+        self._wakeup.notify()
         async with self._polling:
             await self._read()
 
@@ -206,10 +209,15 @@ class TurnFollower:
             return
         seen, self._must_read = self.record, False
         reader, rows = self._services.reader(self.session.key), self._rows
-        found = await reader.turns(self.session.id, seen.number, seen.number, len(rows))
+        try:
+            found = await reader.turns(self.session.id, seen.number, seen.number, len(rows))
+        except BaseException:
+            self._must_read = True  # The next waiter takes it over.
+            raise
+        self._reads += 1
         self._read_at = anyio.current_time()
         if found and not found[0].rows and _state_of(found[0].record) == _state_of(seen):
-            self.record = found[0].record  # A new object, which tells other waiters of this poll.
+            self.record = found[0].record
         elif found:
             self._take_stored(StoredTurn(found[0].record, rows + found[0].rows))
         else:

@@ -1,7 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 import trio
 
-from runtime import Agent, ClosedError, open_runtime
+from runtime import Agent, ClosedError, Tool, open_runtime
 from runtime.sessions.relay import Fragment
 from runtime.storage.in_memory import MemoryStorage
 from runtime.testing import ScriptedModel
@@ -98,3 +100,40 @@ async def test_many_readers_of_a_turn_share_one_poll_which_reads_only_new_rows(a
             for turn in turns:
                 readers.start_soon(turn.result)
     assert (storage.reads < 135, storage.rows) == (True, 1)
+
+
+async def test_a_read_does_not_wait_for_a_poll_by_each_idle_reader(autojump_clock):
+    async def refund() -> str:
+        return "done"
+
+    agent = Agent(ScriptedModel([call("refund"), "Done"]), tools=[Tool(refund, approval=True)])
+    async with open_runtime(agent, storage=MemoryStorage()) as rt, trio.open_nursery() as readers:
+        turn = await session(rt).start("Hi")
+        [pending] = await turn.pending()
+        for _ in range(50):
+            readers.start_soon((await session(rt).turn(1)).result)
+        await trio.sleep(10)
+        began = trio.current_time()
+        assert await turn.pending() == [pending]
+        assert trio.current_time() == began
+        readers.cancel_scope.cancel()
+
+
+async def test_a_read_does_not_wait_for_idle_readers_that_listen_to_a_relay(autojump_clock):
+    storage, agent = MemoryStorage(), Agent(ScriptedModel(delay=60))
+    async with (
+        open_runtime(agent, storage=storage) as one,
+        open_runtime(agent, storage=storage) as two,
+        trio.open_nursery() as readers,
+    ):
+        await session(one).start("Hi")
+        turn = await session(two).turn(1)
+        follower = turn._feed.feed
+        follower._relay = SimpleNamespace(up=True, follow=lambda *_: None)
+        for _ in range(3):
+            readers.start_soon(turn.result)
+        await trio.sleep(0.1)
+        began = trio.current_time()
+        await follower.read()
+        assert trio.current_time() == began
+        readers.cancel_scope.cancel()
