@@ -9,7 +9,7 @@ from typing import Any
 
 import anyio
 
-from runtime.pool.threads import make_call_on_loop
+from runtime.concurrency.threads import make_call_on_loop
 from runtime.scheduler.places import Place, Places
 from runtime.values.keys import SessionKey
 

@@ -10,11 +10,11 @@ from typing import Any, TypeVarTuple
 import anyio
 from anyio.abc import TaskGroup
 
+from runtime.concurrency.threads import make_call_on_loop
 from runtime.concurrency.wakeup import Wakeup
 from runtime.errors import ClosedError, WrongThreadError
 from runtime.pool.nesting import TaskSlot, current_task_slot
 from runtime.pool.processes import Processes, count_cores
-from runtime.pool.threads import make_call_on_loop
 from runtime.pool.work import Work
 from runtime.pool.worker import refuse_while_loading_script
 from runtime.scheduler.admission import Admission

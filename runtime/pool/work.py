@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
+from runtime.concurrency.threads import CallOnLoop
 from runtime.concurrency.wakeup import Wakeup
-from runtime.pool.threads import CallOnLoop
 
 logger = logging.getLogger("runtime")
 

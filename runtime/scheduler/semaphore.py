@@ -1,10 +1,13 @@
 """A semaphore whose waiters are served in the scheduler's fair order."""
 
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
+from time import monotonic
 
 import anyio
 
+from runtime.concurrency.threads import make_call_on_loop
 from runtime.scheduler.backlog import RequestState, SlotRequest
 from runtime.scheduler.fair_queue import FairQueue
 from runtime.scheduler.rates import Limiter
@@ -59,7 +62,18 @@ class FairSemaphore:
 
     def release(self, request: SlotRequest) -> None:
         """Stop holding the semaphore, or stop waiting for it. Call this once for each request."""
-        now, owner = anyio.current_time(), request.tenant
+        self._release(request, anyio.current_time())
+
+    def release_after(self, request: SlotRequest, work: Future[None]) -> None:
+        """In place of `release`, hold the semaphore until a thread has ended `work`."""
+        # A callback of the loop is in no task, so anyio could not tell it the time.
+        call_on_loop, offset = make_call_on_loop(), anyio.current_time() - monotonic()
+        work.add_done_callback(
+            lambda _: call_on_loop(lambda: self._release(request, monotonic() + offset))
+        )
+
+    def _release(self, request: SlotRequest, now: float) -> None:
+        owner = request.tenant
         if request.state is RequestState.WAITING:
             owner.waiting -= 1
             self._queue_of(request).remove(request)

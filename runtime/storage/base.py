@@ -3,6 +3,8 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Future
+from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -32,6 +34,10 @@ READ_SLOTS = 3
 MAX_COMMIT_BYTES = 2**20
 # What a row counts for besides its text. So a commit also has at most about 500 writes.
 ROW_BYTES = 2048
+
+# A native asyncio cancellation, as from `asyncio.timeout`, returns from a read whose thread goes
+# on. The storage then leaves that thread's end here, so that the read keeps its slot until then.
+abandoned_read: ContextVar[Future[None] | None] = ContextVar("abandoned_read", default=None)
 
 
 class Lane(StrEnum):

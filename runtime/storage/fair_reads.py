@@ -16,7 +16,15 @@ import anyio
 
 from runtime.scheduler.backlog import RequestState
 from runtime.scheduler.semaphore import FairSemaphore
-from runtime.storage.base import READ_SLOTS, DamagedError, Reader, Scan, Storage, damaged
+from runtime.storage.base import (
+    READ_SLOTS,
+    DamagedError,
+    Reader,
+    Scan,
+    Storage,
+    abandoned_read,
+    damaged,
+)
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Limits, Priority
@@ -75,7 +83,11 @@ class TenantReader(Reader):
                 await granted.wait()
             return await read(*args)
         finally:
-            self._slots.release(request)
+            if (running := abandoned_read.get()) is None:
+                self._slots.release(request)
+            else:
+                abandoned_read.set(None)
+                self._slots.release_after(request, running)
 
     async def session(self, key: SessionKey) -> SessionRecord | None:
         return await self.run(self._storage.session, key)
@@ -185,7 +197,7 @@ def is_whole(turns: Sequence[StoredTurn], first: int, last: int) -> bool:
 
 def _next_page_size(page: Sequence[StoredTurn]) -> int:
     """The number of turns that fill a page, if they are like these."""
-    rows = sum(len(turn.rows) for turn in page)
+    rows = sum(len(turn.rows) or 1 for turn in page)  # A damaged turn may have none.
     characters = sum(len(row.content.text) for turn in page for row in turn.messages)
     fullness = max(rows / _ROWS_PER_PAGE, characters / _CHARACTERS_PER_PAGE)
     return max(int(len(page) / fullness), 1)

@@ -1,7 +1,12 @@
+import asyncio
+import sqlite3
+import threading
+from contextlib import closing
+
 import anyio
 import pytest
 
-from runtime import Agent, Limits, Usage, open_runtime
+from runtime import Agent, Limits, StorageError, Usage, open_runtime
 from runtime.storage import fair_reads
 from runtime.storage.base import READ_SLOTS
 from runtime.storage.fair_reads import ReadLane
@@ -196,3 +201,51 @@ async def test_a_huge_turn_that_is_deleted_between_parts_is_not_cut_short(databa
 
         monkeypatch.setattr(storage, "_page", read_and_delete)
         assert await session(rt).history() == []
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+async def test_a_read_that_asyncio_cancels_keeps_its_slot_until_its_thread_ends(
+    database, monkeypatch, anyio_backend
+):
+    began, may_end, list_sessions = threading.Semaphore(0), threading.Event(), reads.recent_sessions
+
+    def list_slowly(*arguments):
+        began.release()
+        may_end.wait()
+        return list_sessions(*arguments)
+
+    monkeypatch.setattr(reads, "recent_sessions", list_slowly)
+    async with runtime(database) as rt:
+        noisy, quiet = rt.scope("noisy", "u"), session(rt)
+        await quiet.append(dialogue(2))
+        slots = rt._services.reads._slots
+        try:
+            for number in range(10):
+                listing = asyncio.create_task(noisy.sessions(limit=1))
+                if number < READ_SLOTS:
+                    await anyio.to_thread.run_sync(began.acquire)
+                await anyio.wait_all_tasks_blocked()
+                listing.cancel()
+                await asyncio.wait([listing])
+            assert slots._free == 0
+            await quiet.send("This turn has to read its history.")
+            assert not began.acquire(blocking=False)
+        finally:
+            may_end.set()
+        assert await noisy.sessions(limit=1) == []
+        while slots._free < READ_SLOTS:
+            await anyio.lowlevel.checkpoint()
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+async def test_a_whole_page_of_turns_without_rows_is_damage_to_that_session_alone(database):
+    async with runtime(database) as rt:
+        await session(rt, "broken").append(dialogue(150))
+        with closing(sqlite3.connect(database.removeprefix("sqlite:///"))) as file, file:
+            file.execute("DELETE FROM runtime_messages")
+        await session(rt, "sound").send("Where is my parcel?")
+        with pytest.raises(StorageError, match="rows are missing"):
+            await session(rt, "broken").history()
+        hits = await rt.scope("acme", "u1").search("parcel")
+        assert [hit.conversation for hit in hits] == ["sound"]

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
@@ -21,6 +22,7 @@ from runtime.storage.base import (
     Storage,
     Write,
     WriteOutcome,
+    abandoned_read,
 )
 from runtime.storage.encoding import path_range, to_key
 from runtime.storage.faults import raises_only_storage_errors
@@ -105,11 +107,22 @@ class SqlStorage(Storage):
         raise ClosedError
 
     async def _read(self, work: Callable[[Connection, *Ts], T], *args: *Ts) -> T:
-        def read() -> T:
-            with self._reading:
-                return self._run(self._database.reader, False, lambda each: work(each, *args))
+        running: Future[None] = Future()
 
-        return await anyio.to_thread.run_sync(read, limiter=self._read_limiter)
+        def read() -> T:
+            if not running.set_running_or_notify_cancel():
+                raise ClosedError  # Its caller has left, so nobody sees this.
+            try:
+                with self._reading:
+                    return self._run(self._database.reader, False, lambda each: work(each, *args))
+            finally:
+                running.set_result(None)
+
+        try:
+            return await anyio.to_thread.run_sync(read, limiter=self._read_limiter)
+        finally:
+            if not running.cancel() and not running.done():
+                abandoned_read.set(running)
 
     async def _write(self, work: Callable[[Connection, *Ts], T], *args: *Ts) -> T:
         write = partial(self._run, self._database.writer, True, lambda each: work(each, *args))
