@@ -30,7 +30,6 @@ from runtime.values.limits import Priority
 from runtime.values.messages import is_empty
 from runtime.values.model import (
     Completion,
-    Connections,
     EmptyReplyError,
     Endpoint,
     LlmCall,
@@ -38,6 +37,7 @@ from runtime.values.model import (
     Prompt,
     Sink,
 )
+from runtime.workers.calls import CallWorkers
 
 logger = logging.getLogger("runtime")
 
@@ -70,10 +70,10 @@ class ModelCallResources:
     """
 
     def __init__(
-        self, pool: Dispatcher, connections: Connections, threads: int, limits: CallLimits
+        self, pool: Dispatcher, workers: CallWorkers, threads: int, limits: CallLimits
     ) -> None:
         self.pool = pool
-        self.connections = connections
+        self.workers = workers
         self.limits = limits
         self.threads = ToolThreads(threads)
         self.health = EndpointHealth()
@@ -210,7 +210,7 @@ class ModelCaller:
                 resources.calls_to(model.endpoint).divertible.pop(divert_scope, None)
             sink.call_started()
             try:
-                completion = await model.run(call, resources.connections, sink)
+                completion = await resources.workers.run(model, call, sink)
             except EmptyReplyError as error:
                 if not self._is_accepted_silence(completion := error.completion):
                     raise

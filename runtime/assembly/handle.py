@@ -1,7 +1,7 @@
 """The handle of an open runtime."""
 
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from anyio.from_thread import BlockingPortal
 
@@ -19,6 +19,7 @@ from runtime.storage.group_commit import StorageStatistics
 from runtime.storage.writes import Inspect
 from runtime.values.keys import SessionKey, check_part
 from runtime.values.messages import Usage
+from runtime.workers.calls import WorkerStatistics
 
 _PROBE = SessionKey("(readiness)", "(readiness)", "default", "(readiness)")
 
@@ -32,6 +33,7 @@ class Statistics:
     actors: ActorStatistics
     storage: StorageStatistics
     recall: RecallStatistics
+    workers: WorkerStatistics = field(default_factory=WorkerStatistics)
 
 
 def _owner(tenant: str, user: str | None) -> tuple[str, ...]:
@@ -125,4 +127,5 @@ class Runtime:
             self._actors.statistics(),
             self._services.commits.statistics(),
             self._parts.finder.statistics(),
+            self._services.resources.workers.statistics(),
         )

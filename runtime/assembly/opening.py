@@ -42,6 +42,7 @@ from runtime.storage.urls import open_storage
 from runtime.transport import make_connections
 from runtime.values.limits import Limits
 from runtime.values.records import Claim, now
+from runtime.workers.calls import check_call_workers, open_call_workers
 
 if TYPE_CHECKING:
     from runtime.storage.redis.sidecar import RedisSidecar
@@ -59,6 +60,7 @@ def open_runtime(
     fast: bool = True,
     resume: bool | Resume = False,
     tune: Tune | None = None,
+    call_workers: int = 0,
 ) -> AbstractAsyncContextManager[Runtime]:
     """Open a runtime on the running event loop, for the length of an `async with`.
 
@@ -67,7 +69,8 @@ def open_runtime(
     of a Redis through which processes share live events, wake-ups and rate limits.
     `fast=False` leaves the extra `fast` unused. With `resume`, the turns of a process that dies
     or closes are finished by another. `tune(agent, sampling)` returns the agent for a turn that
-    was sent with `sampling=`, in whichever process runs it.
+    was sent with `sampling=`, in whichever process runs it. `call_workers` is how many processes
+    run the model calls. With 0, they run on the loop.
 
     Leaving refuses new turns, gives open ones `limits.shutdown_grace` seconds, and ends the rest
     as interrupted. Turns that can resume are handed over instead.
@@ -84,7 +87,8 @@ def open_runtime(
         raise InvalidInputError("tune must be a function from an Agent and a mapping to an Agent.")
     sidecar = make_sidecar(storage, redis)
     options = limits or Limits(), retention, fast, check_resume(resume), tune
-    return hosted(partial(_serve, agent, storage, sidecar, *options))
+    workers = check_call_workers(call_workers)
+    return hosted(partial(_serve, agent, storage, sidecar, *options, workers))
 
 
 async def _serve(
@@ -96,6 +100,7 @@ async def _serve(
     fast: bool,
     resume: Resume | None,
     tune: Tune | None,
+    call_workers: int,
     host: Host[Runtime],
 ) -> None:
     # The project's own tests pass a storage object, to share it or to make it fail.
@@ -103,11 +108,12 @@ async def _serve(
     async with (
         opening as storage,
         make_connections(limits.max_concurrency, fast) as connections,
+        open_call_workers(call_workers, connections, limits, fast) as workers,
         open_dispatcher(limits) as dispatcher,
         open_call_limits(sidecar, limits, dispatcher.slots) as call_limits,
         _open_commits(storage, limits.max_silence) as (commits, first_beat),
     ):
-        resources = ModelCallResources(dispatcher, connections, limits.max_concurrency, call_limits)
+        resources = ModelCallResources(dispatcher, workers, limits.max_concurrency, call_limits)
         peers = Peers(first_beat)
         services = Services(agent, storage, commits, resources, limits, resume, peers, tune)
         runs: dict[Claim, TurnRun] = {}

@@ -22,7 +22,7 @@ from runtime import (
     open_runtime,
 )
 from runtime.bench.checks import Transcript
-from runtime.bench.machine import resident_bytes
+from runtime.bench.machine import resident_bytes, resident_bytes_of
 from runtime.bench.markers import PREFIX, find_markers
 from runtime.bench.plan import Embedded
 from runtime.bench.target import ResourceUse, TargetError
@@ -84,7 +84,10 @@ class EmbeddedTarget:
 
     async def resource_use(self) -> ResourceUse:
         disk = await anyio.to_thread.run_sync(_sqlite_bytes, self._storage)
-        return ResourceUse(time.process_time(), resident_bytes(), disk)
+        workers, memory = self._rt.statistics().workers, resident_bytes()
+        if memory is not None:
+            memory += sum(map(resident_bytes_of, workers.pids))
+        return ResourceUse(time.process_time() + workers.cpu_seconds, memory, disk)
 
     def _session(self, own: Transcript) -> Session:
         return self._rt.scope(f"bench-{own.tenant}", "bench", "bench").session(own.name)
@@ -105,7 +108,11 @@ async def open_embedded(plan: Embedded, scripted_url: str | None) -> AsyncIterat
     model, limits = _TimedModel(chat), Limits(max_concurrency=plan.max_concurrency)
     with ExitStack() as stack:
         storage = plan.storage or f"sqlite:///{stack.enter_context(TemporaryDirectory())}/bench.db"
-        async with open_runtime(Agent(model), storage=storage, limits=limits) as rt:
+        # The timed model would stay on the loop, so with workers the wait for a slot is not known.
+        agent = Agent(chat if plan.call_workers else model)
+        async with open_runtime(
+            agent, storage=storage, limits=limits, call_workers=plan.call_workers
+        ) as rt:
             yield EmbeddedTarget(rt, model, storage)
 
 

@@ -54,6 +54,7 @@ class Embedded:
     max_tokens: int
     api: str | None = None
     reasoning_effort: str | None = None
+    call_workers: int = 0
 
     def describe(self) -> dict[str, str]:
         # A URL may hold a password, and results are passed around.
@@ -62,6 +63,8 @@ class Embedded:
             "Storage": (self.storage or "sqlite").partition(":")[0],
             "Model calls at once": str(self.max_concurrency),
         }
+        if self.call_workers:
+            setup["Call workers"] = str(self.call_workers)
         return setup | ({"Model": self.model} if self.model else {})
 
 

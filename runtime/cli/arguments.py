@@ -114,6 +114,9 @@ def _add_serve(serve: ArgumentParser) -> None:
         help="take 20 MiB of images and PDFs in a request, beyond its 4 MiB",
     )
     serve.add_argument(
+        "--call-workers", metavar="N", help="processes for each worker's model calls; default: 0"
+    )
+    serve.add_argument(
         "--max-silence", metavar="SECONDS", help="until a worker is taken for dead; default: 10"
     )
 

@@ -19,6 +19,7 @@ DEFAULTS = {
     "chunk_delay": 0.02,
     "faults": 0,
     "max_concurrency": 256,
+    "call_workers": 0,
     "loop": "asyncio",
 }
 
@@ -59,6 +60,7 @@ def add_bench(bench: ArgumentParser) -> None:
         "the embedded runtime": [
             ("storage", str, "URL", "default: a temporary SQLite file"),
             ("max-concurrency", count, "N", "model calls at once"),
+            ("call-workers", _between(int, 0), "N", "processes that run the model calls"),
         ],
         "a running `serve`": [
             ("url", str, "URL", "such as http://127.0.0.1:8000"),

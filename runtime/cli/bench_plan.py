@@ -14,7 +14,7 @@ from runtime.cli.model_arguments import MODEL_OPTIONS
 
 _SCRIPT = ("delay", "chunk_delay", "faults")
 _EXCLUDES = {
-    "url": ("storage", "max_concurrency", "model", "tenants"),
+    "url": ("storage", "max_concurrency", "call_workers", "model", "tenants"),
     "model": _SCRIPT,
     "rate": ("concurrency", "think"),
 }
@@ -72,6 +72,7 @@ def make_plan(given: Namespace) -> Plan:
             args.chunks,
             args.api,
             args.reasoning_effort,
+            call_workers=args.call_workers,
         )
         tenants, is_scripted = args.tenants, not args.model
     concurrency = None if args.rate else args.concurrency or args.sessions

@@ -30,7 +30,8 @@ class ChatApi:
     """Conversations over HTTP, for a FastAPI app. docs/server.md describes the routes.
 
     Give `lifespan` to the app, and include `router` and `probes` in it. `agent`, `storage`,
-    `redis`, `limits`, `retention` and `resume` are passed to `runtime.open_runtime`.
+    `redis`, `limits`, `retention`, `resume` and `call_workers` are passed to
+    `runtime.open_runtime`.
 
     Args:
         identity: A FastAPI dependency that returns the caller's `Identity`, or raises.
@@ -59,6 +60,7 @@ class ChatApi:
         max_body_bytes: int = 4 * 1024 * 1024,
         resume: bool | Resume = False,
         large_attachments: bool = False,
+        call_workers: int = 0,
     ) -> None:
         if not callable(identity):
             raise InvalidInputError("identity must be a dependency that returns an Identity.")
@@ -78,6 +80,7 @@ class ChatApi:
             limits=limits,
             retention=retention,
             tune=tune,
+            call_workers=call_workers,
         )
         opener(resume=resume)  # Checks the arguments now. Nothing opens until it is entered.
         self._service = Service(

@@ -118,6 +118,7 @@ class Metrics:
             ("sessions", "Sessions in memory.", now.registry.sessions),
             ("storage_waiting", "Writes that wait for a commit.", now.storage.waiting),
             ("actors", "Actors that are running.", now.actors.running),
+            ("call_workers", "Call workers that are ready.", len(now.workers.pids)),
         ):
             yield GaugeMetricFamily(f"{_PREFIX}_{name}", text, value)
         for name, text, total in (
@@ -135,6 +136,9 @@ class Metrics:
             ("storage_commits", "Commits that the writes shared.", now.storage.commits),
             ("storage_failures", "Failures of storage.", now.storage.failures),
             ("actor_crashes", "Crashes of actors.", now.actors.crashes),
+            ("call_worker_calls", "Model calls sent to a worker.", now.workers.sent),
+            ("call_worker_deaths", "Call workers that died or hung.", now.workers.deaths),
+            ("call_worker_cpu_seconds", "CPU time of the call workers.", now.workers.cpu_seconds),
         ):
             yield CounterMetricFamily(f"{_PREFIX}_{name}", text, total)
 

@@ -33,6 +33,7 @@ class Settings(BaseModel):
     key: tuple[str, ...] = Field((), repr=False)
     operator_key: str | None = Field(None, repr=False)
     workers: int = Field(1, ge=1)
+    call_workers: int = Field(0, ge=0)
     grace: float = Field(10, ge=0)
     resume: bool = False
     large_attachments: bool = False

@@ -101,6 +101,7 @@ def build_app(settings: Settings, on_failure: Callable[[], None] = lambda: None)
         redis=settings.redis,
         resume=settings.resume,
         large_attachments=settings.large_attachments,
+        call_workers=settings.call_workers,
         limits=Limits(shutdown_grace=settings.grace, max_silence=settings.max_silence),
         # A model's reasoning often quotes its system prompt.
         reveal=() if settings.system else get_args(Private),

@@ -116,7 +116,7 @@ async def test_the_fast_transport_is_used_on_asyncio_unless_turned_off(
 ):
     async def is_fast(**options):
         async with open_runtime(Agent(ScriptedModel()), storage="memory://", **options) as rt:
-            return type(rt._services.resources.connections).__name__ == "FastConnections"
+            return type(rt._services.resources.workers.connections).__name__ == "FastConnections"
 
     monkeypatch.delenv("SESSION_RUNTIME_FAST", raising=False)
     assert await is_fast() == (anyio_backend_name == "asyncio")
