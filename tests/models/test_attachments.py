@@ -88,6 +88,7 @@ def test_chat_sends_a_rounds_files_after_it_in_an_order_that_mistral_takes(after
 
 
 @pytest.mark.anyio
+@pytest.mark.usefixtures("_in_a_worker_too")
 async def test_signed_thinking_is_sent_again_after_files():
     script = [[Thought("One."), *CALLS], [Thought("Two."), "A chart."], "Bye."]
     async with ScriptedServer(script, strict=True) as server:

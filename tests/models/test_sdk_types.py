@@ -30,6 +30,7 @@ def find(order: int, note: str = "") -> str:
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("model_class", MODELS)
+@pytest.mark.usefixtures("_in_a_worker_too")
 async def test_every_request_of_a_conversation_with_tools_is_valid(model_class):
     # OpenAI's Chat has no field for reasoning. Only a server that sent such a field gets it back.
     thought = [] if model_class is OpenAIChat else [Thought("Hm.")]

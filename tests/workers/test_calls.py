@@ -1,6 +1,7 @@
 """What a runtime with `call_workers` promises, with real worker processes."""
 
 import os
+import signal
 import sys
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
@@ -14,10 +15,12 @@ import pytest
 
 from runtime import (
     Agent,
+    InvalidInputError,
     Limits,
     ModelError,
     OpenAIChat,
     ReasoningEvent,
+    SessionRuntimeError,
     TextEvent,
     open_runtime,
 )

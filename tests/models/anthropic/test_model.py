@@ -128,6 +128,7 @@ async def test_a_thinking_tool_loop_is_accepted_by_a_strict_server(form):
     assert not any(m.reasoning for m in server.prompts[3].messages)
 
 
+@pytest.mark.usefixtures("_in_a_worker_too")
 async def test_a_session_changes_provider_between_turns(sqlite):
     async with ScriptedServer(lambda _: [Thought("hm"), "ok"], strict=True) as server:
         claude = AnthropicMessages("m", base_url=server.base_url, thinking="adaptive")

@@ -83,6 +83,7 @@ async def test_another_model_gets_no_reasoning_and_no_ids(sqlite):
     assert not any("id" in item or "phase" in item for item in server.requests[2].body["input"])
 
 
+@pytest.mark.usefixtures("_in_a_worker_too")
 async def test_refused_reasoning_is_dropped_once_and_for_all(sqlite):
     script = [ROUND, ANSWER, HttpError(400, STALE), ANSWER, "Bye."]
     async with ScriptedServer(script, strict=True) as server:
