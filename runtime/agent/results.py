@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from pydantic_core import to_json, to_jsonable_python
 
 from runtime.validation import mend_surrogates
+from runtime.values.attachments import Attachment
 
 _MAX_DEPTH = 32
 
@@ -23,6 +24,29 @@ def result_text(value: object) -> str | None:
     except ValueError:
         text = to_json(_salvage(value, {}, 0), inf_nan_mode="null").decode()
     return None if text == f'"{_type_name(value)}"' else text
+
+
+def lift_attachments(value: object) -> tuple[Any, tuple[Attachment, ...]]:
+    """Take the attachments out of nested lists and dicts, and leave a placeholder for each."""
+    found = []
+    copies: dict[int, object] = {}
+
+    def lift(item: object, depth: int) -> object:
+        if isinstance(item, Attachment):
+            found.append(item)
+            return item.ref.placeholder
+        if not isinstance(item, dict | list | tuple) or depth > _MAX_DEPTH:
+            return item
+        if id(item) not in copies:
+            copies[id(item)] = _type_name(item)  # This stands for it inside itself.
+            if isinstance(item, dict):
+                copies[id(item)] = {key: lift(each, depth + 1) for key, each in item.items()}
+            else:
+                copies[id(item)] = [lift(each, depth + 1) for each in item]
+        return copies[id(item)]
+
+    lifted = lift(value, 0)
+    return (lifted if found else value), tuple(found)
 
 
 def _stand_in(value: Any) -> Any:

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from runtime.agent.approval import DEFAULT_EXPIRY, Approval, check_expiry, needs_approval
 from runtime.agent.body import DecisionRequest
-from runtime.agent.results import result_text
+from runtime.agent.results import lift_attachments, result_text
 from runtime.agent.signatures import Parameters, ToolContext, parameters_of, schema_parameters
 from runtime.agent.threads import ToolThread
 from runtime.concurrency.cancellation import contain_cancellation
@@ -61,10 +61,10 @@ def _to_text(value: object) -> str:
 
 def _take_attachments(value: object) -> tuple[object, tuple[Attachment, ...]]:
     """Split a tool's result into what becomes its text, and its attachments."""
-    items = value if isinstance(value, list | tuple) else [value]
-    if not (attachments := tuple(each for each in items if isinstance(each, Attachment))):
-        return value, ()
-    rest = [each for each in items if not isinstance(each, Attachment)]
+    lifted, attachments = lift_attachments(value)
+    if not (isinstance(value, list | tuple) and any(isinstance(v, Attachment) for v in value)):
+        return lifted, attachments
+    rest = [new for old, new in zip(value, lifted, strict=True) if not isinstance(old, Attachment)]
     text = "\n".join(map(_to_text, rest))
     # Some providers take only text as a result, and get the files in a message after it.
     return text or " ".join(each.ref.placeholder for each in attachments), attachments

@@ -203,6 +203,9 @@ async def test_digests_summaries_and_recall_get_a_placeholder():
     [
         (CAT, "[image: cat.png]", [CAT]),
         (["Two:", CAT, {"n": 2}, DOG], 'Two:\n{"n":2}', [CAT, DOG]),
+        ({"n": 2, "pets": [CAT]}, '{"n":2,"pets":["[image: cat.png]"]}', [CAT]),
+        ([{"photo": CAT}], '[{"photo":"[image: cat.png]"}]', [CAT]),
+        ([{"photo": CAT}, DOG], '{"photo":"[image: cat.png]"}', [CAT, DOG]),
         (["Three:", CAT, DOG, CAT], "Three:\n[Its files were left out. The number of", []),
     ],
 )
