@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 
 from runtime.agent.caller import ReplySink
@@ -32,6 +32,12 @@ Ask = Callable[[Sequence[PromptMessage], ReplySink], Awaitable[Completion]]
 
 class TypedOutput:
     def __init__(self, kind: Any) -> None:
+        # Pydantic would take a dict for a schema of its own kind, and a str for a type's name.
+        if isinstance(kind, dict | str | list | tuple | BaseModel):
+            raise InvalidInputError(
+                "output must be a type, such as a BaseModel's class, list[str] or A | B, and not "
+                f"a value of type {type(kind).__name__}. The JSON Schema is made from the type."
+            )
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
             schema = self._adapter.json_schema()

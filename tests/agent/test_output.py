@@ -111,6 +111,12 @@ def test_what_is_no_type_is_refused(kind):
         Agent(ScriptedModel(), output=kind)
 
 
+@pytest.mark.parametrize("kind", [{"type": "object"}, {"type": "int"}, "json", [Triage], TRIAGE])
+def test_a_schema_or_a_value_in_place_of_a_type_is_named_as_the_mistake(kind):
+    with pytest.raises(InvalidInputError, match=f"not a value of type {type(kind).__name__}"):
+        Agent(ScriptedModel(), output=kind)
+
+
 def test_a_strict_schema_is_closed_and_a_type_that_cannot_be_has_none():
     order = strict_schema(typed_output(Triage).schema)["properties"]["orders"]["items"]
     assert order == {
