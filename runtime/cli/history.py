@@ -44,6 +44,8 @@ def _show(message: Message) -> str:
     if message.role is Role.USER and message.status is not TurnStatus.COMPLETED:
         heading += f" [{message.status}] {one_line(message.error or '')}".rstrip()
     calls = [f"calls {call.name}({call.arguments})" for call in message.tool_calls]
-    body = "\n".join(filter(None, (message.text, *calls)))
+    # A tool's text may name its files already.
+    files = [ref.placeholder for ref in message.attachments if ref.placeholder not in message.text]
+    body = "\n".join(filter(None, (*files, message.text, *calls)))
     # Indented, so that no text can pass for a heading.
     return f"{heading}\n{indent(printable(body), '    ')}"

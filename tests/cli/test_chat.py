@@ -144,3 +144,5 @@ async def test_a_pipe_attaches_by_the_flag_and_never_by_its_text(tmp_path):
         await anyio.run_process(command(server, "--attach", "a.pdf"), input=b"/attach private.png")
     assert said(server.prompts[0]) == ["/attach private.png"]
     assert [*server.prompts[0].attachments.values()] == [pdf()]
+    history = await anyio.run_process([sys.executable, "-m", "runtime", "history", "default"])
+    assert b"a.pdf]\n    /attach private.png" in history.stdout
