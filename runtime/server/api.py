@@ -105,6 +105,8 @@ class ChatApi:
         """The routes /health and /ready, which need no identity."""
         for name, probe in (("health", self._health), ("ready", self._ready)):
             self.probes.get(f"/{name}", name=name, responses={503: {"model": ErrorBody}})(probe)
+            # Some load balancers and uptime monitors ask with HEAD.
+            self.probes.head(f"/{name}", include_in_schema=False)(probe)
 
     @property
     def runtime(self) -> Runtime:

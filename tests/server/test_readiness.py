@@ -30,8 +30,10 @@ async def test_readiness_follows_the_storage_and_probes_share_a_read(fault, auto
     async with chat.lifespan(), http:
         with anyio.fail_after(1.5):
             assert [(await http.get("/ready")).status_code for _ in range(3)] == [503] * 3
+        assert (await http.head("/ready")).status_code == 503
         assert len(reads) == 1
         assert (await http.get("/health")).status_code == 200
+        assert (await http.head("/health")).status_code == 200
         mended.set()
         await anyio.sleep(1.5)
         assert (await http.get("/ready")).status_code == 200
