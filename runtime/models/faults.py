@@ -108,6 +108,8 @@ def classify(route: Route, status: int, headers: Mapping[str, str], body: Any) -
         advice = "Check base_url, which must be that of the API and often ends in /v1."
     elif 300 <= status < 400:
         advice, retryable = "Redirects are not followed: set base_url to the final address.", False
+    elif status == 413 and kind is ErrorKind.BAD_REQUEST:
+        advice = "Shorten the message, or send smaller attachments."
     elif status == 407:
         # A proxy's page may quote its password, which the route does not know.
         message, advice = "the proxy refused", "Check the password in the proxy variables."

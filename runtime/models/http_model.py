@@ -120,7 +120,10 @@ class HttpModel(ABC):
         await Exchange(self._route, timeouts, reader, max_bytes).run(connections, body.encode())
         completion = reader.completion()
         if is_empty(completion.message):
-            raise EmptyReplyError.of(completion, f"{self._route.base_url} sent an empty reply.")
+            after = ", with only reasoning" if completion.message.reasoning else ""
+            raise EmptyReplyError.of(
+                completion, f"{self._route.base_url} sent an empty reply{after}."
+            )
         return completion
 
     @abstractmethod

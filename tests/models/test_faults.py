@@ -149,6 +149,7 @@ def invalid(*place):
         (429, {"code": "project_spend_limit_exceeded"}, "quota", False, "balance"),
         (429, {"code": "contract_spend_limit_reached"}, "quota", False, "balance"),
         (413, {"message": "Request too large for m"}, "context_length", True, "too large"),
+        (413, {"message": "Zu viel."}, "bad_request", True, "smaller attachments"),
         (429, {"message": _TPM.format("Requested 1200")}, "context_length", True, "1200"),
         (429, {"message": _TPM.format("Used 800, Requested 200")}, "rate_limit", False, "800"),
         (400, {"code": "tool_use_failed"}, "incomplete", False, "tool_use_failed"),

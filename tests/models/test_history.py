@@ -163,6 +163,15 @@ async def test_an_empty_reply_fails_a_turn_that_has_said_nothing():
         assert (await statuses(session(rt)))[-1] == "failed"
 
 
+@pytest.mark.anyio
+async def test_a_reply_that_never_leaves_its_think_tags_says_so():
+    async with ScriptedServer("<think>Hmm.") as server:
+        agent = Agent(OpenAIChat("m", base_url=server.base_url))
+        async with open_runtime(agent, storage="memory://") as rt:
+            with pytest.raises(ModelError, match="empty reply, with only reasoning"):
+                await session(rt).send("q")
+
+
 def test_deepseek_gets_all_its_reasoning_and_an_empty_one_for_anothers():
     steps = delta(reasoning_content="hm"), delta("stop", content="a")
     own, other = written_by(DEEPSEEK, *steps), written_by(OPENROUTER, *steps)
