@@ -33,11 +33,13 @@ async def hold_streams(args):
     agent = Agent(OpenAIChat("scripted", base_url=args.url, api_key="unused"))
     total = args.streams + 1
     limits = Limits(max_concurrency=total, max_sessions=total, max_pending=total, tenant_share=1)
-    workers = {"call_workers": args.call_workers} if args.call_workers else {}
     with TemporaryDirectory() as folder:
         async with (
             open_runtime(
-                agent, storage=f"sqlite:///{folder}/bench.db", limits=limits, **workers
+                agent,
+                storage=f"sqlite:///{folder}/bench.db",
+                limits=limits,
+                call_workers=args.call_workers,
             ) as rt,
             anyio.create_task_group() as tasks,
         ):

@@ -12,7 +12,7 @@ from runtime.models.faults import classify
 from runtime.models.route import Route
 from runtime.models.sse import SseDecoder
 from runtime.models.wire import parse
-from runtime.values.model import Completion, Connections, Response
+from runtime.values.model import Completion, Connections, PushingResponse, Response
 
 _MAX_ERROR_BYTES = 64 * 1024
 _ENVELOPE_BYTES = 64 * 1024
@@ -67,7 +67,9 @@ class Exchange:
         self._max_bytes = max_bytes
         self._max_wire_bytes = max_bytes * _ESCAPED_SIZE + _ENVELOPE_BYTES
         self._scope = anyio.CancelScope(deadline=anyio.current_time() + timeouts.first_token)
+        self._decoder = SseDecoder(self._max_wire_bytes)
         self._has_advanced = False
+        self._next_move = float("-inf")
 
     async def run(self, connections: Connections, body: bytes) -> None:
         route = self._route
@@ -127,35 +129,39 @@ class Exchange:
         self._reader.document(parse(body.decode("utf-8-sig", "replace")))
 
     async def _read_events(self, response: Response, chunk: bytes) -> None:
-        reader, scope, patience = self._reader, self._scope, self._timeouts.progress
-        feed = SseDecoder(self._max_wire_bytes).feed
-        # Moving the deadline resets a timer, which is too costly to do for each chunk. So we set
-        # it `slack` seconds late, and leave it alone for that long.
-        slack = min(patience / 20, 1.0)
-        next_move = float("-inf")
+        pushing = response if isinstance(response, PushingResponse) else None
         while chunk:
-            if not reader.is_over:
-                advanced = False
-                for name, data, _ in feed(chunk):
-                    advanced |= reader.event(name, data)
-                    if reader.is_over:
-                        scope.deadline = anyio.current_time() + _BODY_END_WAIT
-                        advanced = False
-                        break
-                if advanced:
-                    now = anyio.current_time()
-                    if reader.is_whole:
-                        scope.deadline = now + min(patience, _USAGE_WAIT)
-                    elif now >= next_move:
-                        self._has_advanced = True
-                        next_move = now + slack
-                        scope.deadline = next_move + patience
+            self._take_events(chunk, anyio.current_time())
+            if pushing:
+                await pushing.push_to(self._take_events)
             try:
                 chunk = await response.read()
             except ModelError:
-                if reader.is_whole:
+                if self._reader.is_whole:
                     return
                 raise
+
+    def _take_events(self, chunk: bytes, now: float) -> None:
+        reader = self._reader
+        if reader.is_over:
+            return
+        advanced = False
+        for name, data, _ in self._decoder.feed(chunk):
+            advanced |= reader.event(name, data)
+            if reader.is_over:
+                self._scope.deadline = now + _BODY_END_WAIT
+                return
+        if not advanced:
+            return
+        if reader.is_whole:
+            self._scope.deadline = now + min(self._timeouts.progress, _USAGE_WAIT)
+        elif now >= self._next_move:
+            # Moving the deadline resets a timer, which is too costly to do for each chunk. So we
+            # set it a little late, and leave it alone for that long.
+            patience = self._timeouts.progress
+            self._has_advanced = True
+            self._next_move = now + min(patience / 20, 1.0)
+            self._scope.deadline = self._next_move + patience
 
     def _timed_out(self) -> ModelError:
         if self._has_advanced:

@@ -41,13 +41,18 @@ class SseDecoder:
 
     def feed(self, chunk: bytes) -> list[Event]:
         """Return the events that `chunk` completes."""
-        if self._between_events and chunk[:6] == b"data: " and chunk[-2:] == b"\n\n":
-            # Nearly every read is whole events of one line each.
-            lines = chunk[6:-2].decode("utf-8", "replace").split("\n\ndata: ")
-            is_plain = chunk.count(b"\n") == 2 * len(lines) and 13 not in chunk
-            if is_plain and len(chunk) <= self._max_bytes:
-                self._first_line, last_id = False, self._id
-                return [("message", line, last_id) for line in lines]
+        if self._between_events and 13 not in chunk and len(chunk) <= self._max_bytes:
+            # Nearly every read is one whole event, with one line of data.
+            match chunk.decode("utf-8", "replace").split("\n"):
+                case [data, "", ""] if data[:6] == "data: ":
+                    self._first_line = False
+                    return [("message", data[6:], self._id)]
+                case [name, data, "", ""] if name[:7] == "event: " and data[:6] == "data: ":
+                    self._first_line = False
+                    return [(name[7:] or "message", data[6:], self._id)]
+                case lines if _are_data_events(lines):
+                    self._first_line, last_id = False, self._id
+                    return [("message", line[6:], last_id) for line in lines[:-1:2]]
         if not chunk:
             return []
 
@@ -105,3 +110,10 @@ class SseDecoder:
                 kind=ErrorKind.INCOMPLETE,
                 retryable=False,
             )
+
+
+def _are_data_events(lines: list[str]) -> bool:
+    """Whether lines of data and blank lines alternate, and nothing is left unfinished."""
+    if len(lines) < 3 or len(lines) % 2 == 0 or lines[-1] or any(lines[1::2]):
+        return False
+    return all(line[:6] == "data: " for line in lines[:-1:2])

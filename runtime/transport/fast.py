@@ -1,16 +1,24 @@
-"""The extra `fast`: a connection that feeds httptools' C parser straight from asyncio."""
+"""The extra `fast`: a connection that feeds httptools' C parser straight from asyncio.
+
+Waking a task costs about as much as parsing a chunk. So a stream's body is pushed to its reader
+from inside the loop's callback, and the task that made the request sleeps until the end.
+"""
 
 import asyncio
 import socket
 import ssl
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
 from typing import Any, cast
 from urllib.parse import SplitResult
 
 import aiohappyeyeballs
 import anyio
 import httptools
+import sniffio
 
 from runtime.transport.base import (
     KEEPALIVE_SECONDS,
@@ -22,6 +30,7 @@ from runtime.transport.base import (
     network_error,
 )
 from runtime.transport.connections import HttpConnections
+from runtime.values.model import PushingResponse
 
 # A server may send at most this many bytes in a row that are not body, such as headers.
 _MAX_OVERHEAD = 100 * 1024
@@ -48,6 +57,8 @@ class _ResponseParser(asyncio.Protocol):
         self._httptools: Any = httptools.HttpResponseParser(self)
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
+        self._take: Callable[[bytes, float], None] | None = None
+        self._failure: Exception | None = None
         self.expect()
 
     def expect(self) -> None:
@@ -59,6 +70,20 @@ class _ResponseParser(asyncio.Protocol):
         self._waiter = self._loop.create_future()
         return self._waiter
 
+    async def push_to(self, take: Callable[[bytes, float], None]) -> None:
+        """Return when the response has ended or the connection has broken."""
+        # The loop calls us in the context of whoever made the connection, which may have been
+        # another session. Outside a task, anyio cannot tell the loop unless the context names it.
+        context = copy_context()
+        context.run(sniffio.current_async_library_cvar.set, "asyncio")
+        self._take = partial(cast(Callable[..., None], context.run), take)
+        try:
+            await self.more()
+        finally:
+            failure, self._failure, self._take = self._failure, None, None
+        if failure is not None:
+            raise failure
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         # `wire` is always the TCP transport. With TLS, `_secure` replaces `transport`.
         self.transport = self.wire = cast(asyncio.Transport, transport)
@@ -69,10 +94,23 @@ class _ResponseParser(asyncio.Protocol):
             self._httptools.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.close()
-        self._overhead = 0 if self.body else self._overhead + len(data)
+        body, take, waiter = self.body, self._take, self._waiter
+        self._overhead = 0 if body else self._overhead + len(data)
         if self._overhead > _MAX_OVERHEAD:
             self.close()
-        self._wake()
+        # A waiter that is done has been cancelled or has failed, though its task has yet to run.
+        if waiter is None or waiter.done():
+            return
+        if take is not None and body:
+            data = b"".join(body)
+            body.clear()
+            try:
+                take(data, self._loop.time())
+            except Exception as error:
+                self._failure = error
+                self._wake()
+        if take is None or self.has_ended or self.is_broken:
+            self._wake()
 
     def eof_received(self) -> None:
         is_framed = "content-length" in self.headers or "transfer-encoding" in self.headers
@@ -112,7 +150,7 @@ class _ResponseParser(asyncio.Protocol):
         self.has_ended, self.keeps_alive = bool(self.status), self._httptools.should_keep_alive()
 
 
-class _FastConnection:
+class _FastConnection(PushingResponse):
     def __init__(self, origin: Origin, tls: ssl.SSLContext | None) -> None:
         self.origin = origin
         self.status = 0
@@ -187,6 +225,14 @@ class _FastConnection:
         data = b"".join(body)
         body.clear()
         return data
+
+    async def push_to(self, take: Callable[[bytes, float], None]) -> None:
+        parser = self._parser
+        assert parser is not None
+        if parser.body:
+            take(await self.read(), asyncio.get_running_loop().time())
+        if not (parser.has_ended or parser.is_broken):
+            await parser.push_to(take)
 
     async def aclose(self) -> None:
         if self._parser is not None:

@@ -5,7 +5,8 @@ once. Waiting for a slot and retrying are the runtime's work, so that a wait hol
 """
 
 import json
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
@@ -120,6 +121,19 @@ class Response(Protocol):
 
     async def read(self) -> bytes:
         """Return the next bytes of the body, or none at its end."""
+
+
+class PushingResponse(ABC):
+    """A `Response` that can also hand its body over as it arrives, with no task to wake."""
+
+    @abstractmethod
+    async def push_to(self, take: Callable[[bytes, float], None]) -> None:
+        """Call `take` with each piece of the body and the loop's time, until no more can come.
+
+        `take` runs outside any task, in a copy of the caller's context, and never once the
+        caller is cancelled. What it raises is raised here. Afterwards, `read` tells whether the
+        body ended or was cut.
+        """
 
 
 class Connections(Protocol):
