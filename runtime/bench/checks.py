@@ -1,8 +1,11 @@
 """Compare replies, prompts and stored history with what each session said and heard. No I/O."""
 
+import math
 import secrets
-from collections.abc import Hashable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from runtime import RollingSummary
 from runtime.bench.markers import Marker, PromptReport, find_markers, question, words
@@ -25,9 +28,20 @@ class Transcript:
 
 
 class Checker:
-    """`chunks` is the length of a scripted reply, or None if the model is not ours."""
+    """`chunks` is the length of a scripted reply, or None if the model is not ours.
 
-    def __init__(self, message_chars: int, chunks: int | None) -> None:
+    `window` is the size of the agent's `SlidingWindow`, or None if it has the default memory.
+    """
+
+    def __init__(
+        self,
+        message_chars: int,
+        chunks: int | None,
+        tool_rounds: int = 0,
+        window: int | None = None,
+    ) -> None:
+        self._tool_rounds = tool_rounds
+        self._window = window
         self._message_chars = message_chars
         self._chunks = chunks
         self._run = secrets.token_hex(6)
@@ -73,9 +87,20 @@ class Checker:
         # A turn that the client did not see complete may or may not be in the prompt.
         seen = [at for at in report.places if at // 2 in own.replies or at // 2 >= turn]
         said = [at for each in own.replies for at in (2 * each, 2 * each + 1)] + [2 * turn]
-        if len(said) > _MEMORY.max_messages:
-            said = said[-max(len(seen), _MEMORY.keep_messages) :]
-        self._compare(own, where, said, seen)
+        oldest = turn - self._turns_remembered(turn - 1)
+        needed = sum(at // 2 >= oldest for at in said)
+        if seen == said[-len(seen) :] and self._window is None:
+            where += ", which lacks only its oldest turns. If the app means that, give --window"
+        self._compare(own, where, said[-max(len(seen), needed) :], seen)
+
+    def _turns_remembered(self, earlier: int) -> int:
+        """How many of the latest of `earlier` turns a prompt must hold. No turn is split."""
+        size = 2 + 2 * self._tool_rounds
+        if self._window is not None:
+            return (self._window - 1) // size
+        if earlier * size <= _MEMORY.max_messages:
+            return earlier
+        return min(math.ceil(_MEMORY.keep_messages / size), _MEMORY.max_messages // size)
 
     def history(self, own: Transcript, messages: Iterable[tuple[str, str]]) -> None:
         """Check the stored roles and texts."""
@@ -83,7 +108,7 @@ class Checker:
         turns = {self.question(own, turn): turn for turn in range(1, own.asked + 1)}
         stored: list[tuple[str, int]] = []
         turn = 0
-        for role, text in messages:
+        for role, text in _with_whole_replies(messages):
             if self._is_foreign(own, text) or (role == "user" and text not in turns):
                 self._fault("crossed", own, "the stored history")
                 return
@@ -91,12 +116,17 @@ class Checker:
                 turn = turns[text]
                 if turn in own.accepted:
                     stored.append(("user", turn))
+            elif role == "tool":
+                # How often a real model calls tools is not known.
+                if turn in own.replies and self._chunks is not None:
+                    stored.append((role, turn))
             elif turn in own.replies or not turn:
                 stored.append((role, hash(text)))
         said: list[tuple[str, int]] = []
         for turn in sorted(own.accepted):
             said.append(("user", turn))
             if turn in own.replies:
+                said += [("tool", turn)] * self._tool_rounds
                 said.append(("assistant", own.replies[turn]))
         self._compare(own, "the stored history", said, stored)
 
@@ -113,9 +143,24 @@ class Checker:
         found: Sequence[Hashable],
     ) -> None:
         if found != expected:
-            self._fault("lost" if set(expected) - set(found) else "out_of_order", own, where)
+            self._fault(
+                "lost" if Counter(expected) - Counter(found) else "out_of_order", own, where
+            )
 
     def _fault(self, kind: str, own: Transcript, where: str) -> None:
         self.checks.faults[kind] += 1
         if len(self.checks.examples) < _MAX_EXAMPLES:
             self.checks.examples.append(f"{kind.replace('_', ' ')}: {own.name}, in {where}")
+
+
+def _with_whole_replies(messages: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    """A reader hears all of a turn's rounds, so move each calling message's text to the reply."""
+    before = ""
+    for (role, text), (next_role, _) in pairwise([*messages, ("", "")]):
+        if role == "assistant" and next_role == "tool":
+            before += text
+        elif role == "tool":
+            yield role, text
+        else:
+            yield role, before + text if role == "assistant" else text
+            before = ""

@@ -15,9 +15,11 @@ from runtime import (
     Limits,
     ModelError,
     OpenAIChat,
+    RollingSummary,
     Runtime,
     Session,
     SessionRuntimeError,
+    SlidingWindow,
     model_for,
     open_runtime,
 )
@@ -25,6 +27,7 @@ from runtime.bench.checks import Transcript
 from runtime.bench.machine import resident_bytes, resident_bytes_of
 from runtime.bench.markers import PREFIX, find_markers
 from runtime.bench.plan import Embedded
+from runtime.bench.scripted import echo
 from runtime.bench.target import ResourceUse, TargetError
 from runtime.model import Completion, Connections, LlmCall, Model, Prompt, Sink
 
@@ -94,7 +97,9 @@ class EmbeddedTarget:
 
 
 @asynccontextmanager
-async def open_embedded(plan: Embedded, scripted_url: str | None) -> AsyncIterator[EmbeddedTarget]:
+async def open_embedded(
+    plan: Embedded, scripted_url: str | None, tool_rounds: int, window: int | None
+) -> AsyncIterator[EmbeddedTarget]:
     if plan.model:
         chat = model_for(
             plan.api,
@@ -102,14 +107,20 @@ async def open_embedded(plan: Embedded, scripted_url: str | None) -> AsyncIterat
             base_url=plan.base_url,
             reasoning_effort=plan.reasoning_effort,
             max_tokens=plan.max_tokens,
+            extra_headers=plan.headers,
         )
     else:
         chat = OpenAIChat("scripted", base_url=scripted_url, api_key="")
     model, limits = _TimedModel(chat), Limits(max_concurrency=plan.max_concurrency)
+    agent = Agent(
+        # The timed model would stay on the loop, so with workers the wait for a slot is not known.
+        chat if plan.call_workers else model,
+        tools=[echo] if tool_rounds else [],
+        max_tool_rounds=tool_rounds or 1,
+        memory=SlidingWindow(window) if window else RollingSummary(),
+    )
     with ExitStack() as stack:
         storage = plan.storage or f"sqlite:///{stack.enter_context(TemporaryDirectory())}/bench.db"
-        # The timed model would stay on the loop, so with workers the wait for a slot is not known.
-        agent = Agent(chat if plan.call_workers else model)
         async with open_runtime(
             agent, storage=storage, limits=limits, call_workers=plan.call_workers
         ) as rt:

@@ -21,6 +21,11 @@ class Histogram:
             self._largest = seconds
         self._buckets[math.ceil(math.log(max(seconds, _SMALLEST)) * _BUCKETS_PER_E)] += 1
 
+    def merge(self, other: "Histogram") -> None:
+        self._largest = max(self._largest, other._largest)
+        for bucket, count in other._buckets.items():
+            self._buckets[bucket] += count
+
     @property
     def count(self) -> int:
         return sum(self._buckets.values())

@@ -1,6 +1,7 @@
 """Questions that carry a marker, and replies that tell which markers the model saw.
 
 A marker is `#mk`, the session's token and a place: 2n for turn n's question, 2n + 1 for its reply.
+A tool's result has the place 0, and so tells only whose it is.
 """
 
 import re
@@ -8,6 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 PREFIX = "#mk"
+TOOL_PLACE = 0
 _MARKER = re.compile(rf"{PREFIX}([0-9a-f]{{10}})\.([0-9]{{1,9}}):")
 _REPORT = re.compile(
     rf"{_MARKER.pattern}at=([0-9]+);saw=([0-9]+-[0-9]+(?:,[0-9]+-[0-9]+)*);others=([0-9]+)"
@@ -51,10 +53,11 @@ def words(token: str, chunks: int) -> list[str]:
 
 
 def write_report(seen: list[Marker], now: float) -> str:
-    """`seen` is a prompt's markers in order, the question's last."""
-    token, place = seen[-1]
+    """`seen` is a prompt's markers in order. Only those of tools follow the question's."""
+    token, place = next(marker for marker in reversed(seen) if marker.place != TOOL_PLACE)
     own = [marker.place for marker in seen if marker.token == token]
-    spans = ",".join(f"{first}-{last}" for first, last in _spans(own))
+    places = (each for each in own if each != TOOL_PLACE)
+    spans = ",".join(f"{first}-{last}" for first, last in _spans(places))
     others = len(seen) - len(own)
     return f"{Marker(token, place + 1)}at={now * 1e6:.0f};saw={spans};others={others}"
 

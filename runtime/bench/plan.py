@@ -1,5 +1,6 @@
 """What a run does, and to what."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
@@ -34,13 +35,20 @@ class Load:
 
 @dataclass(frozen=True, slots=True)
 class Script:
-    """How the scripted model answers. `faults` is the share of its calls that go wrong."""
+    """How the scripted model answers. `faults` is the share of its replies that go wrong.
+
+    Before each reply it calls `tool` in each of `tool_rounds` rounds. With no `tool`, it calls the
+    embedded runtime's.
+    """
 
     chunks: int
     delay: float
     chunk_delay: float
     faults: float
     port: int
+    tool_rounds: int = 0
+    tool: str | None = None
+    tool_arguments: str = "{}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +63,7 @@ class Embedded:
     api: str | None = None
     reasoning_effort: str | None = None
     call_workers: int = 0
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False, kw_only=True)
 
     def describe(self) -> dict[str, str]:
         # A URL may hold a password, and results are passed around.
@@ -70,10 +79,11 @@ class Embedded:
 
 @dataclass(frozen=True, slots=True)
 class Served:
-    """A running `serve`, with a key for each tenant."""
+    """A running `serve`, with a key for each tenant. It is None if `headers` do its job."""
 
     url: str = field(repr=False)
-    keys: tuple[str, ...] = field(repr=False)
+    keys: tuple[str | None, ...] = field(repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def describe(self) -> dict[str, str]:
         host = urlsplit(self.url).netloc.rpartition("@")[2]
@@ -95,6 +105,8 @@ class Plan:
     script: Script | None
     sweep: Sweep | None
     loop: str
+    # The size of the agent's `SlidingWindow`, or None for the default memory.
+    window: int | None = None
 
     def describe(self) -> dict[str, str]:
         load, setup = self.load, self.target.describe()
@@ -104,6 +116,10 @@ class Plan:
                 f"after {script.delay * 1000:g} ms"
             )
             setup["Faults"] = f"{script.faults * 100:g}% of model calls"
+            if script.tool_rounds:
+                setup["Tool rounds"] = f"{script.tool_rounds} a turn"
+        if self.window:
+            setup["Window"] = f"{self.window} messages"
         return setup | {
             "Event loop": self.loop,
             "Tenants": str(load.tenants),

@@ -48,8 +48,11 @@ def run_plan(plan: Plan, watcher: Watcher) -> Result:
 
 async def _run_steps(plan: Plan, scripted: ScriptedProcess | None, watcher: Watcher) -> list[Step]:
     load, script, sweep, steps = plan.load, plan.script, plan.sweep, []
+    rounds = script.tool_rounds if script else 0
     while True:
-        checker = Checker(load.message_chars, script.chunks if script else None)
+        checker = Checker(
+            load.message_chars, script.chunks if script else None, rounds, plan.window
+        )
         async with _open_target(plan, scripted) as target:
             step = await run_step(load, target, checker, scripted, watcher)
         steps.append(step)
@@ -67,4 +70,5 @@ def _open_target(
 ) -> AbstractAsyncContextManager[Target]:
     if isinstance(plan.target, Served):
         return open_served(plan.target)
-    return open_embedded(plan.target, scripted.base_url if scripted else None)
+    rounds = plan.script.tool_rounds if plan.script else 0
+    return open_embedded(plan.target, scripted.base_url if scripted else None, rounds, plan.window)

@@ -14,13 +14,15 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
+from itertools import takewhile
 from typing import NamedTuple
 
 import anyio
 
 from runtime import Prompt, SessionRuntimeError
-from runtime.bench.markers import find_markers, words, write_report
+from runtime.bench.markers import TOOL_PLACE, Marker, find_markers, words, write_report
 from runtime.bench.plan import Script
+from runtime.model import ToolCall
 from runtime.testing import Cut, EndEarly, HttpError, ScriptedServer
 
 _TICK = 0.05
@@ -64,11 +66,23 @@ def scripted_process(script: Script) -> Iterator[ScriptedProcess]:
             child.kill()
 
 
-def answer(script: Script, prompt: Prompt) -> list[str | HttpError | Cut | EndEarly]:
+async def echo(text: str) -> str:
+    """Return the text."""
+    return text
+
+
+def answer(script: Script, prompt: Prompt) -> list[str | ToolCall | HttpError | Cut | EndEarly]:
     seen = [marker for message in prompt.messages for marker in find_markers(message.text)]
-    if not seen:
+    token = next((each.token for each in reversed(seen) if each.place != TOOL_PLACE), None)
+    if token is None:
         return ["This model only answers the benchmark."]
-    chunks = [write_report(seen, time.monotonic()), *words(seen[-1].token, script.chunks)]
+    this_turn = takewhile(lambda message: message.role != "user", reversed(prompt.messages))
+    if (done := sum(message.role == "tool" for message in this_turn)) < script.tool_rounds:
+        if script.tool:
+            return [ToolCall(f"call_{done}", script.tool, script.tool_arguments)]
+        arguments = json.dumps({"text": str(Marker(token, TOOL_PLACE))})
+        return [ToolCall(f"call_{done}", echo.__name__, arguments)]
+    chunks = [write_report(seen, time.monotonic()), *words(token, script.chunks)]
     if random.random() >= script.faults:
         return [*chunks]
     if random.random() < 0.5:

@@ -82,22 +82,23 @@ class ServedTarget:
             try:
                 await self._fetch(key, "GET", "/v1/models")
             except TargetError as error:
+                login = f"key {number}" if key else "these headers"
                 raise SessionRuntimeError(
-                    f"A first request with key {number} failed: {error.kind}. "
+                    f"A first request with {login} failed: {error.kind}. "
                     "Check that --url is the root of a running `serve`, with no /v1, "
-                    "and that it has this key."
+                    f"and that it accepts {login}."
                 ) from None
 
-    async def _fetch(self, key: str, method: str, path: str) -> None:
+    async def _fetch(self, key: str | None, method: str, path: str) -> None:
         async with self._request(key, method, path) as response:
             await response.aread()
 
     @asynccontextmanager
     async def _request(
-        self, key: str, method: str, path: str, **options: Any
+        self, key: str | None, method: str, path: str, **options: Any
     ) -> AsyncIterator[httpx.Response]:
         client = self._idle.pop() if self._idle else self._new_client()
-        headers = {"authorization": f"Bearer {key}"}
+        headers = {"authorization": f"Bearer {key}"} if key else {}
         try:
             async with client.stream(method, path, headers=headers, **options) as response:
                 if not response.is_success:
@@ -115,6 +116,7 @@ class ServedTarget:
     def _new_client(self) -> httpx.AsyncClient:
         client = httpx.AsyncClient(
             base_url=self._plan.url,
+            headers=self._plan.headers,
             verify=self._tls,
             timeout=_TIMEOUT,
             limits=_KEEP_ALIVE,

@@ -41,6 +41,8 @@ class _Sampler:
         self._watcher = watcher
         self.start = time.monotonic()
         self._last = (self.start, time.process_time(), 0)
+        # Where the latest sample's interval began, and its first tokens.
+        self._sampled = self._last, Histogram()
         self._interval = _INTERVAL
         self.timeline: list[Sample] = []
         self.late = 0.0
@@ -59,10 +61,23 @@ class _Sampler:
             self._watcher.show(self._load, generator.completed, generator.errors.total(), note)
         scope.cancel()
 
+    def finish(self) -> float:
+        """Sample the last interval, and return the seconds of the whole load."""
+        now = time.monotonic()
+        # A sliver of time would show as a spike, so it joins the interval before it.
+        if self.timeline and now - self._last[0] < self._interval / 2:
+            self.timeline.pop()
+            self._last, first_tokens = self._sampled
+            self._generator.recent_first_tokens.merge(first_tokens)
+        if now > self._last[0]:
+            self._sample(now)
+        return now - self.start
+
     def _sample(self, now: float) -> None:
         generator, (then, cpu, completed) = self._generator, self._last
         self._last = (now, time.process_time(), generator.completed)
         recent, generator.recent_first_tokens = generator.recent_first_tokens, Histogram()
+        self._sampled = (then, cpu, completed), recent
         moment = Sample(
             at=now - self.start,
             turns_per_second=(generator.completed - completed) / (now - then),
@@ -94,10 +109,7 @@ async def run_step(
             tasks.start_soon(sampler.run, tasks.cancel_scope)
             await generator.run()
             tasks.cancel_scope.cancel()
-        seconds, own = (
-            time.monotonic() - sampler.start,
-            CpuPressure(time.process_time() - cpu, sampler.late),
-        )
+        seconds, own = sampler.finish(), CpuPressure(time.process_time() - cpu, sampler.late)
         after, model_after = await target.resource_use(), await _cpu_pressure(scripted)
         model = CpuPressure(
             model_after.cpu - model_before.cpu, model_after.late - model_before.late

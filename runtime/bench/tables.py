@@ -95,9 +95,17 @@ def sweep_finding(result: Result) -> str | None:
     if result.latency_target is None:
         return None
     target = f"the first token within {duration(result.latency_target)} at p95"
+    last = result.steps[-1]
+    stop = ""
+    if last.kept_target is None:
+        cause = "was interrupted" if last.is_sound else "stopped on a failed check"
+        stop = f"The sweep {cause} at {number(last.load.level)} {last.load.unit}"
+        stop += ", so the limit is not known."
     if (best := result.best) is None:
-        return f"No load that was tried kept {target}."
+        return stop or f"No load that was tried kept {target}."
     text = f"The highest load that kept {target} is {number(best.load.level)} {best.load.unit}."
+    if stop:
+        return f"{text} {stop}"
     missed = any(step.kept_target is False for step in result.steps)
     return text if missed else f"{text} No load missed it, so the limit is higher."
 

@@ -18,6 +18,7 @@ DEFAULTS = {
     "delay": 0.1,
     "chunk_delay": 0.02,
     "faults": 0,
+    "tool_rounds": 0,
     "max_concurrency": 256,
     "call_workers": 0,
     "loop": "asyncio",
@@ -56,6 +57,8 @@ def add_bench(bench: ArgumentParser) -> None:
             ("delay", seconds, "SECONDS", "before the first chunk"),
             ("chunk-delay", seconds, "SECONDS", "between chunks"),
             ("faults", _between(float, 0, 1), "SHARE", "of calls that are refused or cut short"),
+            ("tool-rounds", _between(int, 0, 100), "N", "tool calls before each reply"),
+            ("window", count, "N", "the size of the agent's SlidingWindow; default: it has none"),
         ],
         "the embedded runtime": [
             ("storage", str, "URL", "default: a temporary SQLite file"),
@@ -65,6 +68,8 @@ def add_bench(bench: ArgumentParser) -> None:
         "a running `serve`": [
             ("url", str, "URL", "such as http://127.0.0.1:8000"),
             ("model-port", _between(int, 1, 65535), "PORT", "run the scripted model here for it"),
+            ("tool", str, "NAME", "the app's tool that --tool-rounds calls"),
+            ("tool-arguments", str, "JSON", "of those calls; default: {}"),
         ],
         "output": [
             ("json", Path, "FILE", "save the result"),
@@ -79,6 +84,12 @@ def add_bench(bench: ArgumentParser) -> None:
             added[title].add_argument(f"--{name}", type=kind, metavar=metavar, help=text)
     add_model(added["the embedded runtime"], required=False)
     bench.add_argument("--loop", choices=("asyncio", "uvloop", "trio"), help="default: asyncio")
+    bench.add_argument(
+        "--header",
+        action="append",
+        metavar="'NAME: VALUE'",
+        help="add it to each request to --url, or to --model; can be repeated",
+    )
     added["a running `serve`"].add_argument(
         "--key", action="append", help="one for each tenant; default: SESSION_RUNTIME_BENCH_KEY"
     )

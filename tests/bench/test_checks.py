@@ -140,3 +140,48 @@ def test_a_real_model_may_garble_a_marker_but_not_know_another_sessions():
     assert not checker.checks.examples
     checker.reply(own, f"You said: {Marker(other.token, 2)}", None)
     assert checker.checks.faults["crossed"] == 1
+
+
+@pytest.mark.parametrize("window", [(), ("--window", 1), ("--window", 14)])
+def test_a_healthy_run_with_tool_rounds_passes_with_any_window(window, tmp_path):
+    options = "--tool-rounds", 2, "--faults", 0.2, *window
+    status, result = bench(tmp_path, *MEMORY, *options, sessions=2, turns=12)
+    assert (status, faults(result), result["setup"]["Tool rounds"]) == (0, set(), "2 a turn")
+
+
+def test_a_tool_round_that_was_not_stored_is_lost(monkeypatch, tmp_path):
+    plant_in_history(monkeypatch, lambda messages: [messages[0], *messages[3:]])
+    status, result = bench(tmp_path, *MEMORY, "--tool-rounds", 2, turns=1)
+    assert (status, faults(result)) == (1, {"lost"})
+
+
+def test_another_sessions_tool_result_in_a_prompt_is_crossed(monkeypatch, tmp_path):
+    def swap(messages):
+        foreign = str(Marker("0" * 10, 0))
+        return [replace(each, text=foreign) if each.role == "tool" else each for each in messages]
+
+    plant_in_prompts(monkeypatch, swap)
+    status, result = bench(tmp_path, *MEMORY, "--tool-rounds", 2, turns=1)
+    assert (status, faults(result)) == (1, {"crossed"})
+
+
+@pytest.mark.parametrize(
+    ("rounds", "first_place", "is_lost"), [(0, 10, 0), (0, 12, 1), (1, 14, 0), (1, 16, 1)]
+)
+def test_a_window_must_hold_every_whole_turn_that_fits(rounds, first_place, is_lost):
+    checker = Checker(50, 1, rounds, window=10)
+    own = checker.open(0)
+    own.asked, own.replies = 9, dict.fromkeys(range(1, 9), 0)
+    text = write_report([Marker(own.token, place) for place in range(first_place, 19)], 0)
+    checker.reply(own, text, read_report(text))
+    assert checker.checks.faults["lost"] == is_lost
+
+
+def test_a_real_model_may_speak_and_call_tools_as_it_likes():
+    checker = Checker(50, None)
+    own = checker.open(0)
+    own.asked, own.accepted = 1, {1}
+    checker.reply(own, "Looking.Found.", None)
+    rounds = [("assistant", "Looking."), ("tool", ""), ("tool", ""), ("assistant", "Found.")]
+    checker.history(own, [("user", checker.question(own, 1)), *rounds])
+    assert not checker.checks.examples

@@ -4,19 +4,27 @@ import re
 import signal
 import socket
 import sys
+import threading
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 import anyio
 import pytest
+import uvicorn
+from anyio.from_thread import start_blocking_portal
+from fastapi import FastAPI, Request
 
 import runtime.bench
 from benchmarks.harness import model_server
-from runtime import Agent, Turn, open_runtime
+from runtime import Agent, OpenAIChat, Session, SlidingWindow, Turn, open_runtime
 from runtime.bench.report import report
 from runtime.bench.results import Result
 from runtime.cli import main
-from runtime.testing import ScriptedModel
+from runtime.server import ChatApi, Identity
+from runtime.testing import ScriptedModel, ScriptedServer
 from tests.bench.kit import bench, faults
+from tests.databases import reserved_port
 from tests.server.kit import serve_command
 
 MEMORY = ("--storage", "memory://")
@@ -31,6 +39,7 @@ def test_a_run_measures_and_checks_every_turn(loop, tmp_path, capsys):
     assert (status, step["completed"], step["errors"]) == (0, 9, {})
     assert counts == {"queued": 9, "first_token": 9, "gap": counts["gap"], "turn": 9}
     assert min(step["cpu"], step["memory_peak"], step["disk"]) > 0
+    assert step["timeline"][-1]["at"] == step["seconds"]
     assert "OK: 9 prompts and 3 histories" in capsys.readouterr().out
 
 
@@ -68,6 +77,70 @@ def test_a_sweep_follows_the_target(latency, status, levels, tmp_path):
     options = ("--sweep", latency, "--max-load", 6, "--html", tmp_path / "report.html")
     found, result = bench(tmp_path, *MEMORY, *options, sessions=2, turns=1)
     assert (found, [step["load"]["concurrency"] for step in result["steps"]]) == (status, levels)
+
+
+@pytest.mark.parametrize("sound_steps", [0, 1])
+def test_a_sweep_that_fails_a_check_claims_no_limit(sound_steps, monkeypatch, tmp_path, capsys):
+    history, reads = Session.history, count()
+
+    async def forgetful(self):
+        return await history(self) if next(reads) < sound_steps else []
+
+    monkeypatch.setattr(Session, "history", forgetful)
+    status, _ = bench(tmp_path, *MEMORY, "--sweep", 60, sessions=1, turns=1)
+    printed = capsys.readouterr().out
+    assert status == 1
+    assert f"stopped on a failed check at {sound_steps + 1} sessions at once" in printed
+    assert "limit is higher" not in printed
+    assert "No load" not in printed
+
+
+def test_headers_reach_a_named_endpoint_and_are_not_saved(tmp_path):
+    server = ScriptedServer()
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(server):
+        options = "--model", "m", "--base-url", server.base_url, "--header", "X-Team: s3cret"
+        status, result = bench(tmp_path, *MEMORY, *options, turns=1, script=[])
+    assert (status, [each.headers["x-team"] for each in server.requests]) == (0, ["s3cret"] * 3)
+    assert "s3cret" not in json.dumps(result)
+
+
+@contextmanager
+def serving(chat):
+    app = FastAPI(lifespan=chat.lifespan)
+    app.include_router(chat.router)
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.mark.slow
+def test_an_app_with_its_own_login_tool_and_window_passes(tmp_path):
+    async def who(request: Request) -> Identity:
+        return Identity("acme", request.headers["x-user"])
+
+    async def find(order: int) -> str:
+        orders.append(order)
+        return "Shipped."
+
+    orders = []
+    with reserved_port() as port:
+        model = OpenAIChat("scripted", base_url=f"http://127.0.0.1:{port}/v1", api_key="")
+        agent = Agent(model, tools=[find], memory=SlidingWindow(10))
+        with serving(ChatApi(agent, identity=who, storage="memory://")) as url:
+            options = ["--url", url, "--model-port", port, "--header", "X-User: s3cret"]
+            options += ["--tool-rounds", 1, "--tool", "find", "--tool-arguments", '{"order": 42}']
+            status, result = bench(tmp_path, *options, "--window", 10, sessions=1, turns=5)
+            assert (status, result["steps"][0]["completed"], orders) == (0, 5, [42] * 5)
+            assert "s3cret" not in json.dumps(result)
+            status, result = bench(tmp_path, *options, sessions=1, turns=5)
+    assert (status, faults(result)) == (1, {"lost"})
+    assert "give --window" in result["steps"][0]["checks"]["examples"][0]
 
 
 def test_a_named_endpoint_is_checked_by_its_history(tmp_path):
@@ -145,6 +218,20 @@ def test_a_port_in_use_is_told_in_one_line(capsys):
         ("--storage nonsense", "must be a URL"),
         ("--faults 2", "from 0 to 1"),
         ("--rate nan", "or more"),
+        ("--header a:b", "needs --url or --model"),
+        ("--url http://127.0.0.1:1 --header s3cret", "--header 1 must be"),
+        ("--url http://127.0.0.1:1 --header a:b --header A:c", "sets a twice"),
+        ("--url http://127.0.0.1:1 --header Content-Length:1", "cannot set"),
+        ("--url http://127.0.0.1:1 --header Authorization:x --key k", "only one of them"),
+        ("--url nowhere --key k --window 10", "needs --model-port"),
+        ("--url nowhere --model-port 1 --tool-rounds 1", "needs --tool"),
+        ("--url nowhere --model-port 1 --tool find", "needs --tool-rounds"),
+        (
+            "--url http://127.0.0.1:1 --key k --model-port 1 --tool-rounds 1 --tool f "
+            "--tool-arguments 1",
+            "JSON object",
+        ),
+        ("--model m --tool-rounds 1", "--tool-rounds has no effect"),
     ],
 )
 def test_a_wrong_option_is_refused_with_its_cause(options, cause, tmp_path, monkeypatch, capsys):

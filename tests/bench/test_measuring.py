@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runtime.bench import generator
+from runtime.bench import generator, step
 from runtime.bench.checks import Checker
 from runtime.bench.histogram import Histogram
 from runtime.bench.plan import Load
@@ -75,8 +75,8 @@ def test_a_sweep_ends_close_under_the_capacity(start, capacity):
     [(1, 0, 0, True), (1.1, 0, 0, False), (1, 10, 0, False), (1, 10, 0.1, True)],
 )
 def test_a_step_that_is_slow_or_sheds_load_misses_the_target(p95, failed, faults, kept):
-    step = SimpleNamespace(completed=100, failed=failed, percentile=lambda *_: p95)
-    assert keeps_target(step, 1, faults) is kept
+    found = SimpleNamespace(completed=100, failed=failed, percentile=lambda *_: p95)
+    assert keeps_target(found, 1, faults) is kept
 
 
 def test_a_strained_generator_or_model_is_named():
@@ -87,3 +87,21 @@ def test_a_strained_generator_or_model_is_named():
         assert warning.startswith("The load generator")
         (warning,) = bottlenecks(10, idle, strain, False)
         assert warning.startswith("The scripted model")
+
+
+@pytest.mark.parametrize(
+    ("end", "expected"), [(1.5, [(1, 10), (1.5, 30)]), (1.0625, [(1.0625, 25 / 1.0625)])]
+)
+def test_the_timeline_counts_the_last_turns_and_makes_no_spike_of_them(end, expected, monkeypatch):
+    clock = SimpleNamespace(monotonic=iter([0, end]).__next__, process_time=lambda: 0)
+    monkeypatch.setattr(step, "time", clock)
+    load = Load(1, 25, 1, 0, 50, concurrency=1, rate=None)
+    made = generator.LoadGenerator(load, Slow(), Checker(50, None))
+    sampler = step._Sampler(load, made, None)
+    made.completed = 10
+    made.recent_first_tokens.add(0.5)
+    sampler._sample(1)
+    made.completed = 25
+    assert sampler.finish() == end
+    assert [(each.at, each.turns_per_second) for each in sampler.timeline] == expected
+    assert sampler.timeline[0].first_token_p95 == 0.5
