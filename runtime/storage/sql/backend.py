@@ -26,7 +26,7 @@ from runtime.storage.base import (
 )
 from runtime.storage.encoding import path_range, to_key
 from runtime.storage.faults import raises_only_storage_errors
-from runtime.storage.sql import batch, blobs, liveness, reads, vectors
+from runtime.storage.sql import batch, blobs, liveness, pipeline, reads, vectors
 from runtime.storage.sql.database import READERS, Database
 from runtime.storage.sql.migrations import migrate
 from runtime.storage.sql.process_locks import ProcessLocks
@@ -86,8 +86,10 @@ class SqlStorage(Storage):
                         database.begin(connection)
                     result = work(connection)
                     if commits:
+                        if database.commits_alone:
+                            pipeline.flush(connection)
                         may_have_landed = True
-                        connection.commit()
+                        pipeline.commit(connection)
                     database.check_files()
                     return result
             except StorageError:
@@ -98,11 +100,9 @@ class SqlStorage(Storage):
                 stale = lost and not reconnected
                 reconnected |= lost
                 tries += 1
-                if (
-                    may_have_landed
-                    or tries > _MAX_RACES
-                    or not (stale or database.lost_a_race(cause))
-                ):
+                had_no_effect = not may_have_landed or database.was_refused(cause)
+                may_retry = database.lost_a_race(cause) or (stale and had_no_effect)
+                if tries > _MAX_RACES or not may_retry:
                     raise database.explain(cause) from None
         raise ClosedError
 

@@ -1,6 +1,7 @@
-"""Load and save the ledgers of a batch, in a few statements for each megabyte."""
+"""Load and save the ledgers of a batch, in one request each, or one for each megabyte."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, select
@@ -19,6 +20,7 @@ from runtime.storage.encoding import (
 from runtime.storage.faults import is_undecodable
 from runtime.storage.ledger import Ledger
 from runtime.storage.sql.blobs import save as save_blobs
+from runtime.storage.sql.pipeline import defer, fetch
 from runtime.storage.sql.schema import (
     blobs,
     messages,
@@ -30,18 +32,14 @@ from runtime.storage.sql.schema import (
     vector_marks,
     vectors,
 )
-from runtime.storage.sql.statement import Statement, named_rows
+from runtime.storage.sql.statement import Statement
 from runtime.storage.sql.vectors import save as save_vectors
 from runtime.values.keys import SessionKey
 from runtime.values.records import Claim, SessionRecord, TurnRecord
 
 _IDS = bindparam("ids", expanding=True, type_=sessions.c.id.type)
-_LOCK = (
-    select(sessions)
-    .where(sessions.c.path.in_(bindparam("paths", expanding=True, type_=sessions.c.path.type)))
-    .order_by(sessions.c.id)
-    .with_for_update()
-)
+_IN_BATCH = sessions.c.path.in_(bindparam("paths", expanding=True, type_=sessions.c.path.type))
+_LOCK = select(sessions).where(_IN_BATCH).order_by(sessions.c.id).with_for_update()
 _LOCK_DAMAGED = (
     select(sessions.c.id, sessions.c.updated_at)
     .where(sessions.c.path == bindparam("path"))
@@ -50,14 +48,21 @@ _LOCK_DAMAGED = (
 _CLAIMS = select(turns.c.process, turns.c.run).where(
     turns.c.session_id == bindparam("id"), turns.c.process.is_not(None)
 )
+# Not joined to `_LOCK`: a statement that waited for a lock sees other rows as they were before.
 _TAILS = (
     select(turns)
     .join(sessions, (turns.c.session_id == sessions.c.id) & (turns.c.number >= sessions.c.head))
-    .where(sessions.c.id.in_(_IDS))
+    .where(_IN_BATCH)
 )
-_REQUESTED = select(turns).where(
-    turns.c.session_id.in_(_IDS),
-    turns.c.request_id.in_(bindparam("requests", expanding=True, type_=turns.c.request_id.type)),
+_REQUESTED = (
+    select(turns)
+    .join(sessions, turns.c.session_id == sessions.c.id)
+    .where(
+        _IN_BATCH,
+        turns.c.request_id.in_(
+            bindparam("requests", expanding=True, type_=turns.c.request_id.type)
+        ),
+    )
 )
 _DROP = (
     blobs.delete().where(blobs.c.session_id.in_(_IDS)),
@@ -108,18 +113,16 @@ def load(connection: Connection, writes: Sequence[Write[Any]]) -> dict[SessionKe
 
 def _load(connection: Connection, writes: Sequence[Write[Any]]) -> dict[SessionKey, Ledger]:
     keys = {to_path(write.key): write.key for write in writes}
-    found = {
-        row["path"]: decode_session(row, keys[row["path"]])
-        for row in named_rows(connection.execute(_LOCK, {"paths": list(keys)}))
-    }
+    requests = list({write.wanted for write in writes if write.wanted is not None})
+    queries = (_LOCK, _TAILS, _REQUESTED) if requests else (_LOCK, _TAILS)
+    answers = fetch(connection, queries, {"paths": list(keys), "requests": requests})
+    found = {row["path"]: decode_session(row, keys[row["path"]]) for row in next(answers)}
     tails: dict[int, list[TurnRecord]] = {session.id: [] for session in found.values()}
     if tails:
-        rows = named_rows(connection.execute(_TAILS, {"ids": list(tails)}))
-        if requests := list({write.wanted for write in writes if write.wanted is not None}):
-            wanted = {"ids": list(tails), "requests": requests}
-            rows += named_rows(connection.execute(_REQUESTED, wanted))
-        for row in rows:
-            tails[row["session_id"]].append(decode_turn(row))
+        for row in chain.from_iterable(answers):
+            # A session that was made just after `_LOCK` is not locked, and counts as missing.
+            if row["session_id"] in tails:
+                tails[row["session_id"]].append(decode_turn(row))
     return {
         key: Ledger(key, session := found.get(path), tails[session.id] if session else ())
         for path, key in keys.items()
@@ -142,12 +145,13 @@ def _same_load(one: Ledger, other: Ledger) -> bool:
 
 
 def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> set[int]:
-    """Return the processes that were left a notice."""
+    """Return the processes that were left a notice. What is deferred goes with the commit."""
     for ledger in ledgers:
         if ledger.dropped and ledger.dropped_damaged:
             claims = connection.execute(_CLAIMS, {"id": ledger.dropped.id})
             ledger.loaded_claims.update(Claim(*each) for each in claims)
     if dropped := [ledger.dropped.id for ledger in ledgers if ledger.dropped]:
+        # Not deferred, since each can take long and must have the whole deadline to itself.
         for statement in _DROP:
             connection.execute(statement, {"ids": dropped})
 
@@ -192,7 +196,7 @@ def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> s
         if ledger.new_blobs:
             save_blobs(connection, session.id, ledger.new_blobs)
     if no_longer_unclaimed:
-        connection.execute(_REMOVE_UNCLAIMED, {"ids": no_longer_unclaimed})
+        defer(connection, _REMOVE_UNCLAIMED, {"ids": no_longer_unclaimed})
     for each, values in rows.items():
         each.run(connection, values)
     # These can be very many, so each is encoded only when its statement is due.

@@ -29,6 +29,8 @@ class Database(ABC):
     clock: ColumnElement[float]
     concurrent_writers: bool = True
     wakes_waiters: bool = False
+    # Whether COMMIT needs a request of its own.
+    commits_alone: bool = False
     # Only a database whose processes all share one kernel has these.
     locks: ProcessLocks | None = None
 
@@ -36,7 +38,7 @@ class Database(ABC):
         """Set the database up, once it is known not to come from a newer version."""
 
     def begin(self, connection: Connection) -> None:  # noqa: B027
-        """Begin a transaction that will write, where the first statement does not."""
+        """Begin a transaction that will write. End it with `pipeline.commit`."""
 
     @abstractmethod
     def migrating(self, connection: Connection) -> AbstractContextManager[None]:
@@ -56,6 +58,10 @@ class Database(ABC):
 
     def lost_a_race(self, error: BaseException) -> bool:
         """Whether the transaction was rolled back in favour of another, and can run again."""
+        return False
+
+    def was_refused(self, error: BaseException) -> bool:
+        """Whether an error that costs us the connection also proves that nothing was committed."""
         return False
 
     def check_files(self) -> None:  # noqa: B027
@@ -80,15 +86,18 @@ class Database(ABC):
             self.locks.close()
 
 
-def server_engines(url: str, connect: Callable[[bool], Any]) -> Iterator[Engine]:
-    """Give the reader, then the writer. `connect` is told whether its connection will write."""
+def server_engines(url: str, connect: Callable[[bool], Any], isolation: str) -> Iterator[Engine]:
+    """Give the reader, then the writer. `connect` is told whether its connection will write.
+
+    `isolation` is the writer's. Its transactions must be READ COMMITTED, so that each statement
+    after the row locks sees what their last holder committed.
+    """
     for writes in (False, True):
         yield create_engine(
             url,
             creator=lambda writes=writes: connect(writes),
-            # Each statement after the row locks must see what their last holder committed.
-            isolation_level="READ COMMITTED" if writes else "AUTOCOMMIT",
-            skip_autocommit_rollback=True,
+            isolation_level=isolation if writes else "AUTOCOMMIT",
+            skip_autocommit_rollback=not writes,
             pool_reset_on_return=None,
             pool_size=READERS,
             pool_use_lifo=True,

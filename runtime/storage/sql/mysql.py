@@ -4,7 +4,7 @@ import hashlib
 import io
 import socket
 import ssl
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from time import monotonic
@@ -18,6 +18,7 @@ from sqlalchemy.engine import ExceptionContext
 from runtime.errors import InvalidInputError, StorageError
 from runtime.storage.addresses import Address, Server, take_tls_mode
 from runtime.storage.base import RolledBackError
+from runtime.storage.sql import pipeline
 from runtime.storage.sql.database import (
     IDLE_TIMEOUT,
     LOCK_TIMEOUT,
@@ -106,8 +107,28 @@ class _PatientReader(io.RawIOBase):
             self._patience.note_silence(monotonic())
 
 
+class _Recorder(pymysql.cursors.Cursor):
+    """Keeps what it would send. `executemany` still makes one statement of many inserted rows."""
+
+    texts: list[str]
+
+    def execute(self, query: Any, args: Any = None) -> int:
+        self.texts.append(self.mogrify(query, args) if isinstance(query, str) else query.decode())
+        return 0
+
+
+def _render(cursor: Any, statement: str, values: Sequence[Any]) -> list[str]:
+    recorder = _Recorder(cursor.connection)
+    recorder.texts = []
+    recorder.executemany(statement, values)
+    return recorder.texts
+
+
 class Mysql(Database):
     clock = literal_column("UNIX_TIMESTAMP(SYSDATE(6))", Double)
+    # It ends an idle transaction without a word. If the saves went with COMMIT, a process that had
+    # been paused could not tell that they were not stored, and could not make them again.
+    commits_alone = True
 
     def __init__(self, location: str) -> None:
         self._address = Address.parse(location)
@@ -129,10 +150,12 @@ class Mysql(Database):
             "charset": "utf8mb4",
             "connect_timeout": NETWORK_TIMEOUT,
             "write_timeout": LOCK_TIMEOUT,
-            "client_flag": CLIENT.FOUND_ROWS,
         }
         self.name = f"MySQL at {self._address!r}"
-        self.reader, self.writer = server_engines("mysql+pymysql://", self._connect)
+        self.reader, self.writer = server_engines(
+            "mysql+pymysql://", self._connect, "READ COMMITTED"
+        )
+        pipeline.install(self.writer, _render)
         event.listen(self.writer, "handle_error", _drop_if_read_only)
 
     def _connect(self, writes: bool) -> Any:
@@ -153,6 +176,7 @@ class Mysql(Database):
         idle = "".join(f", {name} = {IDLE_TIMEOUT}" for name in _IDLE_SETTINGS) if writes else ""
         connection: Any = pymysql.connect(
             **settings,
+            client_flag=CLIENT.FOUND_ROWS | (CLIENT.MULTI_STATEMENTS if writes else 0),
             read_timeout=LOCK_TIMEOUT,
             init_command=(
                 # By default only the first 1,024 bytes of a path would decide its order.
@@ -167,6 +191,9 @@ class Mysql(Database):
         connection._rfile = io.BufferedReader(_PatientReader(connection._sock, connection.patience))
         connection._read_timeout = _TICK
         return connection
+
+    def begin(self, connection: Connection) -> None:
+        pipeline.start(connection)
 
     @contextmanager
     def migrating(self, connection: Connection) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """PostgreSQL, through psycopg."""
 
-from collections.abc import Collection, Generator, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from time import monotonic
@@ -15,6 +15,7 @@ from sqlalchemy.engine import ExceptionContext
 from runtime.errors import StorageError
 from runtime.storage.addresses import Address, take_tls_mode
 from runtime.storage.base import POLL_INTERVAL, RolledBackError
+from runtime.storage.sql import pipeline
 from runtime.storage.sql.database import (
     IDLE_TIMEOUT,
     LOCK_TIMEOUT,
@@ -38,7 +39,7 @@ _WRITER_SETTINGS = {
     "lock_timeout": LOCK_TIMEOUT,
 }
 _SET_FOR_SESSION, _SET_FOR_TRANSACTION = (
-    ";".join(f"SET {scope} {name} = '{seconds}s'" for name, seconds in _WRITER_SETTINGS.items())
+    [f"SET {scope} {name} = '{seconds}s'" for name, seconds in _WRITER_SETTINGS.items()]
     for scope in ("SESSION", "LOCAL")
 )
 # A pooler hides which backend is ours, so there any slow statement of this application counts.
@@ -104,7 +105,11 @@ class _WholeQueries(psycopg.ClientCursor[Any]):
     """
 
     def executemany(self, query: Any, params_seq: Iterable[Any], **_: object) -> None:
-        self.execute(";".join(self.mogrify(query, each) for each in params_seq))
+        self.execute(";".join(_render(self, query, list(params_seq))))
+
+
+def _render(cursor: _WholeQueries, statement: str, values: Sequence[Any]) -> list[str]:
+    return [cursor.mogrify(statement, each) for each in values]
 
 
 def _drop_if_stuck(context: ExceptionContext) -> None:
@@ -143,7 +148,11 @@ class Postgresql(Database):
             **options,
             "autocommit": True,
         }
-        self.reader, self.writer = server_engines("postgresql+psycopg://", self._connect)
+        # We send BEGIN ourselves, since psycopg would spend a round trip on it.
+        self.reader, self.writer = server_engines(
+            "postgresql+psycopg://", self._connect, "AUTOCOMMIT"
+        )
+        pipeline.install(self.writer, _render)
         for engine in (self.reader, self.writer):
             event.listen(engine, "handle_error", _drop_if_stuck)
             event.listen(engine, "invalidate", self._suspect_listener)
@@ -174,11 +183,11 @@ class Postgresql(Database):
         if writes:
             connection.cursor_factory = _WholeQueries
             if not pooled:
-                connection.execute(_SET_FOR_SESSION)
+                connection.execute(";".join(_SET_FOR_SESSION))
 
     def begin(self, connection: Connection) -> None:
-        if _driver(connection).is_pooled:
-            connection.exec_driver_sql(_SET_FOR_TRANSACTION)
+        settings = _SET_FOR_TRANSACTION if _driver(connection).is_pooled else ()
+        pipeline.start(connection, "BEGIN ISOLATION LEVEL READ COMMITTED", *settings)
 
     @contextmanager
     def migrating(self, connection: Connection) -> Iterator[None]:
@@ -199,6 +208,9 @@ class Postgresql(Database):
     def lost_a_race(self, error: BaseException) -> bool:
         return getattr(error, "sqlstate", None) in _RACES
 
+    def was_refused(self, error: BaseException) -> bool:
+        return isinstance(error, psycopg.errors.IdleInTransactionSessionTimeout)
+
     def explain(self, error: BaseException) -> StorageError:
         is_content_error = (getattr(error, "sqlstate", None) or "").startswith(_CONTENT_ERRORS)
         kind = (
@@ -209,7 +221,8 @@ class Postgresql(Database):
         return kind(f"{self.name} reported an error: {self._address.redact(error)}.")
 
     def wake(self, connection: Connection, processes: Collection[int]) -> None:
-        connection.execute(select(*(func.pg_notify(f"runtime_{each}", "") for each in processes)))
+        calls = (func.pg_notify(f"runtime_{each}", "") for each in processes)
+        pipeline.defer(connection, select(*calls))
 
     async def wait_for_notice(self, process: int) -> None:
         if self._listener_is_suspect:

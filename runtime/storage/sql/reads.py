@@ -32,8 +32,8 @@ from runtime.storage.encoding import (
 from runtime.storage.faults import decoding, is_undecodable
 from runtime.storage.ledger import SummaryKind
 from runtime.storage.sql import recency
+from runtime.storage.sql.pipeline import named_rows
 from runtime.storage.sql.schema import messages, sessions, summaries, turns, unclaimed
-from runtime.storage.sql.statement import named_rows
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Usage
 from runtime.values.records import Marks, SessionRecord, StoredTurn, Summary, Unclaimed

@@ -2,26 +2,21 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
-from typing import Any, Self
+from typing import Self
 
-from sqlalchemy import Connection, Delete, Insert, Result, Table, Update, bindparam
+from sqlalchemy import Connection, Delete, Insert, Table, Update, bindparam
 from sqlalchemy.dialects import sqlite
 
 from runtime.storage.base import MAX_COMMIT_BYTES, ROW_BYTES
 from runtime.storage.encoding import Row
+from runtime.storage.sql.pipeline import defer
 
 # The columns that can hold much.
 _LARGE = ("text", "parts", "metadata", "options", "data")
 
 
-def named_rows(result: Result[Any]) -> list[Row]:
-    """Plain dicts, which are much quicker to read than SQLAlchemy's own mappings."""
-    names = tuple(result.keys())
-    return [dict(zip(names, row, strict=True)) for row in result.all()]
-
-
 class Statement:
-    """A statement that is run for many rows at once.
+    """A statement that is run for many rows at once. On a server it is deferred: see `pipeline.py`.
 
     `columns` maps each of its parameters to the column of a row that supplies the value. A row
     must have `width` columns, so that a field which has no column yet is not dropped in silence.
@@ -41,7 +36,7 @@ class Statement:
     @classmethod
     def insert(cls, table: Table) -> Self:
         given = {each.name: each.name for each in table.c if each is not table.autoincrement_column}
-        return cls(table.insert(), given, len(given))
+        return cls(table.insert().inline(), given, len(given))
 
     @classmethod
     def update(cls, table: Table, unchanged: str = "") -> Self:
@@ -77,4 +72,4 @@ class Statement:
             connection.exec_driver_sql(self._sqlite_text, list(map(self._sqlite_order, rows)))
         else:
             values = [{name: row[column] for name, column in self._columns} for row in rows]
-            connection.execute(self._statement, values)
+            defer(connection, self._statement, values)
