@@ -34,6 +34,8 @@ from runtime.values.model import PushingResponse
 
 # A server may send at most this many bytes in a row that are not body, such as headers.
 _MAX_OVERHEAD = 100 * 1024
+# A write is encrypted in one go, so a long request is sliced to let other streams be read.
+_WRITE_BYTES = 256 * 1024
 
 
 class FastConnections(HttpConnections):
@@ -198,7 +200,12 @@ class _FastConnection(PushingResponse):
             # A header cannot hold a line break, since `Route` refuses them.
             lines = "".join([f"{name}: {value}\r\n" for name, value in request.headers.items()])
             head = f"POST {request.target} HTTP/1.1\r\n{lines}\r\n"
-            parser.transport.write(head.encode("ascii") + request.body)
+            parser.transport.write(head.encode("ascii") + request.body[:_WRITE_BYTES])
+        for start in range(_WRITE_BYTES, len(request.body), _WRITE_BYTES):
+            await anyio.lowlevel.checkpoint()
+            if parser.is_broken or parser.wire.is_closing():
+                break
+            parser.transport.write(request.body[start : start + _WRITE_BYTES])
         while not parser.status:
             if parser.is_broken:
                 raise network_error(NetworkFault.BROKEN, self._peer, "no whole HTTP answer came")

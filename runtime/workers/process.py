@@ -158,14 +158,14 @@ class _Worker:
         self._tasks = tasks
         self._outbox = outbox
         self._calls = calls
-        self._parts: dict[int, list[str]] = {}
+        self._parts: dict[int, str] = {}
 
     def handle(self, messages: list[Message]) -> None:
         for number, kind, payload in messages:
             if kind == START:
                 self._start(number, *payload)
             elif kind == PART:
-                self._parts.setdefault(number, []).append(payload)
+                self._parts[number] = self._extend(number, payload)
             elif kind == CANCEL:
                 self._parts.pop(number, None)
                 if call := self._calls.get(number):
@@ -173,8 +173,15 @@ class _Worker:
             elif kind == PING:
                 self._outbox.report_alive()
 
+    def _extend(self, number: int, part: str) -> str:
+        # CPython grows a string in place if only a local holds it. Joining megabytes at the end
+        # would hold up the other calls.
+        text = self._parts.pop(number, "")
+        text += part
+        return text
+
     def _start(self, number: int, packed: bytes, session_id: str, limit: int, last: str) -> None:
-        request = LlmCall(session_id, "".join([*self._parts.pop(number, ()), last]))
+        request = LlmCall(session_id, self._extend(number, last))
         try:
             model = _load_model(packed)
         except (Exception, SystemExit):  # Importing a module can raise anything.

@@ -347,3 +347,14 @@ async def test_a_connection_with_half_a_request_unsent_is_not_kept(connections, 
                 pass
         is_over.set()
     assert (answer.status, connections.idle) == (413, 0)
+
+
+async def test_a_request_of_many_slices_arrives_whole(transport):
+    body = bytes(range(251)) * 4000
+    with RawServer() as server:
+        async with (
+            transport() as connections,
+            connections.post(server.url, {}, body, connect_timeout=9) as answer,
+        ):
+            assert answer.status == 200
+    assert server.requests[0][2] == body
