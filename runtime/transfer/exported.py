@@ -115,6 +115,8 @@ def read_exported(documents: Iterator[Document]) -> Iterator[ExportedSession]:
 
 
 def _check_version(line: int, version: object) -> None:
+    if type(version) is not int:
+        raise BadLineError(line, f"version must be an integer, not {version!r:.20}")
     if version not in range(1, VERSION + 1):
         raise BadLineError(
             line,

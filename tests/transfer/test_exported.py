@@ -173,6 +173,7 @@ async def test_a_session_that_changes_during_an_export_is_given_as_of_one_moment
     ("old", "new", "message"),
     [
         (b'"version":2', b'"version":3', "line 1: .*Upgrade"),
+        (b'"version":2', b'"version":"2"', "line 1: version must be an integer"),
         (b'"tenant":"acme"', b'"tenant":""', "line 2: tenant is empty"),
         (b'"cut":2', b'"cut":99', "line 2: The cut"),
         (b'"text":"a2"', b'"text":2', r"line 4: messages\.1\.text"),
