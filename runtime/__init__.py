@@ -5,8 +5,9 @@ from runtime.actors.ref import ActorRef
 from runtime.actors.restart import RestartPolicy
 from runtime.actors.supervisor import Supervisor, open_supervisor
 from runtime.actors.timer import Timer
-from runtime.agent.agent import Agent
+from runtime.agent.agent import Agent, Handler
 from runtime.agent.approval import Approval
+from runtime.agent.body import ModelSlot, PromptTurn, RoundCall, TurnContext
 from runtime.agent.remote import llm_task
 from runtime.agent.signatures import ToolContext
 from runtime.agent.tool import Tool, ToolError
@@ -19,6 +20,7 @@ from runtime.errors import (
     ModelError,
     NotAllowedError,
     NotFoundError,
+    OutcomeUnknownError,
     OverloadedError,
     SessionBusyError,
     SessionRuntimeError,
@@ -89,6 +91,7 @@ __all__ = [
     "EndEvent",
     "Event",
     "Fallback",
+    "Handler",
     "Hit",
     "InvalidInputError",
     "Limits",
@@ -96,17 +99,20 @@ __all__ = [
     "LocalEmbeddings",
     "Message",
     "ModelError",
+    "ModelSlot",
     "NotAllowedError",
     "NotFoundError",
     "OpenAIChat",
     "OpenAIEmbeddings",
     "OpenAIResponses",
+    "OutcomeUnknownError",
     "OverloadedError",
     "PendingCall",
     "Preview",
     "Priority",
     "Prompt",
     "PromptMessage",
+    "PromptTurn",
     "RateLimit",
     "ReasoningEvent",
     "Recall",
@@ -117,6 +123,7 @@ __all__ = [
     "Resume",
     "Role",
     "RollingSummary",
+    "RoundCall",
     "Runtime",
     "Scope",
     "Session",
@@ -146,6 +153,7 @@ __all__ = [
     "ToolResultEvent",
     "Turn",
     "TurnCancelledError",
+    "TurnContext",
     "TurnStatus",
     "Usage",
     "Verdict",

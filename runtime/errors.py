@@ -9,6 +9,7 @@ SessionRuntimeError
 ├── NotFoundError         no such session or turn in this scope
 ├── TurnCancelledError    someone cancelled the turn, or deleted its session
 ├── ClosedError           the runtime closed, or the one that ran the turn died
+├── OutcomeUnknownError   a handler's step started before, and has no result
 ├── WrongThreadError      a handle was used outside the runtime's thread
 ├── TaskError             a task's process died (in `pool.errors`, as is TaskCancelledError)
 ├── StorageError          the database failed
@@ -63,6 +64,10 @@ class ClosedError(SessionRuntimeError):
         self, message: str = "The runtime is closed. Use it inside `async with open_runtime()`."
     ) -> None:
         super().__init__(message)
+
+
+class OutcomeUnknownError(SessionRuntimeError):
+    """A step started and has no result, so it may or may not have taken effect."""
 
 
 class WrongThreadError(SessionRuntimeError, RuntimeError):

@@ -5,17 +5,29 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from runtime.agent.signatures import ToolContext
 from runtime.concurrency.cancellation import contain_cancellation
 from runtime.errors import InvalidInputError
 from runtime.validation import takes_arguments
+from runtime.values.progress import OpenCall
 
 logger = logging.getLogger("runtime")
 
 DEFAULT_EXPIRY = timedelta(hours=24)
 _LONGEST_EXPIRY = timedelta(days=3650)
+
+
+class DecisionRequest(NamedTuple):
+    """A call that a person must approve, or that the client must run and answer."""
+
+    call: OpenCall
+    kind: Literal["approval", "answer"]
+    by: Literal["host", "user"]
+    expires: timedelta
+    # An answer is cut to this length, like any result of its tool.
+    max_chars: int
 
 
 def check_expiry(expires: timedelta) -> None:

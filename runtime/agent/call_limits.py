@@ -8,8 +8,18 @@ from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from runtime.scheduler.slots import Slot, Slots
-from runtime.values.limits import Priority
-from runtime.values.model import Completion, Model
+from runtime.values.limits import Priority, RateLimit
+from runtime.values.model import Completion, Endpoint
+
+
+class Limited(Protocol):
+    """What the limits need to know of a model."""
+
+    @property
+    def endpoint(self) -> Endpoint: ...
+
+    @property
+    def rate_limit(self) -> RateLimit | None: ...
 
 
 class Permit(Protocol):
@@ -24,7 +34,7 @@ class CallLimits(Protocol):
 
     def acquire(
         self,
-        model: Model,
+        model: Limited,
         tokens: int,
         tenant: str,
         user: str,
@@ -48,7 +58,7 @@ class LocalLimits:
 
     def acquire(
         self,
-        model: Model,
+        model: Limited,
         tokens: int,
         tenant: str,
         user: str,

@@ -38,6 +38,7 @@ class TypedOutput:
                 "output must be a type, such as a BaseModel's class, list[str] or A | B, and not "
                 f"a value of type {type(kind).__name__}. The JSON Schema is made from the type."
             )
+        self.kind = kind
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
             schema = self._adapter.json_schema()
@@ -94,6 +95,18 @@ class TypedOutput:
         if message.text:
             sink.text(message.text)
         return Completion(message, completion.finish_reason, usage)
+
+    def check(self, value: object, text: str) -> str:
+        """Return the JSON of the `value` that a handler returned, or else of its `text`."""
+        try:
+            return self._valid_json(text if value is None else to_json(value).decode())
+        except ValueError as error:
+            faults = describe(error) if isinstance(error, ValidationError) else "it has no JSON"
+            raise ModelError(
+                f"The handler's reply does not fit the output type: {faults}.",
+                kind=ErrorKind.INCOMPLETE,
+                retryable=False,
+            ) from None
 
     def _valid_json(self, text: str) -> str:
         """Return the value's own JSON, without a code fence or the object that wrapped it."""

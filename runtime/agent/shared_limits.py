@@ -36,7 +36,7 @@ from weakref import WeakValueDictionary
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from runtime.agent.call_limits import LocalLimits, Permit
+from runtime.agent.call_limits import Limited, LocalLimits, Permit
 from runtime.errors import ModelError
 from runtime.scheduler.backlog import RequestState, SlotRequest
 from runtime.scheduler.rates import (
@@ -50,7 +50,7 @@ from runtime.scheduler.rates import (
 from runtime.scheduler.semaphore import FairSemaphore
 from runtime.scheduler.slots import Slot, Slots
 from runtime.values.limits import Limits, Priority, RateLimit
-from runtime.values.model import Completion, Model
+from runtime.values.model import Completion
 
 if TYPE_CHECKING:  # It needs the extra `redis`.
     from runtime.storage.redis.sidecar import RedisSidecar
@@ -191,7 +191,7 @@ class SharedLimits:
     @asynccontextmanager
     async def acquire(
         self,
-        model: Model,
+        model: Limited,
         tokens: int,
         tenant: str,
         user: str,

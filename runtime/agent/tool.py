@@ -11,8 +11,13 @@ from typing import Any, NamedTuple
 import anyio
 from pydantic import ValidationError
 
-from runtime.agent.approval import DEFAULT_EXPIRY, Approval, check_expiry, needs_approval
-from runtime.agent.body import DecisionRequest
+from runtime.agent.approval import (
+    DEFAULT_EXPIRY,
+    Approval,
+    DecisionRequest,
+    check_expiry,
+    needs_approval,
+)
 from runtime.agent.results import lift_attachments, result_text
 from runtime.agent.signatures import Parameters, ToolContext, parameters_of, schema_parameters
 from runtime.agent.threads import ToolThread
@@ -35,8 +40,6 @@ class ToolError(Exception):
 
 
 class ToolResult(NamedTuple):
-    """The arguments of `TurnContext.commit`."""
-
     message: PromptMessage
     attachments: tuple[Attachment, ...] = ()
 
@@ -68,6 +71,17 @@ def _take_attachments(value: object) -> tuple[object, tuple[Attachment, ...]]:
     text = "\n".join(map(_to_text, rest))
     # Some providers take only text as a result, and get the files in a message after it.
     return text or " ".join(each.ref.placeholder for each in attachments), attachments
+
+
+def to_result(call_id: str, value: object, max_chars: int, is_error: bool = False) -> ToolResult:
+    try:
+        value, attachments = _take_attachments(value)
+        text = _to_text(value)
+    except ToolError as error:
+        text, attachments, is_error = str(error), (), True
+    text = fit_result(text, max_chars)
+    message = PromptMessage(Role.TOOL, text, tool_call_id=call_id, is_error=is_error)
+    return ToolResult(message, attachments)
 
 
 class Tool:
@@ -199,9 +213,7 @@ class Tool:
         try:
             with anyio.move_on_after(self._timeout), contain_cancellation():
                 value = await self._invoke(self._bind(call, context), thread)
-                value, attachments = _take_attachments(value)
-                text = fit_result(_to_text(value), self._max_result_chars)
-                return ToolResult(PromptMessage(Role.TOOL, text, tool_call_id=call.id), attachments)
+                return to_result(call.id, value, self._max_result_chars)
         except ToolError as error:
             text = fit_result(str(error), self._max_result_chars)
             return ToolResult(error_result(call, text))

@@ -11,7 +11,7 @@ import anyio
 from anyio.from_thread import BlockingPortal
 
 from runtime.actors.supervisor import open_shared_supervisor
-from runtime.agent.agent import Agent, AgentFactory
+from runtime.agent.agent import Agent, AgentFactory, Handler
 from runtime.agent.caller import ModelCallResources
 from runtime.assembly.handle import Runtime
 from runtime.assembly.sharing import make_sidecar, open_call_limits, open_relay
@@ -51,7 +51,7 @@ _RETIRE_TIMEOUT = 10.0
 
 
 def open_runtime(
-    agent: Agent | AgentFactory,
+    agent: Agent | Handler | AgentFactory,
     *,
     storage: str,
     redis: str | None = None,
@@ -64,7 +64,8 @@ def open_runtime(
 ) -> AbstractAsyncContextManager[Runtime]:
     """Open a runtime on the running event loop, for the length of an `async with`.
 
-    `agent` is an `Agent`, or a function that is asked for one at each turn. `storage` is a URL.
+    `agent` is an `Agent` or a `Handler`, or a function that is asked for one at each turn.
+    `storage` is a URL.
     With `retention`, sessions that have been idle for that long are deleted. `redis` is the URL
     of a Redis through which processes share live events, wake-ups and rate limits.
     `fast=False` leaves the extra `fast` unused. With `resume`, the turns of a process that dies
@@ -75,8 +76,10 @@ def open_runtime(
     Leaving refuses new turns, gives open ones `limits.shutdown_grace` seconds, and ends the rest
     as interrupted. Turns that can resume are handed over instead.
     """
-    if not isinstance(agent, Agent) and not callable(agent):
-        raise InvalidInputError("Pass an Agent, or a function from a SessionKey to an Agent.")
+    if not isinstance(agent, Agent | Handler) and not callable(agent):
+        raise InvalidInputError(
+            "Pass an Agent or a Handler, or a function from a SessionKey to one."
+        )
     if limits is not None and not isinstance(limits, Limits):
         raise InvalidInputError(f"limits must be a Limits, not {type(limits).__name__}.")
     if retention is not None and not (isinstance(retention, timedelta) and retention > timedelta()):
@@ -92,7 +95,7 @@ def open_runtime(
 
 
 async def _serve(
-    agent: Agent | AgentFactory,
+    agent: Agent | Handler | AgentFactory,
     url: str | Storage,
     sidecar: "RedisSidecar | None",
     limits: Limits,

@@ -29,7 +29,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from runtime.actors.supervisor import Supervisor
-from runtime.agent.agent import Agent, may_wait
+from runtime.agent.agent import AnyAgent, may_wait
 from runtime.concurrency.cancellation import contain_cancellation
 from runtime.concurrency.wakeup import Wakeup
 from runtime.errors import ClosedError, OverloadedError
@@ -97,7 +97,7 @@ class Adopter:
         self._announcing_room = Admission(limits)
         self._announced = Wakeup()
         services.commits.subscribe(self._on_commit)
-        if self._resume or not isinstance(services.agent, Agent) or may_wait(services.agent):
+        if self._resume or not isinstance(services.agent, AnyAgent) or may_wait(services.agent):
             self._queue.start()
 
     def _on_commit(self, write: Write[Any], outcome: WriteOutcome) -> None:

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import anyio
 
 from runtime.actors.supervisor import Supervisor
-from runtime.agent.agent import Agent
+from runtime.agent.agent import AnyAgent
 from runtime.agent.embedding import embed
 from runtime.concurrency.cancellation import contain_cancellation
 from runtime.jobs.embed_session import embed_page, is_embedded, session_digest
@@ -78,7 +78,7 @@ class Indexer:
         self._queue = JobQueue("indexer", actors, policy, self._embed, self._sweep, _merge)
         self._sessions = SessionSweep(services, self._queue, self._select, at_once=SWEEP_AT_ONCE)
         services.commits.subscribe(self._on_commit)
-        if isinstance(services.agent, Agent) and _embeddings_of(services.agent):
+        if isinstance(services.agent, AnyAgent) and _embeddings_of(services.agent):
             self.start()
 
     def start(self) -> None:
@@ -188,7 +188,7 @@ def _page_limit(slots: int | None, most: int) -> int:
     return most if slots is None else min(max(slots // 4, 1), most)
 
 
-def _embeddings_of(agent: Agent) -> Embeddings | None:
+def _embeddings_of(agent: AnyAgent) -> Embeddings | None:
     return agent.recall.embeddings if agent.recall else None
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import anyio
 
 from runtime.actors.supervisor import Supervisor
-from runtime.agent.agent import Agent, has_summary_model
+from runtime.agent.agent import AnyAgent, has_summary_model
 from runtime.errors import InvalidInputError
 from runtime.jobs.leases import Leases
 from runtime.jobs.queue import JobQueue, QueuePolicy, RunResult
@@ -37,7 +37,7 @@ LEASE_POLL = 0.25
 class _SummaryRequest(NamedTuple):
     session: SessionRecord
     # The agent of the turn that moved the cut, if it was not the runtime's.
-    agent: Agent | None = None
+    agent: AnyAgent | None = None
     # A caller waits for it, so it also covers the cut that the next turn would make.
     demanded: bool = False
 
@@ -63,7 +63,7 @@ class Summarizer:
             keeps_room=True,
         )
         # A sweep can only use the runtime's agent, so it is pointless if that has no summary model.
-        sweeps = not isinstance(services.agent, Agent) or has_summary_model(services.agent)
+        sweeps = not isinstance(services.agent, AnyAgent) or has_summary_model(services.agent)
         self._queue = JobQueue(
             "summarizer", actors, policy, self._summarize, self._sweep if sweeps else None
         )

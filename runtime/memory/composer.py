@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 from runtime.errors import ErrorKind, ModelError
@@ -27,7 +28,7 @@ class PromptSettings(NamedTuple):
 
     memory: Memory
     budget: TokenBudget | None = None
-    # The agent's system prompt, and then the turn's instructions.
+    # The agent's system prompt, the turn's instructions, and those for its output.
     system: Sequence[str | None] = ()
     tools: tuple[ToolSpec, ...] = ()
     reply_cap: int | None = None
@@ -92,6 +93,32 @@ class Composer:
 
     def compose(self, current: Sequence[PromptMessage]) -> Prompt:
         """`current` is the question, and the turn's tool rounds so far. It is never cut."""
+        current = self._make_room_for(current)
+        history = [message for turn in self.turns[self.start :] for message in turn.messages]
+        system = (*self._settings.system, self.recap.text)
+        messages = keep_newest((*history, *current), self._settings.limits)
+        return Prompt(arrange(system, messages), self._settings.tools, output=self._settings.output)
+
+    def by_turn(self, current: Sequence[PromptMessage], number: int) -> list[CleanTurn]:
+        """Return what `compose` would, but unmerged, and with no system message."""
+        last = CleanTurn(number, self._make_room_for(current))
+        turns = [*(turn for turn in self.turns[self.start :] if turn.messages), last]
+        flat = [message for turn in turns for message in turn.messages]
+        messages = iter(keep_newest(flat, self._settings.limits))
+        return [t._replace(messages=tuple(islice(messages, len(t.messages)))) for t in turns]
+
+    def system_for(self, current: Sequence[PromptMessage]) -> str:
+        """Return the system message that goes with `by_turn`. It states no output schema."""
+        self._make_room_for(current)
+        heading = arrange((*self._settings.system[:2], self.recap.text), ())
+        return heading[0].text if heading else ""
+
+    def tokens_for(self, current: Sequence[PromptMessage]) -> int:
+        self._make_room_for(current)
+        return self._fixed_tokens() + self._history_tokens()
+
+    def _make_room_for(self, current: Sequence[PromptMessage]) -> Sequence[PromptMessage]:
+        """Cut the history to fit, and return `current` as it will be sent."""
         current = self._current = keep_newest(well_formed(current), self._settings.limits)
         room = math.inf
         if self._room is not None:
@@ -109,10 +136,7 @@ class Composer:
             self.recalled, self._offered = choose(*self._offered, room, self._counter.text), None
         if quoted := quote(self.recalled):
             current = [replace(current[0], text=quoted + current[0].text), *current[1:]]
-        history = [message for turn in self.turns[self.start :] for message in turn.messages]
-        system = (*self._settings.system, self.recap.text)
-        messages = keep_newest((*history, *current), self._settings.limits)
-        return Prompt(arrange(system, messages), self._settings.tools, output=self._settings.output)
+        return current
 
     def shrink(self, error: ModelError) -> bool:
         """Cut the history of the prompt that got `error`. Return False if that cannot help."""

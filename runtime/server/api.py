@@ -8,7 +8,16 @@ from typing import Any, Literal, get_args
 
 from fastapi import APIRouter, Depends, HTTPException
 
-from runtime import Agent, InvalidInputError, Limits, Resume, Runtime, SessionKey, open_runtime
+from runtime import (
+    Agent,
+    Handler,
+    InvalidInputError,
+    Limits,
+    Resume,
+    Runtime,
+    SessionKey,
+    open_runtime,
+)
 from runtime.server import attachments, decisions, gateway, openai, search, sessions, turns
 from runtime.server.body_limit import BodyLimit, room_for_files
 from runtime.server.caller import admission
@@ -47,7 +56,9 @@ class ChatApi:
 
     def __init__(
         self,
-        agent: Agent | Callable[[SessionKey], Agent | Awaitable[Agent]],
+        agent: Agent
+        | Handler
+        | Callable[[SessionKey], Agent | Handler | Awaitable[Agent | Handler]],
         *,
         identity: Callable[..., Any],
         storage: str,
@@ -55,7 +66,7 @@ class ChatApi:
         limits: Limits | None = None,
         retention: timedelta | None = None,
         reveal: Collection[Private] = (),
-        tune: Callable[[Agent, Mapping[str, Any]], Agent] = with_sampling,
+        tune: Callable[[Any, Mapping[str, Any]], Agent | Handler] = with_sampling,
         observers: Sequence[Observer] = (),
         max_body_bytes: int = 4 * 1024 * 1024,
         resume: bool | Resume = False,

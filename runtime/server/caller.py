@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import Depends, Header, Request
 
-from runtime import Agent, Attachment, InvalidInputError, Session
+from runtime import Agent, Attachment, Handler, InvalidInputError, Session
 from runtime.server.identity import BadIdentityError, Identity
 from runtime.server.observing import Operation
 from runtime.server.sampling import model_name
@@ -43,7 +43,7 @@ class Caller:
             identity=self.identity,
             conversation=self.session(conversation).key.conversation,
             messages=[{"role": "user", "content": text}],
-            model=model_name(agent) if isinstance(agent, Agent) else None,
+            model=model_name(agent) if isinstance(agent, Agent | Handler) else None,
             request_id=request_id,
         )
 

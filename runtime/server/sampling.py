@@ -4,13 +4,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
-from runtime import Agent, Fallback, InvalidInputError
+from runtime import Agent, Fallback, Handler, InvalidInputError
 
-Tune = Callable[[Agent, Mapping[str, Any]], Agent]
+# It is given whatever kind of agent the host has.
+Tune = Callable[[Any, Mapping[str, Any]], Agent | Handler]
 
 
-def with_sampling(agent: Agent, sampling: Mapping[str, Any]) -> Agent:
+def with_sampling(agent: Agent | Handler, sampling: Mapping[str, Any]) -> Agent:
     """Copy `agent`, with these fields set on its models. `max_tokens` can only be lowered."""
+    if isinstance(agent, Handler):
+        raise InvalidInputError(f"This agent cannot honour {', '.join(sampling)}. Leave it out.")
     model = agent.model
     if isinstance(model, Fallback):
         models = [_tuned(each, sampling) for each in model.models]
@@ -28,6 +31,8 @@ def _tuned(model: Any, sampling: Mapping[str, Any]) -> Any:
     return replace(model, **changes)
 
 
-def model_name(agent: Agent) -> str:
+def model_name(agent: Agent | Handler) -> str:
+    if isinstance(agent, Handler):
+        return agent.name
     model = agent.model.models[0] if isinstance(agent.model, Fallback) else agent.model
     return model.endpoint.model

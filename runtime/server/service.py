@@ -29,6 +29,7 @@ from anyio.abc import TaskGroup, TaskStatus
 from runtime import (
     Agent,
     ClosedError,
+    Handler,
     ReplyStream,
     Resume,
     Runtime,
@@ -59,7 +60,7 @@ _Decoded = TypeVar("_Decoded")
 
 @dataclass(kw_only=True)
 class Service:
-    agent: Agent | Callable[[SessionKey], Any]
+    agent: Agent | Handler | Callable[[SessionKey], Any]
     opener: Callable[..., AbstractAsyncContextManager[Runtime]]
     resume: Resume | None
     grace: float
@@ -158,12 +159,12 @@ class Service:
         """Decode a request's attachments off the loop."""
         return await anyio.to_thread.run_sync(work, limiter=self._decoder)
 
-    async def agent_for(self, identity: Identity, conversation: str | None) -> Agent:
-        if isinstance(self.agent, Agent):
+    async def agent_for(self, identity: Identity, conversation: str | None) -> Agent | Handler:
+        if isinstance(self.agent, Agent | Handler):
             return self.agent
         name = _STATELESS if conversation is None else conversation
         made = self.agent(SessionKey(identity.tenant, identity.user, identity.source, name))
-        agent: Agent = await made if inspect.isawaitable(made) else made
+        agent: Agent | Handler = await made if inspect.isawaitable(made) else made
         return agent
 
     def run_attached(

@@ -5,7 +5,7 @@ from typing import Any
 
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from runtime.agent.agent import Agent
+from runtime.agent.agent import AnyAgent
 from runtime.errors import OverloadedError
 from runtime.sessions.run_writes import RunEnded
 from runtime.sessions.store import ConversationStore, Tail, extend_tail, verify_tail
@@ -29,7 +29,7 @@ class SessionEntry:
         self.key = key
         self.store = ConversationStore()
         # The one that took the latest turn.
-        self.agent: Agent | None = None
+        self.agent: AnyAgent | None = None
         # The bytes that its store holds, while it is idle.
         self.size = 0
         # The session as our latest commit left it. If the next commit finds it otherwise, another
@@ -113,7 +113,7 @@ class SessionCache:
             is_over_share = own.size * len(self._idle_of) > self._max_bytes
             self._evict(next(iter(own if is_over_share else self._idle)))
 
-    async def load(self, session: SessionRecord, last: int, agent: Agent, reach: int) -> Tail:
+    async def load(self, session: SessionRecord, last: int, agent: AnyAgent, reach: int) -> Tail:
         """Return the history up to turn `last`. Only a session's running turn calls this."""
         entry = self.busy[session.key]
         entry.agent = agent
@@ -151,7 +151,7 @@ class SessionCache:
             if write.message is not None:
                 messages = (*messages, write.message)
                 landmark = Landmark.of(turn.number, turn.size - 1, write.at, write.message)
-            entry.store.add(outcome.session, PastTurn.of(turn, messages), landmark)
+            entry.store.add(outcome.session, PastTurn.of(turn, messages, write.kept), landmark)
 
     def _take_idle(self, key: SessionKey) -> SessionEntry | None:
         if (entry := self._idle.pop(key, None)) is not None:

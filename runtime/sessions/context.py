@@ -1,37 +1,62 @@
-"""The `TurnContext` that a run gives to its body: model calls, and steps that are committed."""
+"""The `TurnContext` that a run gives to its body, and the reply that is made of what the body did.
+
+This file checks what a body passes, and builds prompts. The rest is in journal.py (rows and text),
+rounds.py (tool calls), steps.py and model_slots.py.
+"""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
-from typing import Any, NoReturn
+from functools import cached_property, partial
+from typing import Any, Literal, NoReturn
 
-from runtime.agent.body import DecisionRequest, TurnSuspended
+from runtime.agent.agent import AnyAgent, Handler, may_wait
+from runtime.agent.approval import DEFAULT_EXPIRY, Approval, DecisionRequest
+from runtime.agent.body import ModelSlot, PromptTurn, RoundCall
 from runtime.agent.caller import ReplySink
-from runtime.agent.output import TypedOutput
-from runtime.agent.tool import error_result
-from runtime.errors import ConflictError, InvalidInputError, ModelError
+from runtime.agent.loop import run_tool_loop
+from runtime.agent.results import result_text
+from runtime.agent.tool import error_result, to_result
+from runtime.errors import ErrorKind, InvalidInputError, ModelError, too_long
+from runtime.memory.cleaning import UNKNOWN_OUTCOME
 from runtime.memory.composer import Composer
-from runtime.sessions.log import TurnLog
+from runtime.sessions.journal import TurnJournal
+from runtime.sessions.model_slots import Target, TurnSlot, TurnSlots
 from runtime.sessions.request import TurnRequest
+from runtime.sessions.rounds import ToolRounds, with_distinct_ids
 from runtime.sessions.services import Services
-from runtime.sessions.writer import TurnWriter
-from runtime.storage.writes import AddStep
-from runtime.values.attachments import Attachment, Blobs, attach, blobs_of, check_attachments
+from runtime.sessions.steps import TurnSteps
+from runtime.validation import check_count, mend_surrogates
 from runtime.values.fallback import Fallback
-from runtime.values.messages import NO_USAGE, PromptMessage, last_said
-from runtime.values.model import Completion, Model
-from runtime.values.progress import CallState, Note, NoteKind, OpenCall, Progress, progress_of
-from runtime.values.records import Fit, SessionRecord, StoredTurn, TurnRecord, message_id, now
+from runtime.values.keys import check_part
+from runtime.values.limits import RateLimit
+from runtime.values.messages import (
+    NO_USAGE,
+    AttachmentRef,
+    PromptMessage,
+    Role,
+    ToolCall,
+    Usage,
+    is_empty,
+    last_said,
+)
+from runtime.values.model import Completion, Endpoint, Model
+from runtime.values.progress import CallState, Progress, progress_of
+from runtime.values.records import Fit, PastTurn, SessionRecord, StoredTurn, TurnRecord
 
 logger = logging.getLogger("runtime")
 
 _NO_PROGRESS = Progress()
+_NO_TEXT = PromptMessage(Role.ASSISTANT, "")
+_MAX_ANSWER_CHARS = 20_000
 
 
 class RunningTurn:
-    """`earlier` is the turn as stored, if an earlier run got past its question."""
+    """`earlier` is the turn as stored, if an earlier run got past its question.
+
+    `TurnContext` documents the members that a body may use.
+    """
 
     def __init__(
         self,
@@ -39,58 +64,198 @@ class RunningTurn:
         session: SessionRecord,
         record: TurnRecord,
         request: TurnRequest,
+        agent: AnyAgent,
         context: Any,
         earlier: StoredTurn | None,
+        past: Sequence[PastTurn],
         composer: Composer,
-        log: TurnLog,
-        writer: TurnWriter,
-        records_starts: bool,
-        output: TypedOutput | None,
+        journal: TurnJournal,
     ) -> None:
-        assert record.claim is not None
         self.key = session.key
         self.number = record.number
+        self.question = request.question.text
         self.context = context
-        self.threads = services.resources.threads
-        self.progress = progress_of(earlier) if earlier else _NO_PROGRESS
-        self.messages = [row.content for row in earlier.messages] if earlier else [request.question]
-        # It goes into the next step's commit, or else into the run's last.
-        self.unstored_usage = NO_USAGE
-        self.output = output
+        self.journal = journal
+        self.typed_output = request.output_for(agent)
         self._services = services
-        self._writer = writer
-        self._caller = services.caller_for(session.key, session.id, request.priority)
-        self._session_id = session.id
-        self._claim = record.claim
+        self._agent = agent
+        self._earlier = earlier
+        self._past = past
         self._composer = composer
-        self._log = log
-        self._attempt = record.attempt
-        # The turn's rows, counting those that are on their way.
-        self._size = record.size
-        self._round_seq = self.progress.round_seq
-        self._records_starts = records_starts
-        self._is_handing_over = False
+        self._caller = services.caller_for(session.key, session.id, request.priority)
+        self._slots = TurnSlots(self._caller, journal)
+        self._rounds = ToolRounds(
+            services,
+            journal,
+            session.id,
+            record.number,
+            progress_of(earlier) if earlier else _NO_PROGRESS,
+            record.resume is not None or (services.peers.know_format_2 and may_wait(agent)),
+        )
+        # The answer of the latest `ask`, as long as it is exactly the text that was written.
+        self._answer: Completion | None = None
+        self._is_asking = False
+        # The text of a typed reply, which is shown only once it is valid.
+        self._unchecked: list[str] = []
+        self._unchecked_chars = 0
+
+    # What the run uses.
+
+    async def run_body(self) -> Completion:
+        """Call the agent's body, and return its reply."""
+        agent, journal = self._agent, self.journal
+        try:
+            value = None
+            try:
+                if isinstance(agent, Handler):
+                    value = await agent.body(self)
+                else:
+                    await run_tool_loop(agent, self)
+            except SystemExit as error:
+                raise RuntimeError("The handler tried to end the process.") from error
+            except Exception:
+                # A framework may have wrapped the reason why the body had to end.
+                if journal.stop is None:
+                    raise
+            journal.check_open()
+            return await self._reply(value)
+        finally:
+            journal.close()
+            await self._slots.release_all()
+
+    async def _reply(self, value: object) -> Completion:
+        journal = self.journal
+        if value is None and self._answer is not None and not self._answer.message.tool_calls:
+            return self._answer
+        await journal.wait_for_rows()
+        if self.typed_output is not None:
+            text = self.typed_output.check(value, "".join(self._unchecked))
+        elif value is not None and (returned := result_text(value)) is None:
+            raise InvalidInputError(f"A {type(value).__name__} has no text to reply with.")
+        else:
+            text = "" if value is None else returned or ""
+        if text and text != (draft := journal.log.draft() or _NO_TEXT).text:
+            if draft.text:
+                await journal.store_draft()
+            journal.write(text, is_reasoning=False)
+        message = journal.log.draft() or _NO_TEXT
+        if is_empty(message) and not last_said(journal.transcript):
+            raise ModelError(
+                "The handler gave no reply. Call turn.text(), or return the reply.",
+                kind=ErrorKind.INCOMPLETE,
+                retryable=False,
+            )
+        return Completion(message, "stop", NO_USAGE)
 
     @property
     def fit(self) -> Fit | None:
         return self._composer.healing.fit
 
+    @property
+    def only_awaits_slots(self) -> bool:
+        """Whether stopping now would cut nothing short."""
+        is_waiting = self._slots.waiting or (self._is_asking and self.journal.log.awaits_slot)
+        return bool(is_waiting) and not (self._slots.held or self.journal.running)
+
+    # The prompt.
+
+    @property
+    def output(self) -> Any:
+        return self.typed_output.kind if self.typed_output else None
+
+    @property
+    def messages(self) -> Sequence[PromptMessage]:
+        return self._composer.compose(self.journal.transcript).messages
+
+    @property
+    def system(self) -> str:
+        return self._composer.system_for(self.journal.transcript)
+
+    @property
+    def turns(self) -> Sequence[PromptTurn]:
+        *past, current = self._composer.by_turn(self.journal.transcript, self.number)
+        kept = {turn.number: turn.kept for turn in self._past}
+        messages = list(current.messages)
+        if open_ids := {each.call.id for each in self._rounds.open.values()}:
+            last = max(at for at, message in enumerate(messages) if message.tool_calls)
+            messages[last:] = [m for m in messages[last:] if m.tool_call_id not in open_ids]
+        return [
+            *(PromptTurn(t.number, t.messages, () if t.withheld else kept[t.number]) for t in past),
+            PromptTurn(self.number, messages, self.journal.kept),
+        ]
+
+    async def attachment(self, ref: AttachmentRef) -> bytes | None:
+        return await self._caller.read_blob(ref.id)
+
+    # The reply.
+
+    def text(self, piece: str) -> None:
+        if not self._may_write(piece):
+            return
+        if self.typed_output is None:
+            self.journal.write(piece, is_reasoning=False)
+            return
+        self._unchecked_chars += len(piece)
+        if self._unchecked_chars > self.journal.log.max_bytes:
+            raise too_long(self.journal.log.max_bytes)
+        self._unchecked.append(piece)
+
+    def reasoning(self, piece: str) -> None:
+        if self._may_write(piece):
+            self.journal.write(piece, is_reasoning=True)
+
+    def _may_write(self, piece: str) -> bool:
+        self._check_not_asking()
+        if not isinstance(piece, str):
+            raise InvalidInputError(f"A piece of a reply is a str, not {type(piece).__name__}.")
+        if piece:
+            self._answer = None
+        return bool(piece)
+
+    def _check_not_asking(self) -> None:
+        self.journal.check_open()
+        if self._is_asking:
+            raise InvalidInputError("`ask` is writing the reply. Wait for it to return.")
+
+    def _show_unchecked_text(self) -> None:
+        """Text before a tool call is commentary, and not the typed reply."""
+        if self._unchecked:
+            self.journal.write("".join(self._unchecked), is_reasoning=False)
+            self._unchecked.clear()
+
+    # Model calls.
+
     async def ask(self, model: Model | Fallback) -> Completion:
-        self._begin_step()
-        self._log.begin(self._attempt, self._size)
-        if self.output is not None:
-            return await self.output.ask(partial(self._ask_and_heal, model), self._log)
-        return await self._ask_and_heal(model, (), self._log)
+        journal = self.journal
+        self._check_not_asking()
+        if self._slots.is_inside_one:
+            raise InvalidInputError("`ask` takes its own slot. Call it outside `model_slot`.")
+        self._rounds.check_finished()
+        journal.begin_step()
+        self._show_unchecked_text()
+        self._answer, self._is_asking = None, True
+        try:
+            await journal.wait_for_rows()
+            await journal.store_draft()
+            journal.begin_message()
+            if self.typed_output is None:
+                self._answer = await self._ask_and_heal(model, (), journal.log)
+            else:
+                ask = partial(self._ask_and_heal, model)
+                self._answer = await self.typed_output.ask(ask, journal.log)
+        finally:
+            self._is_asking = False
+        return self._answer
 
     async def _ask_and_heal(
         self, model: Model | Fallback, more: Sequence[PromptMessage], sink: ReplySink
     ) -> Completion:
-        composer, caller = self._composer, self._caller
-        if self.output is None and last_said(self.messages):
+        composer, caller, journal = self._composer, self._caller, self.journal
+        if self.typed_output is None and last_said(journal.transcript):
             # A model that said its piece beside a tool call may have nothing to add.
             caller = replace(caller, accepts_silence=True)
         while True:
-            prompt = composer.compose([*self.messages, *more])
+            prompt = composer.compose([*journal.transcript, *more])
             try:
                 completion = await caller.ask(model, prompt, sink)
             except ModelError as error:
@@ -99,88 +264,146 @@ class RunningTurn:
                 logger.warning("Turn %d of %r tries less history: %s", self.number, self.key, error)
             else:
                 composer.healing.succeeded()
-                self.unstored_usage += completion.usage
+                journal.unstored_usage += completion.usage
                 return completion
 
-    async def commit(self, message: PromptMessage, attachments: Sequence[Attachment] = ()) -> None:
-        # The text is now this step's, and a cancellation must not store it again.
-        self._log.seal()
-        is_round = self._records_starts and message.tool_calls
-        message, blobs = self._attach(message, attachments) if attachments else (message, None)
-        await self._add_step(message, Note(NoteKind.ROUND, {}) if is_round else None, blobs)
+    def model_slot(
+        self,
+        model: str | Endpoint | None = None,
+        *,
+        rate_limit: RateLimit | None = None,
+        tokens: int | None = None,
+    ) -> ModelSlot:
+        if model is None and isinstance(self._agent, Handler):
+            model = self._agent.name
+        if not isinstance(model, str | Endpoint):
+            raise InvalidInputError("model must be a model's name, or an Endpoint.")
+        if rate_limit is not None and not isinstance(rate_limit, RateLimit):
+            raise InvalidInputError("rate_limit must be a RateLimit.")
+        check_count("tokens", tokens)
+        if tokens is None:
+            tokens = self._composer.tokens_for(self.journal.transcript)
+        endpoint = Endpoint("", model) if isinstance(model, str) else model
+        return TurnSlot(self._slots, Target(endpoint, rate_limit), tokens)
 
-    def _attach(
-        self, result: PromptMessage, attachments: Sequence[Attachment]
-    ) -> tuple[PromptMessage, Blobs | None]:
-        try:
-            check_attachments(attachments, self._services.limits)
-            self._services.peers.check_may_store_attachments()
-        except (InvalidInputError, ConflictError) as error:
-            # The tool has run, so the rest of its result must not be lost.
-            logger.warning("A tool's attachments were left out in %r: %s", self.key, error)
-            return replace(result, text=f"{result.text}\n[Its files were left out. {error}]"), None
-        return attach(result, attachments), blobs_of(attachments)
+    def report_usage(self, usage: Usage, model: str) -> None:
+        self._slots.report_usage(usage, model)
 
-    async def start_call(self, call: OpenCall) -> None:
-        self._begin_step()
-        if self._records_starts or call.state is CallState.APPROVED:
-            await self._add_step(None, Note(NoteKind.START, {"index": call.place}))
+    # Steps and private state.
 
-    async def wait_for(self, requests: Sequence[DecisionRequest]) -> NoReturn:
-        if not self._records_starts:
-            for request in requests:
-                await self.commit(error_result(request.call.call, "This call was not run."))
-            raise ConflictError(
-                "The turn needs a decision, but cannot wait for one while a process of an earlier "
-                "release uses this database. Send it again when they have all been upgraded."
-            )
-        round_id = message_id(self._session_id, self.number, self._round_seq)
-        calls = [
-            {
-                "id": f"{round_id}-{index}",
-                "index": index,
-                "call_id": call.id,
-                "name": call.name,
-                "arguments": call.arguments,
-                "kind": kind,
-                "by": by,
-                "max_chars": max_chars,
-            }
-            for (index, call, _), kind, by, _, max_chars in requests
-        ]
-        expires = min(request.expires for request in requests) // timedelta(microseconds=1)
-        raise TurnSuspended({"calls": calls, "expires_at": now() + expires})
+    async def step(
+        self, name: str, function: Callable[..., Any], /, *args: Any, repeatable: bool = False
+    ) -> Any:
+        self.journal.check_open()
+        name = check_part("A step's name", name)
+        if not callable(function):
+            raise InvalidInputError("Pass a step its function and arguments: step(name, f, *args).")
+        return await self._steps.run(name, partial(function, *args), repeatable)
 
-    def hand_over_after_step(self) -> None:
-        self._is_handing_over = True
+    @cached_property
+    def _steps(self) -> TurnSteps:
+        return TurnSteps(self._services, self.journal, self._earlier)
 
-    def _begin_step(self) -> None:
-        if self._is_handing_over:
-            raise TurnSuspended
+    def keep(self, name: str, value: Any) -> None:
+        journal = self.journal
+        journal.check_open()
+        name = check_part("A kept value's name", name)
+        journal.kept += ((name, journal.encode_private("A kept value", value)),)
 
-    async def _add_step(
-        self, message: PromptMessage | None, note: Note | None, blobs: Blobs | None = None
-    ) -> None:
-        step = AddStep(
-            self.key,
-            self._claim,
-            self._size,
-            message,
-            self.unstored_usage,
-            now(),
-            note,
-            blobs=blobs,
+    async def flush(self) -> None:
+        self.journal.check_open()
+        if self.journal.kept != self.journal.stored_values:
+            await self.journal.add(None)
+
+    def kept(self, name: str) -> list[Any]:
+        return PromptTurn(self.number, (), self.journal.kept).kept(name)
+
+    def kept_before(self, name: str) -> list[Any]:
+        found = (PromptTurn(t.number, (), t.kept).kept(name) for t in reversed(self._past))
+        return next(filter(None, found), [])
+
+    # Tool calls.
+
+    @property
+    def rounds(self) -> int:
+        return self._rounds.count
+
+    @property
+    def calls(self) -> Sequence[RoundCall]:
+        return self._rounds.calls()
+
+    async def begin_round(self, calls: Sequence[ToolCall]) -> None:
+        await self.journal.wait_for_rows()
+        self._check_not_asking()
+        self._rounds.check_finished()
+        calls = _check_calls(calls)
+        if may_wait(self._agent):
+            calls = with_distinct_ids(calls)
+        self._show_unchecked_text()
+        answer, self._answer = self._answer, None
+        message = answer.message if answer else self.journal.log.draft() or _NO_TEXT
+        await self._rounds.begin(replace(message, tool_calls=tuple(calls)))
+
+    async def run_tools(self) -> None:
+        if self._rounds.open:
+            self._check_not_asking()
+            agent = self._agent
+            await self._rounds.run_tools(agent._toolbox, agent.max_parallel_tools, self.context)
+
+    async def start_call(self, call_id: str, *, repeatable: bool = False) -> PromptMessage | None:
+        self._check_not_asking()
+        rounds = self._rounds
+        place = rounds.place_of(call_id)
+        if place in rounds.open:
+            if repeatable or not rounds.may_have_run(place):
+                await rounds.start(place)
+                return None
+            await rounds.finish(place, error_result(rounds.open[place].call, UNKNOWN_OUTCOME))
+        await self.journal.wait_for_rows()
+        return rounds.calls()[place].result
+
+    async def finish_call(self, call_id: str, result: Any, *, is_error: bool = False) -> None:
+        self._check_not_asking()
+        if (place := self._rounds.place_of(call_id)) in self._rounds.open:
+            limit = self._services.limits.max_message_bytes
+            message, attachments = to_result(call_id, result, limit, bool(is_error))
+            await self._rounds.finish(place, message, attachments)
+
+    async def wait_for(
+        self,
+        *,
+        approvals: Sequence[str] = (),
+        answers: Sequence[str] = (),
+        by: Literal["host", "user"] = "host",
+        expires: timedelta = DEFAULT_EXPIRY,
+    ) -> NoReturn:
+        self._check_not_asking()
+        Approval(by=by, expires=expires)  # It checks both.
+        if isinstance(approvals, str) or isinstance(answers, str) or not (approvals or answers):
+            raise InvalidInputError("Pass a list of calls' ids as `approvals`, `answers` or both.")
+        requests = []
+        for call_id in dict.fromkeys((*approvals, *answers)):
+            call = self._rounds.open.get(self._rounds.place_of(call_id))
+            if call is None or call.state is CallState.UNKNOWN:
+                raise InvalidInputError(
+                    f"The call {call_id!r:.80} is finished or may have run, so it cannot wait."
+                )
+            request = DecisionRequest(call, "approval", by, expires, _MAX_ANSWER_CHARS)
+            is_answer = call_id not in approvals
+            requests.append(request._replace(kind="answer", by="user") if is_answer else request)
+        self._show_unchecked_text()
+        await self._rounds.wait_for(requests)
+
+
+def _check_calls(calls: Sequence[ToolCall]) -> Sequence[ToolCall]:
+    if not (isinstance(calls, list | tuple) and calls and all(map(_is_call, calls))):
+        raise InvalidInputError(
+            "A round needs a list of ToolCall(id, name, arguments), each of three strings."
         )
-        self._size += (message is not None) + (note is not None)
-        self.unstored_usage = NO_USAGE
-        await self._writer.store_step(step, self._publish)
+    return [ToolCall(*map(mend_surrogates, (c.id, c.name, c.arguments))) for c in calls]
 
-    def _publish(self, step: AddStep) -> None:
-        if (message := step.message) is None:
-            return
-        self.messages.append(message)
-        if message.tool_calls:
-            self._round_seq = step.seq
-            self._log.add_calls(message.tool_calls)
-        else:
-            self._log.add_message(self._attempt, step.seq, message)
+
+def _is_call(call: object) -> bool:
+    return isinstance(call, ToolCall) and all(
+        isinstance(each, str) for each in (call.id, call.name, call.arguments)
+    )

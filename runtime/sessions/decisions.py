@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 import anyio
 
-from runtime.agent.agent import Agent
+from runtime.agent.agent import AnyAgent
 from runtime.agent.tool import fit_result
 from runtime.errors import ConflictError, InvalidInputError, NotAllowedError, NotFoundError
 from runtime.sessions.registry import SessionRegistry
@@ -30,7 +30,7 @@ class Decision(NamedTuple):
     is_error: bool = False
     as_user: bool = False
     context: Any = None
-    agent: Agent | None = None
+    agent: AnyAgent | None = None
 
     @property
     def identity(self) -> str:

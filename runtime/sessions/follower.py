@@ -5,7 +5,7 @@ turn's process also forwards the message that it is writing, in fragments.
 
 Invariants:
 
-- The log holds the rows before `record.size`, and then at most the start of the next message.
+- The log holds the rows before `_place`, and then at most the start of the next message.
 - A fragment is taken only if it continues exactly what the log has. After a gap the follower asks
   for the message again from its start. When the row is stored, only its remainder is added.
 - There is no task. Whoever waits on the follower does the polling, one waiter at a time, so a
@@ -28,7 +28,7 @@ import anyio
 
 from runtime.concurrency.wakeup import Wakeup
 from runtime.sessions import endings
-from runtime.sessions.log import MessageStart, Reasoning, TurnLog, rows_with_events
+from runtime.sessions.log import MessageStart, Reasoning, TurnLog, next_place, rows_with_events
 from runtime.sessions.relay import BACKSTOP, Fragment, Relay
 from runtime.sessions.services import Services
 from runtime.storage.base import POLL_INTERVAL
@@ -82,6 +82,8 @@ class TurnFollower:
         if retry and retry.hides_end_of(turn.record):
             self.record = self.record._replace(status=TurnStatus.QUEUED)
         self.session = session
+        # The place of the next row that has events.
+        self._place = 0
         self._services = services
         self._relay = relay
         self._polling = anyio.Lock()
@@ -105,11 +107,11 @@ class TurnFollower:
             self.log.finish(self.record.attempt, TurnStatus.INTERRUPTED, endings.interrupted())
             return
         for row in rows_with_events(turn):
-            if row.seq >= self.record.size:
+            if row.seq >= self._place:
                 self._add_row(row)
         self._has_gap |= turn.record.claim != self.record.claim
         self.record = record = turn.record
-        self._rows = turn.rows
+        self._rows, self._place = turn.rows, next_place(turn)
         self.pending = pending_calls(turn)
         if not record.status.is_open:
             outcome = endings.to_outcome(record, last_said([row.content for row in turn.messages]))
@@ -119,9 +121,13 @@ class TurnFollower:
         streamed = self._streamed[:2]
         return (
             turn.record.attempt != self.record.attempt
-            and streamed == (self.record.attempt, self.record.size)
-            and not any((row.attempt, row.seq) == streamed for row in turn.messages)
-            and not any(n.seq == streamed[1] and n.kind == NoteKind.RESTART for n in turn.notes)
+            and streamed == (self.record.attempt, self._place)
+            and not any(
+                (row.attempt, row.seq) == streamed
+                if isinstance(row, MessageRecord)
+                else (row.kind, row.seq) == (NoteKind.RESTART, streamed[1])
+                for row in rows_with_events(turn)
+            )
         )
 
     def _add_row(self, row: MessageRecord | NoteRecord) -> None:
@@ -142,7 +148,7 @@ class TurnFollower:
         if self.log.end is not None:
             return
         self._must_read |= stored
-        expected = self.record.attempt, self.record.size
+        expected = self.record.attempt, self._place
         for fragment in fragments:
             if fragment[:2] > expected:
                 self._must_read = self._has_gap = True

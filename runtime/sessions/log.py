@@ -10,7 +10,7 @@ from runtime.errors import too_long
 from runtime.validation import utf8_size
 from runtime.values.events import END, EndEvent, Position
 from runtime.values.messages import PromptMessage, Reply, Role, ToolCall, TurnStatus
-from runtime.values.progress import NoteKind
+from runtime.values.progress import PLACELESS_NOTES, NoteKind
 from runtime.values.records import MessageRecord, NoteRecord, StoredTurn
 
 
@@ -33,8 +33,28 @@ _NOTES_WITH_EVENTS = (NoteKind.WAIT, NoteKind.DECISION, NoteKind.RESTART)
 
 
 def rows_with_events(turn: StoredTurn) -> list[MessageRecord | NoteRecord]:
+    """Each has its place as its `seq`: that of the first placeless note just before it, if any."""
     notes = [note for note in turn.notes if note.kind in _NOTES_WITH_EVENTS]
-    return sorted([*turn.messages, *notes], key=lambda row: row.seq)
+    rows: list[MessageRecord | NoteRecord] = [*turn.messages, *notes]
+    rows.sort(key=lambda row: row.seq)
+    if placeless := _placeless_rows(turn):
+        return [row._replace(seq=_place_of(row.seq, placeless)) for row in rows]
+    return rows
+
+
+def next_place(turn: StoredTurn) -> int:
+    """The place of the next row that has events."""
+    return _place_of(turn.record.size, _placeless_rows(turn))
+
+
+def _placeless_rows(turn: StoredTurn) -> set[int]:
+    return {note.seq for note in turn.notes if note.kind in PLACELESS_NOTES}
+
+
+def _place_of(seq: int, placeless: set[int]) -> int:
+    while seq - 1 in placeless:
+        seq -= 1
+    return seq
 
 
 class TurnLog:

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, TypedDict
 
 import anyio
 
-from runtime.agent.agent import Agent
+from runtime.agent.agent import AnyAgent
 from runtime.agent.output import TypedOutput, typed_output
 from runtime.errors import InvalidInputError
 from runtime.sessions.resume import Resume
@@ -23,7 +23,8 @@ from runtime.values.limits import Limits, Priority
 from runtime.values.messages import PromptMessage, Role, is_blank
 from runtime.values.records import Claim, StoredTurn
 
-Tune = Callable[[Agent, Mapping[str, Any]], Agent]
+# It is given whatever kind of agent the host has.
+Tune = Callable[[Any, Mapping[str, Any]], AnyAgent]
 
 
 logger = logging.getLogger("runtime")
@@ -40,7 +41,7 @@ class TurnOptions(TypedDict, total=False):
     priority: Priority | str
     on_busy: Literal["queue", "reject", "interrupt"]
     context: Any
-    agent: Agent | None
+    agent: AnyAgent | None
     instructions: str | None
     metadata: Mapping[str, Any] | None
     sampling: Mapping[str, Any] | None
@@ -50,7 +51,7 @@ class TurnOptions(TypedDict, total=False):
 @dataclass(frozen=True, slots=True)
 class TurnRequest:
     question: PromptMessage
-    agent: Agent | None
+    agent: AnyAgent | None
     instructions: str | None
     metadata: str | None
     priority: Priority
@@ -107,7 +108,7 @@ class TurnRequest:
         turn: StoredTurn,
         resume: Resume | None,
         context: Any = None,
-        agent: Agent | None = None,
+        agent: AnyAgent | None = None,
         *,
         can_tune: bool = False,
     ) -> tuple[Self, str | None]:
@@ -137,7 +138,7 @@ class TurnRequest:
         lacks_context = request.needs_context and context is None and make_context is None
         return request, "context" if lacks_context else None
 
-    def output_for(self, agent: Agent) -> TypedOutput | None:
+    def output_for(self, agent: AnyAgent) -> TypedOutput | None:
         return self.output or typed_output(agent.output)
 
     def repeats(self, first: "TurnRequest") -> bool:
@@ -195,7 +196,7 @@ def _call_with_metadata(
     return rebuild(key, metadata)
 
 
-def check_agent(agent: Agent | None) -> Agent | None:
-    if agent is not None and not isinstance(agent, Agent):
-        raise InvalidInputError(f"agent must be an Agent, not {type(agent).__name__}.")
+def check_agent(agent: AnyAgent | None) -> AnyAgent | None:
+    if agent is not None and not isinstance(agent, AnyAgent):
+        raise InvalidInputError(f"agent must be an Agent or a Handler, not {type(agent).__name__}.")
     return agent

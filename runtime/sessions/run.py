@@ -40,9 +40,8 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from runtime.agent.agent import Agent, frame_of, may_wait
+from runtime.agent.agent import AnyAgent, frame_of
 from runtime.agent.body import TurnSuspended
-from runtime.agent.loop import run_tool_loop
 from runtime.concurrency.cancellation import contain_cancellation
 from runtime.concurrency.wakeup import Wakeup
 from runtime.errors import SessionRuntimeError, StorageError
@@ -52,6 +51,7 @@ from runtime.recall.finder import Finder
 from runtime.sessions import endings
 from runtime.sessions.cache import SessionCache
 from runtime.sessions.context import RunningTurn
+from runtime.sessions.journal import TurnJournal
 from runtime.sessions.log import TurnLog, rows_with_events
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.run_writes import RunEnded, RunMovedCut
@@ -110,7 +110,7 @@ class TurnRun:
         self._cache = cache
         self._finder = finder
         # Both are set when the turn gets that far.
-        self._agent: Agent | None = None
+        self._agent: AnyAgent | None = None
         self._turn: RunningTurn | None = None
         self._changed = Wakeup()
         self._scope = anyio.CancelScope()
@@ -166,7 +166,7 @@ class TurnRun:
                     await self._count_attempt()
                 agent = self._agent = await self._services.agent_of_turn(self.key, self.request)
                 self._turn = await self._prepare(agent)
-                return await run_tool_loop(agent, self._turn)
+                return await self._turn.run_body()
         except (SessionRuntimeError, TurnSuspended) as error:
             return error
         except Exception as error:
@@ -182,7 +182,7 @@ class TurnRun:
             self._is_counted = await receipt.wait() is not None
         await checkpoint_if_cancelled()
 
-    async def _prepare(self, agent: Agent) -> RunningTurn:
+    async def _prepare(self, agent: AnyAgent) -> RunningTurn:
         """Gather what the body needs: the steps of earlier attempts, the history and recall."""
         services, request, number = self._services, self.request, self.record.number
         earlier: StoredTurn | None = None
@@ -209,19 +209,20 @@ class TurnRun:
         if agent.recall is not None:
             asked = plain_text(request.question)
             await self._finder.recall(agent.recall, self.key, asked, composer, number - 1)
-        records_starts = self._can_resume or (services.peers.know_format_2 and may_wait(agent))
+        journal = TurnJournal(
+            services, self.key, self.record, request.question, earlier, self.log, self._writer
+        )
         return RunningTurn(
             services,
             self.session,
             self.record,
             request,
+            agent,
             context,
             earlier,
+            tail.turns,
             composer,
-            self.log,
-            self._writer,
-            records_starts,
-            output,
+            journal,
         )
 
     def _must_suspend(self, result: Completion | Exception | None) -> bool:
@@ -247,12 +248,13 @@ class TurnRun:
             claim=self.claim,
             at=now(),
             options=self.request.stored_options(),
-            usage=turn.unstored_usage if turn else NO_USAGE,
+            usage=turn.journal.unstored_usage if turn else NO_USAGE,
             began=turn is not None or lost_storage,
             # A failure of storage counts, or a turn that it cannot hold would be tried for ever.
             uncount=self._is_counted and not lost_storage,
             wait=Note(NoteKind.WAIT, wait) if wait else None,
             wake_at=wait["expires_at"] if wait else None,
+            state=turn.journal.take_state() if wait and turn else None,
         )
         record = await self._writer.store_last(suspend)
         if record is None:
@@ -293,21 +295,26 @@ class TurnRun:
         # From here the outcome is the commit's to decide.
         self._stopped_as = status
         turn = self._turn
-        transcript = tuple(turn.messages) if await self._writer.finish_steps() and turn else None
+        transcript = (
+            tuple(turn.journal.transcript) if await self._writer.finish_steps() and turn else None
+        )
         if status is not TurnStatus.COMPLETED and any(each.tool_calls for each in transcript or ()):
             transcript = None  # Only the stored notes say which of its calls never started.
+        state = turn.journal.take_state() if turn and status is TurnStatus.COMPLETED else None
         end = RunEnded(
             self.key,
             self.claim,
             status,
             now(),
             message,
-            turn.unstored_usage if turn else NO_USAGE,
+            turn.journal.unstored_usage if turn else NO_USAGE,
             finish_reason,
             failure,
             turn.fit if turn else None,
             agent=self._agent,
             transcript=transcript,
+            state=state,
+            kept=turn.journal.stored_values if turn else (),
         )
 
         record = await self._writer.store_last(end)
@@ -315,10 +322,10 @@ class TurnRun:
             return await self._ending_without_claim(result)
         if status is TurnStatus.FAILED and isinstance(result, Exception):
             return status, result
-        text = last_said([*turn.messages, message]) if turn and message else ""
+        text = last_said([*turn.journal.transcript, message]) if turn and message else ""
         outcome = endings.to_outcome(record, text)
-        if isinstance(outcome, Reply) and turn and turn.output:
-            outcome = turn.output.read(outcome)
+        if isinstance(outcome, Reply) and turn and turn.typed_output:
+            outcome = turn.typed_output.read(outcome)
         return status, outcome
 
     def observe(self, session: SessionRecord | None, open_turns: Sequence[TurnRecord]) -> None:
@@ -355,7 +362,7 @@ class TurnRun:
 
     def hand_over(self) -> None:
         """Suspend a turn that can resume: after its current step, or at once if it has none."""
-        if self._turn is None or self.log.awaits_slot:
+        if self._turn is None or self._turn.only_awaits_slots:
             self.stop(TurnStatus.QUEUED)
         else:
-            self._turn.hand_over_after_step()
+            self._turn.journal.is_handing_over = True

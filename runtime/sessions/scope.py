@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
-from runtime.agent.agent import Agent
+from runtime.agent.agent import Agent, Handler
 from runtime.agent.output import typed_output
 from runtime.errors import InvalidInputError
 from runtime.memory.cleaning import well_formed
@@ -51,14 +51,15 @@ class Scope:
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
-        agent: Agent | None = None,
+        agent: Agent | Handler | None = None,
         priority: Priority | str = Priority.MEDIUM,
         attachments: Sequence[Attachment] | None = None,
         output: Any = None,
     ) -> Reply:
         """Ask the model once, on the same pool and limits as turns. Nothing is stored.
 
-        `attachments` go with the last user message.
+        `attachments` go with the last user message. A `Handler` has no model to ask, so with one
+        this needs `agent=`.
         """
         async with self.complete_stream(
             messages, agent=agent, priority=priority, attachments=attachments, output=output
@@ -70,7 +71,7 @@ class Scope:
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
-        agent: Agent | None = None,
+        agent: Agent | Handler | None = None,
         priority: Priority | str = Priority.MEDIUM,
         attachments: Sequence[Attachment] | None = None,
         output: Any = None,

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import anyio
 
-from runtime.agent.agent import Agent, AgentFactory, resolve_agent
+from runtime.agent.agent import AgentFactory, AnyAgent, resolve_agent
 from runtime.agent.caller import ModelCaller, ModelCallResources
 from runtime.errors import ClosedError, ConflictError, InvalidInputError
 from runtime.sessions.request import Tune, TurnRequest
@@ -51,7 +51,7 @@ class Services:
 
     def __init__(
         self,
-        agent: Agent | AgentFactory,
+        agent: AnyAgent | AgentFactory,
         storage: Storage,
         commits: GroupCommit,
         resources: ModelCallResources,
@@ -109,17 +109,17 @@ class Services:
     async def submit_all(self, writes: Iterable[Write[T]]) -> list[T]:
         return [await receipt.wait() for receipt in [self.submit(write) for write in writes]]
 
-    async def agent_for(self, key: SessionKey) -> Agent:
+    async def agent_for(self, key: SessionKey) -> AnyAgent:
         return await resolve_agent(self.agent, key)
 
-    async def agent_of_turn(self, key: SessionKey, request: TurnRequest) -> Agent:
+    async def agent_of_turn(self, key: SessionKey, request: TurnRequest) -> AnyAgent:
         agent = request.agent or await self.agent_for(key)
         if request.sampling is None:
             return agent
         if self.tune is None:
             raise InvalidInputError("A turn with `sampling` needs a runtime that has `tune=`.")
         tuned: object = self.tune(agent, request.sampling)
-        if not isinstance(tuned, Agent):
+        if not isinstance(tuned, AnyAgent):
             raise InvalidInputError(f"tune must return an Agent, not {type(tuned).__name__}.")
         return tuned
 

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from runtime.agent.agent import Agent
+from runtime.agent.agent import Agent, Handler
 from runtime.errors import ClosedError, InvalidInputError, NotFoundError, OverloadedError
 from runtime.memory.message_lists import parse_with_attachments
 from runtime.memory.preview import Preview
@@ -185,7 +185,7 @@ class Session:
         self,
         question: str,
         *,
-        agent: Agent | None = None,
+        agent: Agent | Handler | None = None,
         instructions: str | None = None,
         attachments: Sequence[Attachment] | None = None,
     ) -> Preview:
@@ -209,7 +209,7 @@ class Session:
                 await self._parts.summarizer.demand(session)
         return await self.summary()
 
-    async def wait_until_indexed(self, *, agent: Agent | None = None) -> None:
+    async def wait_until_indexed(self, *, agent: Agent | Handler | None = None) -> None:
         """Return when what has been said can be recalled by meaning, or raise what prevents it."""
         self._parts.registry.check_open()
         recall = (check_agent(agent) or await self._services.agent_for(self._key)).recall

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import anyio
 
-from runtime.agent.agent import Agent
+from runtime.agent.agent import AnyAgent, Handler
 from runtime.agent.caller import ReplySink
 from runtime.agent.output import TypedOutput, typed_output
 from runtime.concurrency.cancellation import contain_cancellation
-from runtime.errors import ClosedError, TurnCancelledError
+from runtime.errors import ClosedError, InvalidInputError, TurnCancelledError
 from runtime.memory.attachments import keep_newest
 from runtime.memory.prompt import arrange
 from runtime.sessions.log import TurnLog
@@ -30,7 +30,7 @@ class StatelessRun:
         key: SessionKey,
         system: Sequence[str],
         messages: Sequence[PromptMessage],
-        agent: Agent | None,
+        agent: AnyAgent | None,
         priority: Priority,
         output: TypedOutput | None,
         blobs: Blobs,
@@ -66,6 +66,11 @@ class StatelessRun:
 
     async def _answer(self) -> Reply:
         agent = self._agent or await self._services.agent_for(self.key)
+        if isinstance(agent, Handler):
+            raise InvalidInputError(
+                "A Handler answers only in a session, where its steps can be recorded. Name a "
+                "session, or give `complete` an `agent=Agent(model)`."
+            )
         output = self._output or typed_output(agent.output)
         system = (agent.system, *self._system, output.instructions if output else None)
         caller = self._services.caller_for(self.key, 0, self._priority)

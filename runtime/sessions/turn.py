@@ -7,7 +7,7 @@ from typing import Any
 import anyio
 from pydantic_core import to_json
 
-from runtime.agent.agent import Agent
+from runtime.agent.agent import Agent, Handler
 from runtime.agent.output import is_json, typed_output
 from runtime.errors import ClosedError, InvalidInputError, StorageError
 from runtime.pool.dispatcher import Dispatcher
@@ -189,7 +189,7 @@ class Turn(ReplyStream):
         call_id: str,
         *,
         context: Any = None,
-        agent: Agent | None = None,
+        agent: Agent | Handler | None = None,
         as_user: bool = False,
     ) -> None:
         """Let the pending call with this `id` run, with its stored arguments.
@@ -207,7 +207,7 @@ class Turn(ReplyStream):
         reason: str = "",
         *,
         context: Any = None,
-        agent: Agent | None = None,
+        agent: Agent | Handler | None = None,
         as_user: bool = False,
     ) -> None:
         """Refuse a pending call. The model is told the `reason`. The rest is as for `approve`."""
@@ -221,7 +221,7 @@ class Turn(ReplyStream):
         *,
         is_error: bool = False,
         context: Any = None,
-        agent: Agent | None = None,
+        agent: Agent | Handler | None = None,
         as_user: bool = False,
     ) -> None:
         """Give the result, as text or JSON, of a call that the client ran. See `approve`."""

@@ -65,18 +65,21 @@ class TurnWriter:
                 await self._pause(error, failures)
                 failures += 1
 
-    async def store_step(self, write: AddStep, on_stored: Callable[[AddStep], None]) -> None:
+    def submit_step(self, write: AddStep, on_stored: Callable[[AddStep], None]) -> None:
         """`on_stored` is called in the order of the rows, whichever tool's task wakes first."""
         if self._steps is None:
             self._steps = deque()
-        self._steps.append(step := _Step(write, self._services.submit(write), on_stored))
-        await self._store_through(step, self._steps)
+        self._steps.append(_Step(write, self._services.submit(write), on_stored))
+
+    async def wait_for_steps(self) -> None:
+        """Return once the steps that were submitted so far are stored."""
+        if self._steps:
+            await self._store_through(self._steps[-1], self._steps)
 
     async def finish_steps(self) -> bool:
         """Store the steps whose tasks a stop has cancelled. Return whether all steps are stored."""
         try:
-            if self._steps:
-                await self._store_through(self._steps[-1], self._steps)
+            await self.wait_for_steps()
         except SessionRuntimeError:
             return False
         return True

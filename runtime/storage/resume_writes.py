@@ -7,12 +7,12 @@
 `Release`, in `writes.py`, suspends the turn of a run that is gone.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from runtime.storage.base import ROW_BYTES, Write, message_size, text_size
 from runtime.storage.ledger import Ledger
-from runtime.storage.writes import end_turn, suspend_turn
+from runtime.storage.writes import end_turn, note_size, suspend_turn
 from runtime.values.messages import PromptMessage, TurnStatus, Usage
 from runtime.values.progress import Note
 from runtime.values.records import Claim, Failure, TurnRecord
@@ -47,10 +47,12 @@ class Suspend(Write[TurnRecord | None]):
     # With these two the turn waits for decisions. Without them it waits to be adopted.
     wait: Note | None = None
     wake_at: int | None = None
+    # The values that the body kept since its last write. They are stored only with a wait.
+    state: Note | None = field(default=None, repr=False)
 
     @property
     def stored_bytes(self) -> int:
-        return ROW_BYTES + text_size(self.options) + len(repr(self.wait))
+        return ROW_BYTES + text_size(self.options) + note_size(self.wait) + note_size(self.state)
 
     def apply(self, ledger: Ledger) -> TurnRecord | None:
         if (turn := ledger.claimed(self.claim)) is None:
@@ -61,6 +63,8 @@ class Suspend(Write[TurnRecord | None]):
             return suspend_turn(ledger, turn, self.at, restart=self.began)
         # Each wait needs a person, so a turn that gets this far cannot be in a loop of crashes.
         turn = turn._replace(status=TurnStatus.WAITING, claim=None, deaths=0, wake_at=self.wake_at)
+        if self.state is not None:
+            turn = ledger.note(turn, *self.state, self.at)
         turn = ledger.note(turn, *self.wait, self.at)
         ledger.advance(self.at)
         return turn

@@ -22,6 +22,10 @@ class OnBusy(StrEnum):
     INTERRUPT = "interrupt"
 
 
+def note_size(note: Note | None) -> int:
+    return len(repr(note)) if note else 0
+
+
 def session_busy(limit: int) -> SessionBusyError:
     return SessionBusyError(
         f"The session already has {limit} open turns. "
@@ -169,11 +173,13 @@ class AddStep(Write[TurnRecord | None]):
     at: int
     note: Note | None = None
     blobs: Blobs | None = field(default=None, repr=False, kw_only=True)
+    # The values that the body kept since its last write. Their row comes before the others.
+    state: Note | None = field(default=None, repr=False, kw_only=True)
 
     @property
     def stored_bytes(self) -> int:
-        note = len(repr(self.note)) if self.note else 0
-        return message_size(self.message) + note + blobs_size(self.blobs)
+        notes = note_size(self.note) + note_size(self.state)
+        return message_size(self.message) + notes + blobs_size(self.blobs)
 
     @property
     def lane(self) -> Lane:
@@ -187,6 +193,8 @@ class AddStep(Write[TurnRecord | None]):
         if turn.size < self.seq:
             raise StorageError("The step before this one has not been stored.")
         turn = ledger.spend(turn, self.usage)
+        if self.state is not None:
+            turn = ledger.note(turn, *self.state, self.at)
         if self.message is not None:
             ledger.attach(self.blobs)
             turn = ledger.add(turn, self.message, self.at)
@@ -207,15 +215,18 @@ class End(Write[TurnRecord | None]):
     finish_reason: str | None = None
     failure: Failure | None = None
     fit: Fit | None = None
+    state: Note | None = field(default=None, repr=False, kw_only=True)
 
     @property
     def stored_bytes(self) -> int:
-        return message_size(self.message)
+        return message_size(self.message) + note_size(self.state)
 
     def apply(self, ledger: Ledger) -> TurnRecord | None:
         turn = ledger.claimed(self.claim)
         if turn is None:
             return None
+        if self.state is not None:
+            turn = ledger.note(turn, *self.state, self.at)
         if self.message is not None:
             turn = ledger.add(turn, self.message, self.at)
         turn = ledger.spend(turn, self.usage)

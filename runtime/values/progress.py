@@ -1,6 +1,7 @@
 """How far a turn has come, read from its rows. Another attempt carries on from here.
 
-Only turns that can resume or wait have notes. A round of tool calls is then stored like this:
+Only turns that can resume or wait have notes, as those of a `Handler` can.
+A round of tool calls is then stored like this:
 
     assistant message with the calls, and ROUND     one commit
     START for a call                                before the call runs
@@ -8,16 +9,25 @@ Only turns that can resume or wait have notes. A round of tool calls is then sto
     WAIT for the calls that need a person           once the others have their results
     DECISION for each of those                      with its tool message, unless it was approved
 
-RESTART is the first row of an attempt that carries on after a crash or a hand-over.
+RESTART is the first row of an attempt that carries on after a crash or a hand-over. STEP and STATE
+are a handler's steps and private state, and can come anywhere.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 from runtime.values.events import PendingCall
 from runtime.values.messages import PromptMessage, Role, ToolCall, TurnStatus
-from runtime.values.records import MessageRecord, NoteRecord, PastTurn, StoredTurn, to_datetime
+from runtime.values.records import (
+    Kept,
+    MessageRecord,
+    NoteRecord,
+    PastTurn,
+    StoredTurn,
+    to_datetime,
+)
 
 NOT_RUN = "This call was not run, because its turn ended first."
 
@@ -30,6 +40,13 @@ class NoteKind(StrEnum):
     DECISION = "decision"
     WAIT = "wait"
     RESTART = "restart"
+    STEP = "step"
+    # Its data has a list of values for each name.
+    STATE = "state"
+
+
+# These take no place in the positions of events, so they can be stored in the middle of a reply.
+PLACELESS_NOTES = (NoteKind.STEP, NoteKind.STATE)
 
 
 class Note(NamedTuple):
@@ -45,6 +62,7 @@ class CallState(StrEnum):
     STARTED = "started"
     # Its round recorded no starts, or its turn had ended and is being tried again.
     UNKNOWN = "unknown"
+    FINISHED = "finished"
 
 
 class OpenCall(NamedTuple):
@@ -61,6 +79,15 @@ class Progress(NamedTuple):
     # The row of the latest round's calls.
     round_seq: int = 0
     open_calls: Sequence[OpenCall] = ()
+    # Whether the latest round has waited for a decision.
+    has_waited: bool = False
+
+
+# A denial or an answer comes with a result, so a decision without one is an approval.
+_STATE_AFTER: Mapping[str, CallState] = {
+    NoteKind.DECISION: CallState.APPROVED,
+    NoteKind.START: CallState.STARTED,
+}
 
 
 def progress_of(turn: StoredTurn) -> Progress:
@@ -79,15 +106,26 @@ def progress_of(turn: StoredTurn) -> Progress:
     answered = {row.content.tool_call_id for row in later if isinstance(row, MessageRecord)}
     notes = [row for row in later if isinstance(row, NoteRecord)]
     is_known = last.attempt >= first_attempt and any(n.kind == NoteKind.ROUND for n in notes)
-    # A denial or an answer comes with a result, so a decision without one is an approval.
-    states = {n.data["index"]: CallState.APPROVED for n in notes if n.kind == NoteKind.DECISION}
-    states |= {n.data["index"]: CallState.STARTED for n in notes if n.kind == NoteKind.START}
+    # The later note counts, since a handler's call can ask for approval after it has started.
+    states = {n.data["index"]: _STATE_AFTER[n.kind] for n in notes if n.kind in _STATE_AFTER}
     open_calls = [
         OpenCall(at, call, states.get(at, CallState.NOT_STARTED) if is_known else CallState.UNKNOWN)
         for at, call in enumerate(last.content.tool_calls)
         if call.id not in answered
     ]
-    return Progress(sum(row.attempt >= first_attempt for row in rounds), last.seq, open_calls)
+    count = sum(row.attempt >= first_attempt for row in rounds)
+    return Progress(count, last.seq, open_calls, any(n.kind == NoteKind.WAIT for n in notes))
+
+
+def kept_of(turn: StoredTurn) -> Kept:
+    return tuple(
+        (name, json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+        for note in turn.notes
+        if note.kind == NoteKind.STATE
+        for name, values in note.data.items()
+        if isinstance(values, list)  # An imported note can hold anything.
+        for value in values
+    )
 
 
 def past_of(turn: StoredTurn) -> PastTurn:
@@ -100,7 +138,7 @@ def past_of(turn: StoredTurn) -> PastTurn:
             for _, call, state in progress_of(turn).open_calls
             if state in (CallState.NOT_STARTED, CallState.APPROVED)
         )
-    return PastTurn.of(turn.record, messages)
+    return PastTurn.of(turn.record, messages, kept_of(turn))
 
 
 def calls_of_wait(note: NoteRecord) -> tuple[PendingCall, ...]:

@@ -208,6 +208,10 @@ class StoredTurn(NamedTuple):
         return [row for row in self.rows if isinstance(row, NoteRecord)]
 
 
+# A turn's private state: the name and the JSON of each value that its body kept.
+Kept = tuple[tuple[str, str], ...]
+
+
 class PastTurn(NamedTuple):
     """All that a later prompt needs of a turn."""
 
@@ -217,14 +221,17 @@ class PastTurn(NamedTuple):
     # Some attempt was refused, so the unanswered turns just before it are withheld.
     refused: bool = False
     fit: Fit | None = None
+    # Only a completed turn has any, since the gates cannot clean what they cannot read.
+    kept: Kept = ()
 
     @property
     def withheld(self) -> bool:
         return self.refused and self.status is not TurnStatus.COMPLETED
 
     @classmethod
-    def of(cls, record: TurnRecord, messages: tuple[PromptMessage, ...]) -> "PastTurn":
-        return cls(record.number, record.status, messages, record.refused, record.fit)
+    def of(cls, record: TurnRecord, messages: tuple[PromptMessage, ...], kept: Kept = ()) -> Self:
+        kept = kept if record.status is TurnStatus.COMPLETED else ()
+        return cls(record.number, record.status, messages, record.refused, record.fit, kept)
 
 
 class Summary(NamedTuple):

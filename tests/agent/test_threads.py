@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from runtime import Agent, Limits, Tool, open_runtime
-from runtime.agent.loop import NOT_STARTED
+from runtime.sessions.rounds import NOT_STARTED
 from runtime.testing import ScriptedModel, ToolCall
 
 pytestmark = pytest.mark.anyio

@@ -25,6 +25,7 @@ MODULES = ["runtime", "runtime.model", "runtime.server", "runtime.testing"]
 HANDLES = {
     *("ActorRef", "ReplyStream", "Runtime", "Scope", "Session", "Supervisor"),
     *("TaskCall", "TaskHandle", "TaskPool", "TaskRunner", "Timer", "Turn"),
+    *("ModelSlot", "PromptTurn", "TurnContext"),
 }
 
 

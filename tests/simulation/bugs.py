@@ -5,8 +5,9 @@ from dataclasses import replace
 import trio
 
 from runtime.memory import cleaning
-from runtime.sessions.context import RunningTurn
+from runtime.sessions.journal import TurnJournal
 from runtime.sessions.reconciler import Reconciler
+from runtime.sessions.rounds import ToolRounds
 from runtime.sessions.run import TurnRun
 from runtime.sessions.services import Peers
 from runtime.sessions.store import Tail
@@ -63,17 +64,18 @@ def cache_misses_a_retry_elsewhere(patch):
 
 
 def tool_starts_while_its_call_is_committed(patch):
-    commit = RunningTurn.commit
+    add = TurnJournal.add
 
-    async def hasty(turn, message):
-        if not message.tool_calls:
-            return await commit(turn, message)
-        turn._services.submit(AddStep(turn.key, turn._claim, turn._size, message, NO_USAGE, now()))
-        turn._size += 1
-        turn.messages.append(message)
-        return turn._log.add_calls(message.tool_calls)
+    async def hasty(journal, message, note=None, blobs=None):
+        if not (message and message.tool_calls):
+            return await add(journal, message, note, blobs)
+        step = AddStep(journal.key, journal._claim, journal.size, message, NO_USAGE, now())
+        journal._services.submit(step)
+        journal.size = journal._place = journal.size + 1
+        journal.transcript.append(message)
+        return journal.log.add_calls(message.tool_calls)
 
-    patch.setattr(RunningTurn, "commit", hasty)
+    patch.setattr(TurnJournal, "add", hasty)
 
 
 def retry_runs_the_call_that_was_cut_short(patch):
@@ -128,10 +130,10 @@ def later_beats_overlook_format_1(patch):
 
 
 def turn_waits_beside_format_1(patch):
-    wait_for = RunningTurn.wait_for
+    wait_for = ToolRounds.wait_for
 
     async def heedless(turn, requests):
         turn._records_starts = True
         await wait_for(turn, requests)
 
-    patch.setattr(RunningTurn, "wait_for", heedless)
+    patch.setattr(ToolRounds, "wait_for", heedless)

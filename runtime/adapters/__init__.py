@@ -1,0 +1,20 @@
+"""Run an agent of another framework as the body of each turn. Each adapter needs its own extra."""
+
+from importlib import import_module
+from typing import Any
+
+__all__: list[str] = []
+
+# The module of each adapter. Its extra has the same name, with hyphens.
+_MODULES: dict[str, str] = {}
+
+
+def __getattr__(name: str) -> Any:
+    """Import an adapter when it is asked for, so that it needs no other adapter's package."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    except ModuleNotFoundError as error:
+        extra = _MODULES[name].replace("_", "-")
+        raise ImportError(f"{name} needs: pip install 'session-runtime[{extra}]'") from error

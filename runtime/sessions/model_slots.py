@@ -1,0 +1,101 @@
+"""The slots of a handler's own model calls.
+
+Frameworks enter and leave a slot in callbacks and generators, so the two may happen in different
+tasks, and the second may never come. The turn therefore releases what is left when its body ends.
+"""
+
+from contextlib import AsyncExitStack
+from contextvars import ContextVar
+from types import TracebackType
+from typing import NamedTuple, Self
+
+from runtime.agent.call_limits import Permit
+from runtime.agent.caller import ModelCaller
+from runtime.errors import InvalidInputError
+from runtime.sessions.journal import TurnJournal
+from runtime.values.limits import RateLimit
+from runtime.values.messages import NO_USAGE, PromptMessage, Role, Usage
+from runtime.values.model import Completion, Endpoint
+
+# The slot that this task entered last, or the task that started it. It is never reset, since the
+# slot may be left elsewhere. It holds a token, so that a copy of it keeps no turn alive.
+_latest: ContextVar[object] = ContextVar("runtime.model_slot", default=None)
+_NO_MESSAGE = PromptMessage(Role.ASSISTANT, "")
+
+
+class Target(NamedTuple):
+    endpoint: Endpoint
+    rate_limit: RateLimit | None
+
+
+class TurnSlots:
+    def __init__(self, caller: ModelCaller, journal: TurnJournal) -> None:
+        self.caller = caller
+        self.journal = journal
+        self.waiting = 0
+        self.held: dict[object, AsyncExitStack] = {}
+
+    @property
+    def is_inside_one(self) -> bool:
+        return _latest.get() in self.held
+
+    def report_usage(self, usage: Usage, model: str) -> None:
+        if not (isinstance(usage, Usage) and isinstance(model, str)):
+            raise InvalidInputError("Usage must be a Usage, and a model's name a str.")
+        counts = usage.input_tokens, usage.output_tokens, usage.cached_tokens
+        if not all(type(count) is int and 0 <= count < 2**31 for count in counts):
+            raise InvalidInputError(f"Tokens must be whole numbers from 0 to 2**31, not {usage}.")
+        self.journal.unstored_usage += usage
+
+    async def release_all(self) -> None:
+        while self.held:
+            await self.held.popitem()[1].aclose()
+
+
+class TurnSlot:
+    """A `ModelSlot`."""
+
+    def __init__(self, slots: TurnSlots, target: Target, tokens: int) -> None:
+        self._slots = slots
+        self._target = target
+        self._tokens = tokens
+        self._token = object()
+        self._permit: Permit | None = None
+        self._used = NO_USAGE
+
+    async def __aenter__(self) -> Self:
+        slots, caller = self._slots, self._slots.caller
+        if slots.is_inside_one:
+            slots.journal.check_open()
+            return self  # Waiting for a second slot would deadlock once the pool is full.
+        slots.journal.begin_step()
+        async with AsyncExitStack() as stack:
+            slots.waiting += 1
+            try:
+                await stack.enter_async_context(caller.resources.pool.slot_released())
+                self._permit = await stack.enter_async_context(
+                    caller.resources.limits.acquire(
+                        self._target, self._tokens, caller.tenant, caller.user, caller.priority
+                    )
+                )
+            finally:
+                slots.waiting -= 1
+            slots.journal.check_open()
+            slots.held[self._token] = stack.pop_all()
+        _latest.set(self._token)
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if (stack := self._slots.held.pop(self._token, None)) is not None:
+            await stack.__aexit__(kind, error, traceback)
+
+    def report_usage(self, usage: Usage) -> None:
+        self._slots.report_usage(usage, self._target.endpoint.model)
+        self._used += usage
+        if self._permit is not None and self._token in self._slots.held:
+            self._permit.record_completion(Completion(_NO_MESSAGE, "stop", self._used))
