@@ -58,10 +58,10 @@ def parser() -> ArgumentParser:
     _add_filters(export)
     export.add_argument("-o", "--output", default="-", metavar="FILE", help="default: stdout")
 
-    importing = command("import", "Read an export, or OpenAI-style message lists.", "importing")
+    importing = command("import", "Read an export, or histories from other tools.", "importing")
     importing.add_argument("file", help="- is stdin")
     _add_storage(importing)
-    lists = importing.add_argument_group("where message lists go")
+    lists = importing.add_argument_group("where histories from elsewhere go")
     for option, default in _SCOPE.items():
         lists.add_argument(option, type=_name, help=f"default: {default}")
     lists.add_argument("--conversation", type=_name, help="the name, or the start of many names")

@@ -1,4 +1,4 @@
-"""`import`: read an export, or plain lists of messages."""
+"""`import`: read an export, or a history from elsewhere."""
 
 import sys
 from argparse import Namespace
@@ -13,11 +13,13 @@ from typing import cast
 import anyio
 
 from runtime.cli.stored import label
-from runtime.cli.terminal import complain
+from runtime.cli.terminal import complain, one_line
 from runtime.errors import ConflictError
 from runtime.storage.base import DamagedError
 from runtime.storage.urls import open_storage
+from runtime.transfer.documents import describe_line
 from runtime.transfer.importing import Incoming, read_sessions, restore
+from runtime.transfer.left_out import LeftOut
 from runtime.transfer.plain import Destination, PlainSession
 
 _RESULTS = ("new", "updated", "unchanged", "left alone")
@@ -27,13 +29,14 @@ def run(args: Namespace) -> int:
     given = {each.name: part for each in fields(Destination) if (part := getattr(args, each.name))}
     stdin = nullcontext(cast(BufferedReader, sys.stdin.buffer)) if args.file == "-" else None
     with stdin or open(args.file, "rb") as file:
-        sessions = read_sessions(file, Destination(**given) if given else None)
+        left_out = LeftOut()
+        sessions = read_sessions(file, Destination(**given) if given else None, left_out)
         # A file that is bad from the start should leave no new database behind.
         first = list(islice(sessions, 1))
-        return anyio.run(_import, args.storage, chain(first, sessions))
+        return anyio.run(_import, args.storage, chain(first, sessions), left_out)
 
 
-async def _import(url: str, sessions: Iterable[Incoming]) -> int:
+async def _import(url: str, sessions: Iterable[Incoming], left_out: LeftOut) -> int:
     counts: Counter[str] = Counter()
     async with open_storage(url) as storage:
         try:
@@ -41,7 +44,8 @@ async def _import(url: str, sessions: Iterable[Incoming]) -> int:
                 try:
                     result = await restore(storage, incoming)
                 except (ConflictError, DamagedError) as error:
-                    complain(f"line {incoming.line}: {label(incoming.key)} is left alone. {error}")
+                    where = describe_line(incoming.line)
+                    complain(f"{where}: {label(incoming.key)} is left alone. {error}")
                     counts["left alone"] += 1
                     continue
                 counts[result] += 1
@@ -49,4 +53,6 @@ async def _import(url: str, sessions: Iterable[Incoming]) -> int:
                     print(f"{result} {label(incoming.key)}")
         finally:
             print(f"Sessions: {', '.join(f'{counts[each]} {each}' for each in _RESULTS)}.")
+            for line in left_out.lines():
+                print(one_line(line), file=sys.stderr)
     return 1 if counts["left alone"] else 0

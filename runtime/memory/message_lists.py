@@ -1,5 +1,6 @@
 """Read OpenAI-style messages, the form in which callers hand over a conversation."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -12,6 +13,7 @@ from runtime.values.messages import PromptMessage, Role, ToolCall
 from runtime.values.records import NewMessage, to_stamp
 
 MAX_MESSAGES = 100_000
+_OTHER_ROLES = {"developer": Role.SYSTEM, "function": Role.TOOL}
 
 
 def parse_with_attachments(
@@ -55,13 +57,19 @@ def parse_message(message: Mapping[str, Any], max_bytes: int) -> NewMessage:
         raise InvalidInputError(f"A message must be a mapping, not {type(message).__name__}.")
     name = message.get("role")
     name = name.lower() if isinstance(name, str) else name
-    role = Role.SYSTEM if name == "developer" else check_choice("role", name, Role)
+    role = check_choice(
+        "role", _OTHER_ROLES.get(name, name) if isinstance(name, str) else name, Role
+    )
     calls = message.get("tool_calls") or ()
+    if (function := message.get("function_call")) and isinstance(calls, list | tuple):
+        calls = _with_function_call(calls, function, role, max_bytes)
     if "content" not in message and not calls:
         raise InvalidInputError("It has no content.")
     if calls and (role is not Role.ASSISTANT or not isinstance(calls, list | tuple)):
         raise InvalidInputError("tool_calls must be a list, on an assistant's message.")
     call_id = message.get("tool_call_id") if role is Role.TOOL else None
+    if name == "function":
+        call_id = _function_call_id(message.get("name"), max_bytes)
     text, files = _content(message.get("content"), max_bytes)
     if files and role not in (Role.USER, Role.TOOL):
         raise InvalidInputError("Only a user's message or a tool's result can have attachments.")
@@ -101,6 +109,26 @@ def _part(part: Any) -> str | Attachment:
         f"content has a part of type {kind!r:.40}. Only text, and images and PDFs in data URLs, "
         "are taken."
     )
+
+
+def _with_function_call(
+    calls: Sequence[Any], function: Any, role: Role, max_bytes: int
+) -> Sequence[Any]:
+    """Add OpenAI's older form of a call, unless it only repeats one of `calls`."""
+    if role is not Role.ASSISTANT or not isinstance(function, Mapping):
+        raise InvalidInputError(
+            "function_call must be {'name': ..., 'arguments': ...}, on an assistant's message."
+        )
+    if any(_tool_call(call, max_bytes).name == function.get("name") for call in calls):
+        return calls
+    call_id = _function_call_id(function.get("name"), max_bytes)
+    return [*calls, {"id": call_id, "function": function}]
+
+
+def _function_call_id(name: Any, max_bytes: int) -> str:
+    """Only the name ties an older call to its result, which may come in a later `append`."""
+    name = check_text("A function's name", name, max_bytes)
+    return f"call_{hashlib.blake2b(name.encode(), digest_size=8).hexdigest()}"
 
 
 def _tool_call(call: Any, max_bytes: int) -> ToolCall:

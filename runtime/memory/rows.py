@@ -18,7 +18,7 @@ from runtime.values.messages import PromptMessage, Role, TurnStatus, is_blank, i
 from runtime.values.records import Marks, PastTurn
 
 Notice = str | re.Pattern[str]
-_FIELDS = ("role", "content", "tool_calls", "tool_call_id")
+_FIELDS = ("role", "content", "tool_calls", "tool_call_id", "function_call", "name")
 
 
 @dataclass(slots=True)

@@ -43,6 +43,16 @@ class IfUnchanged(Write[None]):
 
 
 @dataclass(frozen=True, slots=True)
+class RestoreStart(Write[None]):
+    """Create the session as of an earlier time, unless it exists. Its turns must follow."""
+
+    created_at: int
+
+    def apply(self, ledger: Ledger) -> None:
+        ledger.ensure_session(self.created_at)
+
+
+@dataclass(frozen=True, slots=True)
 class RestoreTurns(Write[None]):
     """Store ended turns as they are. The first may be a later state of the session's last."""
 

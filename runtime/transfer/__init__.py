@@ -1,1 +1,4 @@
-"""Export and import, through the `Storage` contract alone. docs/cli.md describes the formats."""
+"""Export and import, through the `Storage` contract alone.
+
+docs/cli.md describes our own format, and docs/importing.md the others.
+"""

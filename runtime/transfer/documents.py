@@ -14,11 +14,18 @@ from runtime.errors import SessionRuntimeError
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files that were joined have a byte order mark each.
 _DECODER = json.JSONDecoder()
+# A value is parsed whole, which takes several times its size in memory.
+MAX_VALUE_CHARS = 512 * 1024 * 1024
+
+
+def describe_line(line: int | str) -> str:
+    """A str is a place in a file that has no lines, such as a row of a database."""
+    return line if isinstance(line, str) else f"line {line}"
 
 
 class BadLineError(SessionRuntimeError):
-    def __init__(self, line: int, cause: str) -> None:
-        super().__init__(f"line {line}: {cause.rstrip('.')}.")
+    def __init__(self, line: int | str, cause: str) -> None:
+        super().__init__(f"{describe_line(line)}: {cause.rstrip('.')}.")
 
 
 class Document(NamedTuple):
@@ -27,7 +34,7 @@ class Document(NamedTuple):
 
 
 @contextmanager
-def errors_at_line(line: int, place: str = "") -> Iterator[None]:
+def errors_at_line(line: int | str, place: str = "") -> Iterator[None]:
     """Report a value that is refused in this block as the fault of `line`."""
     try:
         yield
@@ -36,7 +43,9 @@ def errors_at_line(line: int, place: str = "") -> Iterator[None]:
         field = ".".join(map(str, first["loc"]))
         cause = first["msg"].removeprefix("Value error, ")
         raise BadLineError(line, f"{place}{field}: {cause}" if field else cause) from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise BadLineError(line, f"{place}It is nested too deeply") from None
+    except ValueError as error:
         raise BadLineError(line, f"{place}{error}") from None
 
 
@@ -45,13 +54,16 @@ def read_documents(file: BufferedReader) -> Iterator[Document]:
     text = TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="surrogateescape")
     number, started = 0, False
     try:
-        for number, line in enumerate(text, 1):
+        for number, line in enumerate(iter(lambda: text.readline(MAX_VALUE_CHARS + 1), ""), 1):
+            _check_size(number, len(line))
             try:
                 documents = list(_parse(line.rstrip("\n"), number))
             except BadLineError:
                 if started:
                     raise
-                yield from _parse(line + text.read(), number)
+                line += text.read(MAX_VALUE_CHARS + 1 - len(line))
+                _check_size(number, len(line))
+                yield from _parse(line, number)
                 return
             started = started or bool(documents)
             yield from documents
@@ -60,6 +72,15 @@ def read_documents(file: BufferedReader) -> Iterator[Document]:
     finally:
         if not file.closed:
             text.detach()  # The file is the caller's to close.
+
+
+def _check_size(line: int, chars: int) -> None:
+    if chars > MAX_VALUE_CHARS:
+        raise BadLineError(
+            line,
+            f"It is longer than {MAX_VALUE_CHARS} characters. "
+            "Give it one conversation a line: jq -c '.[]'",
+        )
 
 
 def _parse(text: str, line: int) -> Iterator[Document]:

@@ -107,7 +107,9 @@ def read_exported(documents: Iterator[Document]) -> Iterator[ExportedSession]:
                     check_attachments_of(turn, blobs)
             yield ExportedSession(line, key, session, turns, blobs)
         else:
-            raise BadLineError(line, "A line of type 'session' or 'end' must come here")
+            raise BadLineError(
+                line, f"A line of type 'session' or 'end' must come here{_found(value)}"
+            )
     if start is not None:
         gap = gap or _cut_off(start)
     if gap is not None:
@@ -137,13 +139,24 @@ def _type(value: Any) -> Any:
     return value.get("type") if isinstance(value, dict) else None
 
 
+def _found(value: Any) -> str:
+    """The end of a sentence that says what stands in the place of the line that was expected."""
+    if not isinstance(value, dict):
+        return "" if value is None else ". This line is not an object"
+    if "type" not in value:
+        return f". This line has no field 'type', only {', '.join(map(repr, value)):.80}"
+    return f". This line's type is {value['type']!r:.40}"
+
+
 def _read_blobs(documents: Iterator[Document], start: int, count: int) -> Blobs:
     blobs = {}
     for number in range(1, count + 1):
         line, value = next(documents, (start, None))
         if _type(value) != "attachment":
             raise BadLineError(
-                line, f"Attachment {number} of {count} is missing from the session on line {start}"
+                line,
+                f"Attachment {number} of {count} is missing from the session on line {start}"
+                + _found(value),
             )
         with errors_at_line(line):
             attachment = AttachmentLine.model_validate(value)
@@ -159,7 +172,9 @@ def _read_turns(documents: Iterator[Document], start: int, count: int) -> list[S
         line, value = next(documents, (line + 1, None))
         if _type(value) != "turn":
             raise BadLineError(
-                line, f"Turn {number} of {count} is missing from the session on line {start}"
+                line,
+                f"Turn {number} of {count} is missing from the session on line {start}"
+                + _found(value),
             )
         with errors_at_line(line):
             turn = TurnLine.model_validate(value).to_turn()

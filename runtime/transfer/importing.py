@@ -9,21 +9,31 @@ from typing import Literal
 from runtime.errors import ConflictError, InvalidInputError
 from runtime.storage.base import Storage
 from runtime.storage.restore import IfUnchanged
+from runtime.transfer.containers import SQLITE_START, ZIP_START, read_sqlite, read_zip
 from runtime.transfer.documents import BadLineError, read_documents
 from runtime.transfer.exported import ExportedSession, is_header, read_exported
-from runtime.transfer.plain import Destination, PlainSession, read_plain
+from runtime.transfer.formats import Finder
+from runtime.transfer.left_out import LeftOut
+from runtime.transfer.plain import Destination, PlainSession, name_sessions
 from runtime.transfer.snapshots import take_snapshot
 
 Incoming = ExportedSession | PlainSession
 
 
-def read_sessions(file: BufferedReader, to: Destination | None = None) -> Iterator[Incoming]:
+def read_sessions(
+    file: BufferedReader, to: Destination | None = None, left_out: LeftOut | None = None
+) -> Iterator[Incoming]:
     """Give each session once all of it is known to be good. Raise `BadLineError` at a bad one."""
+    left_out = left_out or LeftOut()
+    for start, read in ((ZIP_START, read_zip), (SQLITE_START, read_sqlite)):
+        if file.peek(len(start)).startswith(start):
+            return name_sessions(read(file, left_out), to or Destination())
     documents = read_documents(file)
     if (first := next(documents, None)) is None:
         raise BadLineError(1, "The file is empty")
     if not is_header(first.value):
-        return read_plain(chain([first], documents), to or Destination())
+        found = Finder(left_out).conversations(chain([first], documents))
+        return name_sessions(found, to or Destination())
     if to is not None:
         raise InvalidInputError(
             "An export names its own sessions. "

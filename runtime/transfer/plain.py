@@ -1,26 +1,24 @@
-"""Read OpenAI-style message lists, and work out what each adds to the stored session."""
+"""Name conversations from elsewhere, and work out what each adds to the stored session."""
 
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from runtime.errors import ConflictError
-from runtime.memory.message_lists import parse_message
 from runtime.storage.base import Write
+from runtime.storage.restore import RestoreStart
 from runtime.storage.session_writes import Append, Rename
-from runtime.transfer.documents import BadLineError, Document, errors_at_line
+from runtime.transfer.documents import errors_at_line
+from runtime.transfer.left_out import Why
 from runtime.transfer.snapshots import Snapshot
+from runtime.transfer.transcript import Transcript
 from runtime.validation import mend_surrogates
 from runtime.values.keys import MAX_PART_LENGTH, SessionKey
-from runtime.values.limits import Limits
 from runtime.values.messages import PromptMessage
 from runtime.values.records import NewMessage, now
-
-_NAME_FIELDS = ("conversation", "conversation_id", "session_id", "thread_id", "chat_id")
-_MAX_BYTES = Limits().max_message_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,10 +30,11 @@ class Destination:
 
 
 class PlainSession(NamedTuple):
-    line: int
+    line: int | str
     key: SessionKey
     title: str | None
     messages: list[NewMessage]
+    is_dated: bool
 
     def changes(self, stored: Snapshot | None) -> list[Write[Any]]:
         rows = [row for turn in stored.turns for row in turn.messages] if stored else []
@@ -44,7 +43,12 @@ class PlainSession(NamedTuple):
                 raise ConflictError(f"Its message {number} differs from the stored one.")
         writes: list[Write[Any]] = []
         if new := self.messages[len(rows) :]:
-            writes.append(Append(self.key, new, now()))
+            at = now()
+            times = [min(each.created_at, at) for each in new if each.created_at is not None]
+            if self.is_dated and times:
+                writes.append(RestoreStart(self.key, min(times)))
+                at = max(times)
+            writes.append(Append(self.key, new, at))
         if self.title and (stored is None or stored.session.title is None):
             writes.append(Rename(self.key, self.title))
         return writes
@@ -53,28 +57,20 @@ class PlainSession(NamedTuple):
         return any(message.content.parts for message in self.messages)
 
 
-@dataclass(slots=True)
-class _Conversation:
-    line: int
-    name: str | None = None
-    title: str | None = None
-    messages: list[NewMessage] = field(default_factory=list)
-
-
 def _said(message: PromptMessage) -> tuple[Any, ...]:
     calls = [(call.id, call.name, call.arguments) for call in message.tool_calls]
     files = (ref.id for ref in message.attachments)
     return message.role.value, message.text, calls, message.tool_call_id, *files
 
 
-def read_plain(documents: Iterable[Document], to: Destination) -> Iterator[PlainSession]:
-    conversations = (each for each in _conversations(documents) if each.messages)
+def name_sessions(transcripts: Iterable[Transcript], to: Destination) -> Iterator[PlainSession]:
+    conversations = _with_messages(transcripts)
     first = list(islice(conversations, 2))
     for each in chain(first, conversations):
         if to.conversation and len(first) == 1:
             name = to.conversation
         elif each.name:
-            name = f"{to.conversation}-{each.name}" if to.conversation else each.name
+            name = f"{to.conversation}-{each.name}" if to.conversation else str(each.name)
         else:
             # By content, so that a name outlives a shuffle of the file or an addition to it.
             said = json.dumps([_said(message.content) for message in each.messages])
@@ -82,56 +78,13 @@ def read_plain(documents: Iterable[Document], to: Destination) -> Iterator[Plain
             name = (to.conversation or "imported")[: MAX_PART_LENGTH - len(suffix)] + suffix
         with errors_at_line(each.line):
             key = SessionKey(to.tenant, to.user, to.source, name)
-        yield PlainSession(each.line, key, each.title, each.messages)
+        title = mend_surrogates(each.title) if isinstance(each.title, str) else None
+        yield PlainSession(each.line, key, title, each.messages, each.is_dated)
 
 
-def _conversations(documents: Iterable[Document]) -> Iterator[_Conversation]:
-    loose: dict[str | None, _Conversation] = {}
-    for line, value in documents:
-        if isinstance(value, list) and value and _holds_messages(value[0]):
-            for number, item in enumerate(value, 1):
-                yield from _from_list(line, item, f"conversation {number}, ")
-        elif _holds_messages(value):
-            yield from _from_list(line, value, "")
-        elif isinstance(value, dict) and value.get("type") in ("session", "turn", "attachment"):
-            raise BadLineError(line, "It is part of an export whose first line is missing")
+def _with_messages(transcripts: Iterable[Transcript]) -> Iterator[Transcript]:
+    for each in transcripts:
+        if each.messages:
+            yield each
         else:
-            _add(loose, line, value, "")
-    yield from loose.values()
-
-
-def _holds_messages(value: Any) -> bool:
-    if isinstance(value, dict):
-        return "messages" in value and value.get("type") != "turn"
-    return isinstance(value, list)
-
-
-def _from_list(line: int, value: Any, place: str) -> Iterable[_Conversation]:
-    wrapper = value if isinstance(value, dict) else {"messages": value}
-    if not isinstance(messages := wrapper.get("messages"), list):
-        raise BadLineError(line, f"{place}messages must be a list")
-    found: dict[str | None, _Conversation] = {}
-    for number, message in enumerate(messages, 1):
-        _add(found, line, message, f"{place}message {number}: ", _name(wrapper))
-    if isinstance(title := wrapper.get("title"), str):
-        for conversation in found.values():
-            conversation.title = mend_surrogates(title)
-    return found.values()
-
-
-def _add(
-    found: dict[str | None, _Conversation],
-    line: int,
-    value: Any,
-    place: str,
-    name: str | None = None,
-) -> None:
-    with errors_at_line(line, place):
-        message = parse_message(value, _MAX_BYTES)
-    name = name or _name(value)
-    found.setdefault(name, _Conversation(line, name)).messages.append(message)
-
-
-def _name(value: dict[str, Any]) -> str | None:
-    names = (value.get(each) for each in _NAME_FIELDS)
-    return next((str(name) for name in names if type(name) in (str, int) and name != ""), None)
+            each.left_out.add(Why.EMPTY, "conversations")
