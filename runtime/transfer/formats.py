@@ -167,10 +167,13 @@ def _name(value: Any) -> str | None:
 
 
 def _unknown(value: Any) -> str:
-    if isinstance(value, dict):
-        fields = ", ".join(f"{name!r:.30}" for name in list(value)[:8])
-        found = f"an object with the fields {fields}" if value else "an empty object"
-        found += (", ..." if len(value) > 8 else "") + " and no 'role'" * bool(value)
-    else:
-        found = "an array" if isinstance(value, list) else f"the value {value!r:.40}"
+    match value:
+        case {"type": str(kind)}:
+            found = f"an object of type {kind!r:.40} with no role"
+        case dict():
+            found = f"an object with the fields {list(value)[:12]!r:.200} and no role"
+        case list():
+            found = "an array"
+        case _:
+            found = f"the value {value!r:.40}"
     return f"Found {found}, which is no message or conversation. {_TAKEN}"

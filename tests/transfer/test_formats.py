@@ -291,7 +291,8 @@ def test_an_older_call_meets_its_result_across_two_appends():
 
 HEADER = {"type": "header", "format": "session-runtime", "version": 2}
 REFUSED = {
-    r"message 1: Found an object with the fields 'speaker'.* takes .*ChatGPT": [{"speaker": "a"}],
+    r"message 1: Found an object with the fields .'speaker'.* takes .*ChatGPT": [{"speaker": "a"}],
+    "Found an object of type 'humane'": [{"type": "humane", "data": {}}],
     "Found the value 7": 7,
     "conversation 2, Found an object": [{"messages": []}, {"chats": []}],
     "ChatGPT's, but lacks the field 'author'": {"mapping": {"a": {"message": {"id": "a"}}}},
@@ -324,3 +325,26 @@ def test_a_huge_value_is_refused_in_a_zip_too(filler, monkeypatch):
     for file in (data, zipped({"conversations.json": data})):
         with pytest.raises(SessionRuntimeError, match="longer than 1000 characters"):
             list(parse(file))
+
+
+def damaged(value):
+    """The value, with each place in it given each other type in turn."""
+    yield from (None, 7, "x", [None], {"x": []})
+    if isinstance(value, dict):
+        for name, held in value.items():
+            yield from (value | {name: each} for each in damaged(held))
+    elif isinstance(value, list):
+        for at, held in enumerate(value):
+            yield from ([*value[:at], each, *value[at + 1 :]] for each in damaged(held))
+
+
+@pytest.mark.parametrize("name", [name for name in EXPECTED if ".json" in name])
+def test_a_field_of_the_wrong_type_is_read_or_refused_and_never_crashes(name):
+    causes = []
+    for value in damaged(json.loads((SAMPLES / name).read_bytes())):
+        try:
+            read(value)
+        except SessionRuntimeError as error:
+            causes.append(str(error))
+    assert causes
+    assert all(cause.startswith("line 1: ") for cause in causes)
