@@ -16,6 +16,7 @@ from sqlalchemy import Engine, event
 
 from benchmarks import harness
 from runtime import Agent, open_runtime
+from runtime.storage.sql import pipeline
 from runtime.testing import ScriptedModel
 from tests import databases
 
@@ -85,6 +86,13 @@ def join(shared):
 
     for name in ("before_cursor_execute", "commit"):
         event.listen(Engine, name, count_on_sqlite)
+
+    # A commit's own statements go past SQLAlchemy, and each asks for the driver once.
+    def counted_driver(connection, driver=pipeline.sqlite_driver):
+        meter.count()
+        return driver(connection)
+
+    pipeline.sqlite_driver = counted_driver
 
 
 def open_chats(url):

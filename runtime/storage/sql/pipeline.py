@@ -10,14 +10,19 @@ psycopg's pipeline mode, in which a paused client would keep its locks for as lo
 
 Statements always run in the order in which they were given: one that is executed in the usual way
 first sends those that were deferred. A deferred statement's error is raised by the call that sends
-it. On SQLite, which has no round trips to save, nothing is deferred.
+it. On SQLite, which has no round trips to save, nothing is deferred, and `fetch` and `Statement`
+call the driver directly.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from itertools import chain, count, islice
+from typing import Any, cast
 
 from sqlalchemy import Connection, Dialect, Engine, Executable, Result, Select, event
+from sqlalchemy.dialects import sqlite
+from sqlalchemy.sql.compiler import SQLCompiler
 
 from runtime.storage.base import MAX_COMMIT_BYTES
 from runtime.storage.encoding import Row
@@ -92,24 +97,33 @@ def defer(
 
 
 def fetch(
-    connection: Connection, queries: Sequence[Select[Any]], values: Row
-) -> Iterator[list[Row]]:
-    """Give each query's rows. A server gets all in one request. SQLite runs each when due."""
+    connection: Connection, queries: Sequence[Select[Any]], values: Mapping[str, Sequence[str]]
+) -> Iterator[Sequence[Row]]:
+    """Give each query's rows. A server gets all in one request. SQLite runs each when due.
+
+    Each parameter of the queries is a list of texts.
+    """
+    answers: Iterable[Sequence[Any]]
     if (deferred := _deferred(connection)) is None:
-        for query in queries:
-            yield named_rows(connection.execute(query, values))
-        return
-    texts = [text for query in queries for text in _render(connection, query, values)]
-    answers = _send(connection, deferred.take(*texts))
-    for query, rows in zip(queries, answers[-len(queries) :], strict=True):
-        columns = _columns(query, connection.dialect)
-        yield [
-            {
-                name: convert(value) if convert else value
-                for (name, convert), value in zip(columns, row, strict=True)
-            }
-            for row in rows
-        ]
+        answers = (_fetch_from_sqlite(connection, query, values) for query in queries)
+    else:
+        texts = [text for query in queries for text in _render(connection, query, values)]
+        answers = _send(connection, deferred.take(*texts))[-len(queries) :]
+    for query, rows in zip(queries, answers, strict=True):
+        names, converters = _columns(query, connection.dialect)
+        named = [dict(zip(names, row, strict=True)) for row in rows]
+        for name, convert in converters.items():
+            for row in named:
+                row[name] = convert(row[name])
+        yield named
+
+
+def sqlite_driver(connection: Connection) -> sqlite3.Connection:
+    """For a commit's statements, on each of which SQLAlchemy would spend more than SQLite does.
+
+    The transaction must have been begun through `connection`, or that would not commit it.
+    """
+    return cast(sqlite3.Connection, connection.connection.dbapi_connection)
 
 
 def flush(connection: Connection, *last: str) -> None:
@@ -134,7 +148,7 @@ def _deferred(connection: Connection) -> _Deferred | None:
 
 
 def _render(
-    connection: Connection, statement: Executable, values: Row | Sequence[Row] | None
+    connection: Connection, statement: Executable, values: Mapping[str, Any] | Sequence[Row] | None
 ) -> list[str]:
     texts: list[str] = []
     connection.execute(statement, values, execution_options={_RENDER_INTO: texts}).close()
@@ -159,10 +173,37 @@ def _exchange(cursor: Any, text: str) -> list[Sequence[Any]]:
             return answers
 
 
+def _fetch_from_sqlite(
+    connection: Connection, query: Select[Any], values: Mapping[str, Sequence[str]]
+) -> Sequence[Any]:
+    text, places = _for_sqlite(query, tuple((name, len(each)) for name, each in values.items()))
+    joined = [*chain(*values.values())]
+    return sqlite_driver(connection).execute(text, [joined[at] for at in places]).fetchall()
+
+
+@lru_cache(maxsize=128)
+def _for_sqlite(
+    query: Select[Any], lengths: tuple[tuple[str, int], ...]
+) -> tuple[str, Sequence[int]]:
+    """The SQL for lists of these lengths, and for each place in it an index into them, joined."""
+    numbers = count()
+    stand_ins = {name: list(islice(numbers, length)) for name, length in lengths}
+    expanded = _compiled(query).construct_expanded_state(stand_ins)
+    return expanded.statement, expanded.positional_parameters
+
+
 @lru_cache(maxsize=32)
-def _columns(query: Select[Any], dialect: Dialect) -> list[tuple[str, Callable[[Any], Any] | None]]:
-    """Each column's name, and what turns the driver's value into ours."""
-    return [
-        (name, column.type.dialect_impl(dialect).result_processor(dialect, None))
+def _compiled(query: Select[Any]) -> SQLCompiler:
+    return query.compile(dialect=sqlite.dialect())
+
+
+@lru_cache(maxsize=32)
+def _columns(
+    query: Select[Any], dialect: Dialect
+) -> tuple[list[str], dict[str, Callable[[Any], Any]]]:
+    """The columns' names, and for those that need it, what turns the driver's value into ours."""
+    converters = {
+        name: column.type.dialect_impl(dialect).result_processor(dialect, None)
         for name, column in query.selected_columns.items()
-    ]
+    }
+    return list(converters), {name: each for name, each in converters.items() if each}

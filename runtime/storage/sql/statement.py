@@ -9,7 +9,7 @@ from sqlalchemy.dialects import sqlite
 
 from runtime.storage.base import MAX_COMMIT_BYTES, ROW_BYTES
 from runtime.storage.encoding import Row
-from runtime.storage.sql.pipeline import defer
+from runtime.storage.sql import pipeline
 
 # The columns that can hold much.
 _LARGE = ("text", "parts", "metadata", "options", "data")
@@ -69,7 +69,8 @@ class Statement:
             raise ValueError(f"Each row needs {self._width} values: {self._sqlite_text}")
         if connection.dialect.name == "sqlite":
             # Its driver takes our values as they are, and binding by name costs as much as writing.
-            connection.exec_driver_sql(self._sqlite_text, list(map(self._sqlite_order, rows)))
+            driver = pipeline.sqlite_driver(connection)
+            driver.executemany(self._sqlite_text, map(self._sqlite_order, rows))
         else:
             values = [{name: row[column] for name, column in self._columns} for row in rows]
-            defer(connection, self._statement, values)
+            pipeline.defer(connection, self._statement, values)
