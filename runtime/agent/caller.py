@@ -6,7 +6,7 @@ attempt. Once a reader may have seen part of a reply, nothing is retried and no 
 tried, since the reader would see the reply begin twice.
 
 A prompt with attachments is read and rendered inside the slot, for each attempt. So the bytes in
-memory are bounded by the slots, however many calls wait.
+memory are bounded by the slots, however many calls wait. Large ones are rendered on a thread.
 """
 
 import logging
@@ -23,6 +23,7 @@ from runtime.agent.health import OUTAGES, EndpointHealth
 from runtime.agent.threads import ToolThreads
 from runtime.errors import ErrorKind, ModelError
 from runtime.pool.dispatcher import Dispatcher
+from runtime.scheduler.places import Places
 from runtime.scheduler.rates import estimate_tokens
 from runtime.scheduler.retry import Retries
 from runtime.values.fallback import Fallback
@@ -40,6 +41,9 @@ from runtime.values.model import (
 from runtime.workers.calls import CallWorkers
 
 logger = logging.getLogger("runtime")
+
+# A prompt with more bytes of attachments than this is rendered on a thread.
+_MAX_BYTES_ON_LOOP = 2**19
 
 
 class ReplySink(Sink, Protocol):
@@ -76,6 +80,7 @@ class ModelCallResources:
         self.workers = workers
         self.limits = limits
         self.threads = ToolThreads(threads)
+        self.renderers = Places(capacity=2, max_of_tenant=1)
         self.health = EndpointHealth()
         self._calls: WeakValueDictionary[Endpoint, _EndpointCalls] = WeakValueDictionary()
 
@@ -176,6 +181,21 @@ class ModelCaller:
     def _render(self, model: Model, prompt: Prompt) -> LlmCall:
         return LlmCall(self.session_id, model.render(prompt))
 
+    async def _render_with_bytes(self, model: Model, prompt: Prompt) -> LlmCall:
+        prompt = await with_bytes(prompt, self.read_blob)
+        refs = (ref for message in prompt.messages for ref in message.attachments)
+        if sum(len(prompt.attachments[ref.id]) for ref in refs) <= _MAX_BYTES_ON_LOOP:
+            return self._render(model, prompt)
+        renderers = self.resources.renderers
+        place = renderers.request(self.tenant, self.user)
+        try:
+            await place.granted.wait()
+            # Not on the default limiter, which the host's threads may have filled.
+            limiter = anyio.CapacityLimiter(1)
+            return await anyio.to_thread.run_sync(self._render, model, prompt, limiter=limiter)
+        finally:
+            renderers.release(place)
+
     async def _attempt(
         self,
         model: Model,
@@ -202,7 +222,7 @@ class ModelCaller:
             ) as permit,
         ):
             if isinstance(call, Prompt):
-                call = self._render(model, await with_bytes(call, self.read_blob))
+                call = await self._render_with_bytes(model, call)
             if divert_scope is not None:
                 # The call may have been diverted just as it got its slot. Once it has started it
                 # must not be diverted, since it may stream text.

@@ -1,10 +1,10 @@
 """Attachments as they go into a request."""
 
-import base64
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from runtime.models.wire import Base64
 from runtime.values.attachments import Blobs
 from runtime.values.messages import AttachmentRef, PromptMessage, Role, merge, plain_text
 
@@ -12,12 +12,12 @@ _BEFORE_FILES = "I will look at the files that the tools returned."
 _WITH_FILES = "These are the files in the tool results above, in order. The user did not send them."
 
 
-def encoded(ref: AttachmentRef, blobs: Blobs) -> str:
-    return base64.b64encode(blobs[ref.id]).decode("ascii")
+def encoded(ref: AttachmentRef, blobs: Blobs) -> Base64:
+    return Base64(blobs[ref.id])
 
 
-def data_url(ref: AttachmentRef, blobs: Blobs) -> str:
-    return f"data:{ref.media_type};base64,{encoded(ref, blobs)}"
+def data_url(ref: AttachmentRef, blobs: Blobs) -> Base64:
+    return Base64(blobs[ref.id], f"data:{ref.media_type};base64,")
 
 
 def pdf_name(ref: AttachmentRef) -> str:

@@ -195,7 +195,7 @@ def _to_hash(block: Block) -> Block:
     """
     bare = {name: value for name, value in block.items() if name != "cache_control"}
     if bare.get("type") in ("image", "document"):
-        data = bare["source"]["data"]
+        data = str(bare["source"]["data"])
         bare["source"] = [len(data), data[:: len(data) // _SAMPLE_CHARS + 1], data[-_SAMPLE_CHARS:]]
     elif bare.get("type") == "tool_result" and isinstance(bare["content"], list):
         bare["content"] = [*map(_to_hash, bare["content"])]
