@@ -34,6 +34,8 @@ READ_SLOTS = 3
 MAX_COMMIT_BYTES = 2**20
 # What a row counts for besides its text. So a commit also has at most about 500 writes.
 ROW_BYTES = 2048
+# A page of turns takes no further turn once their sizes add up to this.
+MAX_PAGE_BYTES = 4 * 2**20
 
 # A native asyncio cancellation, as from `asyncio.timeout`, returns from a read whose thread goes
 # on. The storage then leaves that thread's end here, so that the read keeps its slot until then.
@@ -48,10 +50,12 @@ class Lane(StrEnum):
     BULK = "bulk"
     # How much a deletion removes is not known until it runs.
     DELETION = "deletion"
+    # No write starts here. Ordinary ones move here while another process holds their session.
+    CONTENDED = "contended"
 
 
 # How many commits each lane may have under way.
-LANE_WIDTHS = {Lane.ORDINARY: 1, Lane.BULK: 2, Lane.DELETION: 2}
+LANE_WIDTHS = {Lane.ORDINARY: 1, Lane.BULK: 2, Lane.DELETION: 2, Lane.CONTENDED: 2}
 
 
 def text_size(text: str | None) -> int:
@@ -202,6 +206,10 @@ class RolledBackError(StorageError):
     """A transaction left nothing behind, and its content may be what made it fail."""
 
 
+class LockedError(StorageError):
+    """A transaction gave up waiting for another's lock, and left nothing behind."""
+
+
 class DamagedError(LastingStorageError):
     """Rows of one session are missing or cannot be decoded. Trying again will not help."""
 
@@ -273,6 +281,19 @@ class Storage(Reader):
 
         They all belong to one lane. Commits of other sessions may be under way meanwhile.
         """
+
+    async def try_commit(
+        self, process: int, writes: Sequence[Write[Any]]
+    ) -> Sequence[WriteOutcome | None]:
+        """Like `commit`, but ordinary writes hardly wait for a session that another process holds.
+
+        The writes of such a session are not stored, and give None. So may those of other sessions.
+        """
+        return await self.commit(process, writes)
+
+    async def page_end(self, session_id: int, first: int, last: int) -> int:
+        """The turn that brings those from `first` on to `MAX_PAGE_BYTES`, or else `last`."""
+        return last
 
     async def sessions(self, keys: Sequence[SessionKey]) -> list[SessionRecord]:
         """Read those that are stored, of up to 500 sessions, in any order."""

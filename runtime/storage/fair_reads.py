@@ -147,16 +147,21 @@ class TenantReader(Reader):
         found: list[StoredTurn] = []
         start, size = max(first, 1), _TURNS_IN_FIRST_PAGE
         while True:
-            end = min(start + size - 1, last)
-            page = await self.run(self._storage.turns, session_id, start, end)
+            end, page = await self.run(self._page, session_id, start, min(start + size - 1, last))
             if found and not page:
                 # Either the session ends here or it was deleted. A part must not pass for it all.
                 still_there = await self.run(self._storage.turns, session_id, start - 1, start - 1)
                 return found if still_there else []
             found += page
-            if end == last or len(page) < size:
+            if end == last or len(page) <= end - start:
                 return found
             start, size = end + 1, _next_page_size(page)
+
+    async def _page(self, session_id: int, first: int, last: int) -> tuple[int, list[StoredTurn]]:
+        """Earlier turns do not tell how large these are, so storage is asked where to stop."""
+        if first < last:
+            last = await self._storage.page_end(session_id, first, last)
+        return last, await self._storage.turns(session_id, first, last)
 
     async def scan(self, scan: Scan) -> list[SessionRecord]:
         found: list[SessionRecord] = []

@@ -19,11 +19,15 @@ Races:
   `StorageError` and subscribers hear no outcome. They hear of the failure, and must look again.
 - A transaction that surely failed, perhaps for its content, is split in halves and tried again,
   so that one bad write fails nobody else.
+- Another process can hold a session for long, as with a bulk write. Storage then leaves out that
+  session's writes, and on SQL the whole batch. What it left out is split by session and tried
+  again. The writes of a session that is left out by itself go back to the queue.
 """
 
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from math import inf
 from typing import Any, Generic, TypeVar, cast
 
 import anyio
@@ -46,6 +50,12 @@ logger = logging.getLogger("runtime")
 
 T = TypeVar("T")
 
+# A write fails once it has been left out for this long.
+MAX_HELD_SECONDS = 60.0
+_HELD_PAUSE = 0.02
+# Each try can wait a little for a lock. After this many, the rest of a batch goes back unsplit.
+_MAX_SPLITS = 10
+
 
 @dataclass(frozen=True, slots=True)
 class StorageStatistics:
@@ -60,13 +70,14 @@ class StorageStatistics:
 class Receipt(Generic[T]):
     """A submitted write. It goes ahead whether or not anyone waits for it."""
 
-    __slots__ = ("_done", "is_taken", "key", "lane", "outcome", "size", "write")
+    __slots__ = ("_done", "held_since", "is_taken", "key", "lane", "outcome", "size", "write")
     outcome: WriteOutcome
 
     def __init__(self, write: Write[T]) -> None:
         self.write = write
         self.key, self.size, self.lane = write.key, write.stored_bytes, write.lane
         self.is_taken = False
+        self.held_since = inf
         self._done = anyio.Event()
 
     @property
@@ -100,7 +111,7 @@ class GroupCommit:
         self.process = process
         self._storage = storage
         self._subscribers: list[Callable[[Write[Any], WriteOutcome], None]] = []
-        self._failure_subscribers: list[Callable[[], None]] = []
+        self._failure_subscribers: list[Callable[[SessionKey], None]] = []
         self._queue: WriteQueue[Receipt[Any]] = WriteQueue()
         self._wakeups = {lane: Wakeup() for lane in Lane}
         self.is_closed = False
@@ -109,7 +120,7 @@ class GroupCommit:
     def subscribe(self, subscriber: Callable[[Write[Any], WriteOutcome], None]) -> None:
         self._subscribers.append(subscriber)
 
-    def subscribe_to_failures(self, subscriber: Callable[[], None]) -> None:
+    def subscribe_to_failures(self, subscriber: Callable[[SessionKey], None]) -> None:
         self._failure_subscribers.append(subscriber)
 
     def submit(self, write: Write[T]) -> Receipt[T]:
@@ -157,36 +168,82 @@ class GroupCommit:
 
     async def _run_lane(self, lane: Lane) -> None:
         queue = self._queue
-        while queue or not self.is_closed:
+        while not (queue.is_idle and self.is_closed):
             if batch := queue.take(lane):
                 try:
-                    await self._commit(batch)
+                    held = await self._commit_around_held(batch)
+                    if held and lane is not Lane.ORDINARY:
+                        await anyio.sleep(_HELD_PAUSE)
                 except BaseException:
                     self.is_closed = True
                     _abandon(batch)
                     raise
+                if held:
+                    batch = [each for each in batch if each.is_settled]
                 self._wake(*queue.finish(lane, batch))
+                if held:
+                    self._wake(queue.put_back(lane, held))
                 batch.clear()
             else:
                 await self._wakeups[lane].wait()
         self._wake(*Lane)  # The other tasks may be waiting for the queue to empty.
 
-    async def _commit(self, batch: list[Receipt[Any]]) -> None:
+    async def _commit_around_held(self, batch: list[Receipt[Any]]) -> list[Receipt[Any]]:
+        """Return the writes that must be tried again later. The others are settled."""
+        held: list[Receipt[Any]] = []
+        parts, splits = [batch], 0
+        while parts:
+            if not (left := await self._commit(parts.pop())):
+                continue
+            keys = list(dict.fromkeys(each.key for each in left))
+            if len(keys) == 1:
+                held += self._fail_if_overdue(left)
+            elif splits == _MAX_SPLITS:
+                held += left
+            else:
+                splits += 1
+                first = set(keys[: len(keys) // 2])
+                parts.append([each for each in left if each.key not in first])
+                parts.append([each for each in left if each.key in first])
+        return held
+
+    def _fail_if_overdue(self, held: list[Receipt[Any]]) -> list[Receipt[Any]]:
+        """`held` are of one session. Return those that may go on waiting."""
+        first, now = held[0], anyio.current_time()
+        first.held_since = min(first.held_since, now)
+        if now - first.held_since < MAX_HELD_SECONDS:
+            return held
+        reason = f"Other writers have held {first.key!r} for {MAX_HELD_SECONDS:.0f} s. Try again."
+        self._fail(held, StorageError(reason))
+        return []
+
+    async def _commit(self, batch: list[Receipt[Any]]) -> list[Receipt[Any]]:
+        """Return the writes that storage left out."""
         try:
-            outcomes = await self._storage.commit(self.process, [each.write for each in batch])
+            outcomes = await self._storage.try_commit(self.process, [each.write for each in batch])
         except RolledBackError as error:
             if len(batch) == 1:
                 self._fail(batch, RolledBackError(f"{error} The write was to {batch[0].key!r}."))
             else:
-                await self._commit(batch[: len(batch) // 2])
-                await self._commit(batch[len(batch) // 2 :])
+                left = await self._commit(batch[: len(batch) // 2])
+                # No write may overtake one of its session that was left out.
+                keys, rest = {each.key for each in left}, batch[len(batch) // 2 :]
+                left += [each for each in rest if each.key in keys]
+                rest = [each for each in rest if each.key not in keys]
+                return left + (await self._commit(rest) if rest else [])
         except StorageError as error:
             self._fail(batch, error)
         else:
-            self._commits += 1
-            self._writes += len(batch)
+            left = []
             for receipt, outcome in zip(batch, outcomes, strict=True):
-                self._publish(receipt, outcome)
+                if outcome is None:
+                    left.append(receipt)
+                else:
+                    self._publish(receipt, outcome)
+            self._commits += len(left) < len(batch)
+            self._writes += len(batch) - len(left)
+            return left
+        return []
 
     def _publish(self, receipt: Receipt[Any], outcome: WriteOutcome) -> None:
         failure = None
@@ -206,7 +263,8 @@ class GroupCommit:
     def _fail(self, batch: list[Receipt[Any]], error: StorageError) -> None:
         self._failures += len(batch)
         for subscriber in self._failure_subscribers:
-            subscriber()
+            for key in dict.fromkeys(each.key for each in batch):
+                subscriber(key)
         for receipt in batch:
             # One error each, since every `raise` adds to an error's traceback.
             own = type(error)(*error.args)

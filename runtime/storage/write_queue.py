@@ -11,10 +11,13 @@ tenant that is alone has whole batches, which cost less for each write.
 A session's writes keep their order. They are in one lane at a time, and a write for another lane
 is held back until those before it are settled. Within a lane a tenant's writes are taken in order,
 and by one batch at a time. The writes of different sessions have no order.
+
+Writes that storage left out, because another process holds their session, are put back. Ordinary
+ones go to the contended lane. A batch there has one session, and the sessions go round.
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from math import inf
 from typing import Generic, Protocol, TypeVar
 
@@ -83,6 +86,33 @@ class _TenantQueues(Generic[Q]):
                 del self.waiting[tenant]
         return batch
 
+    def take_one_session(self) -> list[Q]:
+        """Take the next tenant's first writes, for as long as they are to the same session."""
+        tenant = next((each for each in self.waiting if each not in self.committing), None)
+        if tenant is None:
+            return []
+        queue, batch = self.waiting.pop(tenant), []
+        key = queue[0].key
+        while queue and queue[0].key == key:
+            queue[0].is_taken = True
+            batch.append(queue.popleft())
+        self.committing.add(tenant)
+        if queue:
+            self.waiting[tenant] = queue
+        return batch
+
+    def remove(self, keys: Collection[SessionKey]) -> list[Q]:
+        """Take out the waiting writes of these sessions, and return them in order."""
+        removed: list[Q] = []
+        for tenant in {key.tenant for key in keys} & self.waiting.keys():
+            queue = self.waiting[tenant]
+            removed += (write for write in queue if write.key in keys)
+            if kept := deque(write for write in queue if write.key not in keys):
+                self.waiting[tenant] = kept
+            else:
+                del self.waiting[tenant]
+        return removed
+
 
 class WriteQueue(Generic[Q]):
     """Holds each write from `add` until `finish`. Its length counts those not yet taken."""
@@ -96,6 +126,11 @@ class WriteQueue(Generic[Q]):
 
     def __len__(self) -> int:
         return self._waiting
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no write is waiting or in a batch."""
+        return not self._sessions
 
     def __iter__(self) -> Iterator[Q]:
         for lane in self._lanes.values():
@@ -121,7 +156,9 @@ class WriteQueue(Generic[Q]):
 
     def take(self, lane: Lane) -> list[Q]:
         """Return the lane's next batch, which may be empty. Only its last write can overfill it."""
-        if lane is not Lane.ORDINARY:
+        if lane is Lane.CONTENDED:
+            batch = self._lanes[lane].take_one_session()
+        elif lane is not Lane.ORDINARY:
             # A commit of these lanes can be slow, so tenants do not share one.
             batch = self._lanes[lane].take(1)
         elif self._shared_batches_left:
@@ -147,6 +184,25 @@ class WriteQueue(Generic[Q]):
             else:
                 del self._sessions[write.key]
         return woken
+
+    def put_back(self, lane: Lane, writes: Sequence[Q]) -> Lane:
+        """Queue again all that a batch had of some sessions. Return the lane that they are in."""
+        source = self._lanes[lane]
+        target = Lane.CONTENDED if lane is Lane.ORDINARY else lane
+        by_session: dict[SessionKey, list[Q]] = {}
+        for write in writes:
+            by_session.setdefault(write.key, []).append(write)
+        for write in reversed(source.remove(by_session)):
+            self._sessions[write.key].held.insert(0, write)
+        for key, own in by_session.items():
+            source.committing.discard(key.tenant)
+            session = self._sessions[key]
+            session.lane, session.in_lane = target, len(own)
+            for write in own:
+                write.is_taken = False
+                self._lanes[target].add(write)
+        self._waiting += len(writes)
+        return target
 
     def _release_held(self, session: _SessionWrites[Q]) -> None:
         session.lane = session.held[0].lane

@@ -208,7 +208,7 @@ class Worker:
 
     async def die_at_commit(self, name, moment, number):
         """Die just "before" or "after" that commit of the session, counting from 1."""
-        commit, numbers = self._storage.commit, count(1)
+        commit, numbers = self._storage.try_commit, count(1)
 
         async def commit_or_die(process, writes):
             # An `Inspect` stores nothing, and comes whenever a heartbeat was late.
@@ -223,7 +223,7 @@ class Worker:
                 die()
             return outcomes
 
-        self._storage.commit = commit_or_die
+        self._storage.try_commit = commit_or_die
 
     async def commits(self):
         return self._commits

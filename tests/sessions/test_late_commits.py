@@ -97,3 +97,34 @@ async def test_a_send_whose_acceptance_was_uncertain_does_not_cancel_its_turn(au
             with pytest.raises(StorageError):
                 await chat.send("q1")
             assert (await (await chat.turn(1)).result()).text == "You said: q1"
+
+
+async def test_failing_writes_have_only_their_own_session_inspected_again(autojump_clock):
+    storage, inspected, go_on = FlakyStorage(), set(), anyio.Event()
+
+    def fail_noisy(writes):
+        inspected.update(each.key.tenant for each in writes if isinstance(each, Inspect))
+        return any(each.key.tenant == "noisy" and not isinstance(each, Inspect) for each in writes)
+
+    async with open_runtime(Agent(ScriptedModel([[go_on, "a"]] * 2)), storage=storage) as rt:
+        quiet = await session(rt).start("q")
+        await session(rt, tenant="noisy").start("q")
+        storage.fail = fail_noisy
+        with pytest.raises(StorageError):
+            await session(rt, tenant="noisy").rename("title")
+        await anyio.sleep(40)
+        assert inspected == {"noisy"}
+        inspected.clear()
+        await anyio.sleep(10)
+        assert not inspected
+        # The release of a claim whose run has given up fails too.
+        storage.fail = lambda writes: False
+        storage.lose_answer = once(Accept)
+        with pytest.raises(StorageError):
+            await session(rt, "orphan", tenant="noisy").start("q")
+        storage.fail = fail_noisy
+        await anyio.sleep(1)
+        assert "acme" not in inspected
+        storage.fail = lambda writes: False
+        go_on.set()
+        assert (await quiet.result()).text == "a"

@@ -81,6 +81,8 @@ class Link:
                 world.records.adopted.append((self._process.name, write.key, write.seen.number))
         return outcomes
 
+    try_commit = commit
+
     async def _land(self, process, writes, sent):
         world = self._world
         outcomes = await world.storage.commit(process, writes)

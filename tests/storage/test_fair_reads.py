@@ -249,3 +249,29 @@ async def test_a_whole_page_of_turns_without_rows_is_damage_to_that_session_alon
             await session(rt, "broken").history()
         hits = await rt.scope("acme", "u1").search("parcel")
         assert [hit.conversation for hit in hits] == ["sound"]
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("small", [0, 100], ids=["first page", "later page"])
+async def test_a_page_of_history_is_bounded_in_bytes(database, small, monkeypatch, anyio_backend):
+    # SQLite's own `length` stops counting at a NUL.
+    large = [{**each, "content": "a\0" + "x" * 2**18} for each in dialogue(20)]
+    messages, sizes = dialogue(small) + large + dialogue(3), []
+    async with runtime(database) as rt:
+        await session(rt).append(messages)
+        owner, name = (
+            (rt._services.storage, "turns") if "redis:" in database else (reads, "turn_range")
+        )
+        read = getattr(owner, name)
+
+        def measured(turns):
+            sizes.append(sum(len(row.content.text) for turn in turns for row in turn.rows))
+            return turns
+
+        async def read_on_loop(*span):
+            return measured(await read(*span))
+
+        spy = read_on_loop if name == "turns" else lambda *span: measured(read(*span))
+        monkeypatch.setattr(owner, name, spy)
+        assert texts(await session(rt).history()) == [each["content"] for each in messages]
+    assert max(sizes) < 5 * 2**20

@@ -117,7 +117,7 @@ async def test_a_sessions_writes_keep_their_order_across_lanes_and_through_closi
         commits.subscribe(lambda write, outcome: heard.append(write))
         for number in range(400):
             owner = key(chance.choice("abc"), chance.randrange(3))
-            size, lane = chance.choice((2048, 2**19)), chance.choice(list(Lane))
+            size, lane = chance.choice((2048, 2**19)), chance.choice(list(Lane)[:3])
             commits.submit(Probe(owner, number, size, lane))
             if chance.random() < 0.3:
                 await anyio.lowlevel.checkpoint()
@@ -170,7 +170,7 @@ async def test_a_subscriber_that_raises_fails_only_the_write_that_it_was_told_of
     async with committing(MemoryStorage()) as commits:
         commits.subscribe(lambda write, outcome: 1 / write.number)
         commits.subscribe(lambda write, outcome: heard.append(write.number))
-        commits.subscribe_to_failures(lambda: heard.append("failure"))
+        commits.subscribe_to_failures(lambda key: heard.append("failure"))
         bad, good = (commits.submit(Probe(key("t"), number)) for number in (0, 1))
         with pytest.raises(StorageError, match="ZeroDivisionError"):
             await bad.wait()

@@ -17,6 +17,8 @@ from runtime.errors import StorageError
 from runtime.storage.base import (
     DEFAULT_SILENCE,
     FORMAT_VERSION,
+    MAX_PAGE_BYTES,
+    ROW_BYTES,
     Beat,
     Lane,
     Migration,
@@ -125,23 +127,41 @@ class RedisStorage(Storage):
         return await self._connection.run(_SCRIPTS[name], *arguments, repeatable=name != "save")
 
     async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[WriteOutcome]:
+        outcomes = await self._commit_within(process, writes, _COMMIT_TIMEOUT)
+        if None in outcomes:
+            raise StorageError(
+                f"{self._connection.name} has too many writers to one session. Try again."
+            )
+        return list(filter(None, outcomes))
+
+    async def try_commit(
+        self, process: int, writes: Sequence[Write[Any]]
+    ) -> Sequence[WriteOutcome | None]:
+        return await self._commit_within(process, writes, 0)
+
+    async def _commit_within(
+        self, process: int, writes: Sequence[Write[Any]], seconds: float
+    ) -> list[WriteOutcome | None]:
         if not writes or writes[0].lane is not Lane.BULK:
-            return await self._commit(process, writes, None)
+            return await self._commit(process, writes, seconds, None)
         staged = f"{PREFIX}staged:{secrets.token_hex(8)}"
         try:
-            return await self._commit(process, writes, staged)
+            return await self._commit(process, writes, seconds, staged)
         except StorageError:
             with suppress(StorageError):  # It expires in any case.
                 await self._run("unstage", staged)
             raise
 
     async def _commit(
-        self, process: int, writes: Sequence[Write[Any]], staged: str | None
-    ) -> list[WriteOutcome]:
-        """With `staged`, the first session's rows travel in parts, and wait in that hash."""
+        self, process: int, writes: Sequence[Write[Any]], seconds: float, staged: str | None
+    ) -> list[WriteOutcome | None]:
+        """A write gives None if its session has lost a few races, and `seconds` have passed.
+
+        With `staged`, the first session's rows travel in parts, and wait in that hash.
+        """
         outcomes: dict[int, WriteOutcome] = {}
         todo = dict(enumerate(writes))
-        races, deadline = 0, anyio.current_time() + _COMMIT_TIMEOUT
+        races, deadline = 0, anyio.current_time() + seconds
         while races <= _TRIES_BEFORE_RESERVING or anyio.current_time() < deadline:
             batch = list(todo.values())
             ledgers, versions = await self._load(batch)
@@ -150,9 +170,9 @@ class RedisStorage(Storage):
                     applied, commands = _apply(ledgers, batch, process)
                 else:
                     applied, commands = await self._apply_and_stage(ledgers, batch, process, staged)
-            except RolledBackError as error:
+            except RolledBackError:
                 if len(batch) < len(writes):  # The other sessions have been saved.
-                    raise StorageError(*error.args) from error
+                    break
                 raise
             outcomes.update(zip(todo, applied, strict=True))
             races += 1
@@ -169,12 +189,13 @@ class RedisStorage(Storage):
             lost = {to_key(path.decode()) for path in (*stale, *reserved)}
             todo = {index: write for index, write in todo.items() if write.key in lost}
             if not todo:
-                return [outcomes[index] for index in range(len(writes))]
+                break
             if not stale:
                 await anyio.sleep(_RESERVED_PAUSE)
-        raise StorageError(
-            f"{self._connection.name} has too many writers to one session. Try again."
-        )
+        if todo and staged:
+            with suppress(StorageError):  # It expires in any case.
+                await self._run("unstage", staged)
+        return [None if index in todo else outcomes[index] for index in range(len(writes))]
 
     async def _apply_and_stage(
         self, ledgers: dict[SessionKey, Ledger], writes: list[Write[Any]], process: int, staged: str
@@ -230,6 +251,9 @@ class RedisStorage(Storage):
             if len(page) < _PAGE:
                 break
         return turns
+
+    async def page_end(self, session_id: int, first: int, last: int) -> int:
+        return int(await self._run("page_end", session_id, first, last, MAX_PAGE_BYTES, ROW_BYTES))
 
     async def _page(
         self, session_id: int, first: int, last: int, from_row: int

@@ -177,6 +177,25 @@ return pcall(function()
   end
 end) and turns
 
+--- page_end
+-- Arguments: a session's id, the first and last turn, a page's bytes, and what a row counts for.
+local body, room = P .. 'session:' .. ARGV[1], tonumber(ARGV[4])
+local function size(field) return redis.call('HSTRLEN', body, field) end
+local is_read, last = pcall(function()
+  for n = tonumber(ARGV[2]), tonumber(ARGV[3]) do
+    if size('t' .. n) == 0 then return end
+    room = room - size('t' .. n) - size('x' .. n)
+    for seq = 0, math.huge do
+      local row = size('m' .. n .. '.' .. seq)
+      if row == 0 then break end
+      room = room - row - ARGV[5]
+      if room <= 0 then return n end
+    end
+  end
+end)
+-- If the rows are damaged, reading the turns reports it.
+return is_read and last or ARGV[3]
+
 --- marks
 return redis.call('HMGET', P .. 'session:' .. ARGV[1], 'cut', 'in_use', 'latest')
 

@@ -18,6 +18,7 @@ from runtime.storage.base import (
     READ_SLOTS,
     Beat,
     Lane,
+    LockedError,
     Scan,
     Storage,
     Write,
@@ -135,16 +136,36 @@ class SqlStorage(Storage):
         )
 
     async def commit(self, process: int, writes: Sequence[Write[Any]]) -> list[WriteOutcome]:
+        return await self._commit(process, writes, waits=True)
+
+    async def try_commit(
+        self, process: int, writes: Sequence[Write[Any]]
+    ) -> Sequence[WriteOutcome | None]:
+        try:
+            return await self._commit(process, writes, waits=writes[0].lane is not Lane.ORDINARY)
+        except LockedError:
+            return [None] * len(writes)
+
+    async def _commit(
+        self, process: int, writes: Sequence[Write[Any]], *, waits: bool
+    ) -> list[WriteOutcome]:
+        nowait = not waits and not self._database.can_wait_briefly
         early: batch.Applied | None = None
         if writes and writes[0].lane is Lane.BULK:
             # Applying it takes long, and a server ends a transaction that is idle for long.
-            loaded = await self._write(batch.load, writes)
+            # This can wait for another's lock, so it must not take the thread that clears notices.
+            load = partial(batch.load, writes=writes)
+            loaded = await anyio.to_thread.run_sync(
+                self._run, self._database.writer, True, load, limiter=self._commit_limiter
+            )
             early = await anyio.to_thread.run_sync(
                 batch.apply, loaded, writes, limiter=anyio.CapacityLimiter(1)
             )
 
         def work(connection: Connection) -> list[WriteOutcome]:
-            ledgers, outcomes = batch.apply(batch.load(connection, writes), writes, early)
+            if not waits:
+                self._database.wait_briefly(connection)
+            ledgers, outcomes = batch.apply(batch.load(connection, writes, nowait), writes, early)
             if any(ledger.dropped for ledger in ledgers.values()):
                 self._database.request_scrub()
             if notified := batch.save(connection, ledgers.values(), process):
@@ -162,6 +183,9 @@ class SqlStorage(Storage):
         self, session_id: int, first: int, last: int, from_row: int = 0
     ) -> list[StoredTurn]:
         return await self._read(reads.turn_range, session_id, first, last, from_row)
+
+    async def page_end(self, session_id: int, first: int, last: int) -> int:
+        return await self._read(reads.page_end, session_id, first, last)
 
     async def marks(self, session_id: int) -> Marks:
         return await self._read(reads.marks, session_id)

@@ -40,6 +40,10 @@ from runtime.values.records import Claim, SessionRecord, TurnRecord
 _IDS = bindparam("ids", expanding=True, type_=sessions.c.id.type)
 _IN_BATCH = sessions.c.path.in_(bindparam("paths", expanding=True, type_=sessions.c.path.type))
 _LOCK = select(sessions).where(_IN_BATCH).order_by(sessions.c.id).with_for_update()
+# In a small table MySQL would scan by id, and so meet the locks of other sessions.
+_LOCK_NOW = _LOCK.with_for_update(nowait=True).with_hint(
+    sessions, "FORCE INDEX (runtime_sessions_path)", "mysql"
+)
 _LOCK_DAMAGED = (
     select(sessions.c.id, sessions.c.updated_at)
     .where(sessions.c.path == bindparam("path"))
@@ -95,9 +99,11 @@ class Applied(NamedTuple):
     outcomes: list[WriteOutcome]
 
 
-def load(connection: Connection, writes: Sequence[Write[Any]]) -> dict[SessionKey, Ledger]:
+def load(
+    connection: Connection, writes: Sequence[Write[Any]], nowait: bool = False
+) -> dict[SessionKey, Ledger]:
     try:
-        return _load(connection, writes)
+        return _load(connection, writes, nowait)
     except Exception as error:
         if not is_undecodable(error):
             raise
@@ -108,13 +114,16 @@ def load(connection: Connection, writes: Sequence[Write[Any]]) -> dict[SessionKe
         key = writes[0].key
         found = connection.execute(_LOCK_DAMAGED, {"path": to_path(key)}).one()
         return {key: Ledger.of_damaged(SessionRecord(found.id, key, 0, found.updated_at))}
-    return {key: load(connection, own)[key] for key, own in by_key.items()}
+    return {key: load(connection, own, nowait)[key] for key, own in by_key.items()}
 
 
-def _load(connection: Connection, writes: Sequence[Write[Any]]) -> dict[SessionKey, Ledger]:
+def _load(
+    connection: Connection, writes: Sequence[Write[Any]], nowait: bool
+) -> dict[SessionKey, Ledger]:
     keys = {to_path(write.key): write.key for write in writes}
     requests = list({write.wanted for write in writes if write.wanted is not None})
-    queries = (_LOCK, _TAILS, _REQUESTED) if requests else (_LOCK, _TAILS)
+    lock = _LOCK_NOW if nowait else _LOCK
+    queries = (lock, _TAILS, _REQUESTED) if requests else (lock, _TAILS)
     answers = fetch(connection, queries, {"paths": list(keys), "requests": requests})
     found = {row["path"]: decode_session(row, keys[row["path"]]) for row in next(answers)}
     tails: dict[int, list[TurnRecord]] = {session.id: [] for session in found.values()}

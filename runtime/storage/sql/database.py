@@ -29,6 +29,8 @@ class Database(ABC):
     clock: ColumnElement[float]
     concurrent_writers: bool = True
     wakes_waiters: bool = False
+    # Whether `wait_briefly` has an effect. Where it has none, sessions are locked with NOWAIT.
+    can_wait_briefly: bool = True
     # Whether COMMIT needs a request of its own.
     commits_alone: bool = False
     # Only a database whose processes all share one kernel has these.
@@ -39,6 +41,9 @@ class Database(ABC):
 
     def begin(self, connection: Connection) -> None:  # noqa: B027
         """Begin a transaction that will write. End it with `pipeline.commit`."""
+
+    def wait_briefly(self, connection: Connection) -> None:  # noqa: B027
+        """Make this transaction give up soon on another's lock, with a `LockedError`."""
 
     @abstractmethod
     def migrating(self, connection: Connection) -> AbstractContextManager[None]:

@@ -17,7 +17,7 @@ from sqlalchemy.engine import ExceptionContext
 
 from runtime.errors import InvalidInputError, StorageError
 from runtime.storage.addresses import Address, Server, take_tls_mode
-from runtime.storage.base import RolledBackError
+from runtime.storage.base import LockedError, RolledBackError
 from runtime.storage.sql import pipeline
 from runtime.storage.sql.database import (
     IDLE_TIMEOUT,
@@ -30,6 +30,8 @@ from runtime.storage.sql.patience import MIGRATION_DEADLINE, Patience, take_dead
 
 _OPTIONS = {"unix_socket", "ssl_ca", "ssl_cert", "ssl_key", "charset"}
 _RACES = {ER.DUP_ENTRY, ER.LOCK_DEADLOCK}
+# The second is MySQL's answer to NOWAIT. MariaDB gives the first.
+_LOCKED = {ER.LOCK_WAIT_TIMEOUT, 3572}
 _CONTENT_ERRORS = {
     ER.DUP_ENTRY,
     ER.DATA_TOO_LONG,
@@ -125,6 +127,8 @@ def _render(cursor: Any, statement: str, values: Sequence[Any]) -> list[str]:
 
 
 class Mysql(Database):
+    # Its shortest wait is a second, which a turn could meet several times.
+    can_wait_briefly = False
     clock = literal_column("UNIX_TIMESTAMP(SYSDATE(6))", Double)
     # It ends an idle transaction without a word. If the saves went with COMMIT, a process that had
     # been paused could not tell that they were not stored, and could not make them again.
@@ -221,4 +225,6 @@ class Mysql(Database):
             error, pymysql.Error | OSError
         )
         kind = RolledBackError if is_content_error else StorageError
+        if _code(error) in _LOCKED:
+            kind = LockedError
         return kind(f"{self.name} reported an error: {self._address.redact(error)}.")

@@ -9,12 +9,12 @@ from typing import Any
 import anyio
 import psycopg
 from psycopg.pq import TransactionStatus
-from sqlalchemy import Connection, Double, event, func, literal_column, select
+from sqlalchemy import Connection, Double, event, func, literal_column, select, text
 from sqlalchemy.engine import ExceptionContext
 
 from runtime.errors import StorageError
 from runtime.storage.addresses import Address, take_tls_mode
-from runtime.storage.base import POLL_INTERVAL, RolledBackError
+from runtime.storage.base import POLL_INTERVAL, LockedError, RolledBackError
 from runtime.storage.sql import pipeline
 from runtime.storage.sql.database import (
     IDLE_TIMEOUT,
@@ -42,6 +42,9 @@ _SET_FOR_SESSION, _SET_FOR_TRANSACTION = (
     [f"SET {scope} {name} = '{seconds}s'" for name, seconds in _WRITER_SETTINGS.items()]
     for scope in ("SESSION", "LOCAL")
 )
+# Long enough for another's ordinary commit to end. It also covers a session that is being inserted.
+_WAIT_BRIEFLY = text("SET LOCAL lock_timeout = '50ms'")
+_WAIT_LONG = text(f"SET LOCAL lock_timeout = '{LOCK_TIMEOUT}s'")
 # A pooler hides which backend is ours, so there any slow statement of this application counts.
 _IS_RUNNING = """
     SELECT 1 FROM pg_stat_activity
@@ -189,6 +192,9 @@ class Postgresql(Database):
         settings = _SET_FOR_TRANSACTION if _driver(connection).is_pooled else ()
         pipeline.start(connection, "BEGIN ISOLATION LEVEL READ COMMITTED", *settings)
 
+    def wait_briefly(self, connection: Connection) -> None:
+        pipeline.defer(connection, _WAIT_BRIEFLY)
+
     @contextmanager
     def migrating(self, connection: Connection) -> Iterator[None]:
         self.begin(connection)
@@ -214,13 +220,17 @@ class Postgresql(Database):
     def explain(self, error: BaseException) -> StorageError:
         is_content_error = (getattr(error, "sqlstate", None) or "").startswith(_CONTENT_ERRORS)
         kind = (
-            RolledBackError
+            LockedError
+            if isinstance(error, psycopg.errors.LockNotAvailable)
+            else RolledBackError
             if is_content_error or not isinstance(error, psycopg.Error)
             else StorageError
         )
         return kind(f"{self.name} reported an error: {self._address.redact(error)}.")
 
     def wake(self, connection: Connection, processes: Collection[int]) -> None:
+        # All commits that notify queue for one lock, which is no sign of a held session.
+        pipeline.defer(connection, _WAIT_LONG)
         calls = (func.pg_notify(f"runtime_{each}", "") for each in processes)
         pipeline.defer(connection, select(*calls))
 

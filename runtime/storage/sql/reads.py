@@ -10,15 +10,19 @@ from sqlalchemy import (
     BigInteger,
     ColumnElement,
     Connection,
+    LargeBinary,
     Select,
+    Table,
     bindparam,
     case,
+    cast,
     func,
     null,
     select,
+    union_all,
 )
 
-from runtime.storage.base import Scan
+from runtime.storage.base import MAX_PAGE_BYTES, ROW_BYTES, Scan
 from runtime.storage.encoding import (
     Row,
     decode_message,
@@ -74,6 +78,25 @@ _MARKS = (
 )
 
 
+def _sizes(table: Table, turn: str, row_bytes: int, *large: str) -> Select[Any, Any]:
+    # As bytes, since SQLite counts a text only up to its first NUL.
+    lengths = (func.coalesce(func.length(cast(table.c[name], LargeBinary)), 0) for name in large)
+    return (
+        select(table.c[turn], func.sum(sum(lengths, row_bytes)))
+        .where(
+            table.c.session_id == bindparam("id"),
+            table.c[turn].between(bindparam("first"), bindparam("last")),
+        )
+        .group_by(table.c[turn])
+    )
+
+
+_SIZES = union_all(
+    _sizes(turns, "number", 0, *_LARGE),
+    _sizes(messages, "turn", ROW_BYTES, "text", "parts", "metadata"),
+)
+
+
 def session(connection: Connection, key: SessionKey) -> SessionRecord | None:
     with decoding(key):
         rows = named_rows(connection.execute(_SESSION, {"path": to_path(key)}))
@@ -98,6 +121,15 @@ def turn_range(
             )
             found.append(StoredTurn(record, tuple(map(decode_message, named))))
         return found
+
+
+def page_end(connection: Connection, session_id: int, first: int, last: int) -> int:
+    room = MAX_PAGE_BYTES
+    sizes = connection.execute(_SIZES, {"id": session_id, "first": first, "last": last})
+    for number, size in sorted(sizes.all()):
+        if (room := room - size) <= 0:
+            return int(number)
+    return last
 
 
 def marks(connection: Connection, session_id: int) -> Marks:
