@@ -11,9 +11,12 @@ import select
 import socket
 import struct
 from collections.abc import Sequence
-from typing import Any, Final
+from typing import Any, Final, Self
 
 import anyio
+from anyio.lowlevel import current_token
+
+from runtime.concurrency.wakeup import Wakeup
 
 Message = Sequence[Any]
 
@@ -35,24 +38,60 @@ _READ_BYTES = 96 * 1024
 
 
 class Channel:
-    """One end of a socket pair. Once the other end has closed, its methods raise `OSError`."""
+    """One end of a socket pair, for the length of a `with`.
+
+    Once the other end has closed, its methods raise `OSError`.
+    """
 
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(False)
         self._socket = end
         self._unread = bytearray()
+        self._has_news = self._has_ended = False
+        self._arrival = Wakeup()
+        # `anyio.wait_readable` registers the socket anew for each wait, which on asyncio costs more
+        # than reading a batch does. So there the socket stays registered.
+        loop: Any = current_token().native_token
+        self._asyncio_loop = loop if hasattr(loop, "add_reader") else None
 
-    async def receive(self) -> list[Message]:
-        """Wait for bytes, and return the messages that they complete, which may be none."""
-        await anyio.wait_readable(self._socket)
+    def __enter__(self) -> Self:
+        if self._asyncio_loop is not None:
+            self._asyncio_loop.add_reader(self._socket.fileno(), self._read)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._asyncio_loop is not None:
+            self._asyncio_loop.remove_reader(self._socket.fileno())
+
+    def _read(self) -> None:
         try:
             data = self._socket.recv(_READ_BYTES)
         except BlockingIOError:
-            return []
-        if not data:
-            raise ConnectionResetError("The other process closed the channel.")
-        unread = self._unread
-        unread += data
+            return
+        except OSError:
+            data = b""
+        if data:
+            self._unread += data
+            self._has_news = True
+        else:
+            self._has_ended = True
+            self.__exit__()
+        self._arrival.notify()
+
+    async def receive(self) -> list[Message]:
+        """Wait for bytes, and return the messages that they complete, which may be none.
+
+        Call it again at once: on asyncio, bytes are read whether or not anybody waits for them.
+        """
+        while not self._has_news:
+            if self._has_ended:
+                raise ConnectionResetError("The other process closed the channel.")
+            if self._asyncio_loop is not None:
+                await self._arrival.wait()
+            else:
+                await anyio.wait_readable(self._socket)
+                self._read()
+        self._has_news, unread = False, self._unread
         messages: list[Message] = []
         while len(unread) >= _SIZE.size:
             end = _SIZE.size + _SIZE.unpack_from(unread)[0]

@@ -144,24 +144,9 @@ class WorkerLink:
             with theirs:
                 process = await self._spawn(theirs.fileno())
             try:
-                channel = Channel(ours)
-                self._silent_checks = 0
-                with anyio.move_on_after(_START_TIMEOUT) as starting, suppress(OSError):
-                    self._deliver(await channel.receive())
-                    self.pid = process.pid
-                if starting.cancelled_caught:
-                    return f"did not start in {_START_TIMEOUT:g} s"
-                if self.pid is not None:
-                    self._state_changed.notify()
-                    async with anyio.create_task_group() as tasks:
-                        tasks.start_soon(self._write, channel)
-                        tasks.start_soon(self._watch, tasks.cancel_scope)
-                        with suppress(OSError):
-                            while True:
-                                self._deliver(await channel.receive())
-                        tasks.cancel_scope.cancel()
-                if self._silent_checks > _CHECKS:
-                    return f"answered nothing for {self._max_silence:g} s, and was killed"
+                with Channel(ours) as channel:
+                    if failure := await self._serve(channel, process.pid):
+                        return failure
                 with anyio.move_on_after(1):  # It has closed its end, so it is on its way out.
                     await process.wait()
             finally:
@@ -171,6 +156,28 @@ class WorkerLink:
                 with anyio.CancelScope(shield=True):
                     await process.aclose()
         return f"ended with code {process.returncode}"
+
+    async def _serve(self, channel: Channel, pid: int) -> str | None:
+        """Return None once the process has closed the channel, or else why it must be killed."""
+        with anyio.move_on_after(_START_TIMEOUT) as starting:
+            try:
+                self._deliver(await channel.receive())
+            except OSError:
+                return None
+        if starting.cancelled_caught:
+            return f"did not start in {_START_TIMEOUT:g} s"
+        self.pid = pid
+        self._state_changed.notify()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._write, channel)
+            tasks.start_soon(self._watch, tasks.cancel_scope)
+            try:
+                while True:
+                    self._deliver(await channel.receive())
+            except OSError:
+                tasks.cancel_scope.cancel()
+                return None
+        return f"answered nothing for {self._max_silence:g} s, and was killed"
 
     async def _spawn(self, descriptor: int) -> Process:
         code = (

@@ -80,7 +80,7 @@ async def _serve(end: socket.socket, max_idle: int, fast: bool) -> None:
         worker = _Worker(connections, tasks, outbox, calls)
         gc.freeze()  # Spare each full collection a walk over all that was imported.
         outbox.report_alive()
-        with suppress(OSError):
+        with channel, suppress(OSError):
             while True:
                 worker.handle(await channel.receive())
         os._exit(0)

@@ -1,6 +1,7 @@
 """What a runtime with `call_workers` promises, with real worker processes."""
 
 import os
+import shutil
 import signal
 import sys
 from contextlib import AsyncExitStack, suppress
@@ -232,3 +233,18 @@ async def test_a_worker_that_cannot_start_is_reported(anyio_backend, monkeypatch
 def test_a_wrong_number_of_workers_is_refused(number):
     with pytest.raises(InvalidInputError, match="call_workers must be a whole number"):
         opened(workers=number)
+
+
+@pytest.mark.slow
+async def test_a_replacement_that_cannot_start_fails_its_calls_and_is_tried_again(monkeypatch):
+    async with opened() as rt:
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "executable", shutil.which("false"))
+            async with chat(rt).stream("wait") as turn:
+                await anext(turn.text())
+                os.kill(*rt.statistics().workers.pids, signal.SIGKILL)
+                with pytest.raises(ModelError, match="ended with code -9"):
+                    await turn.result()
+            with pytest.raises(ModelError, match="ended with code 1"):
+                await chat(rt).send("where")
+        assert (int((await chat(rt).send("where")).text),) == rt.statistics().workers.pids
