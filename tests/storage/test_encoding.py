@@ -16,6 +16,7 @@ from runtime.transfer.snapshots import take_snapshot
 from runtime.values.records import (
     Claim,
     Failure,
+    Fit,
     MessageRecord,
     NoteRecord,
     StoredTurn,
@@ -83,6 +84,9 @@ def turn(random, number):
         "options": text(random),
         "deaths": random.randrange(4),
         "wake_at": random.choice([0, random.randrange(2**52)]),
+        "fit": Fit(
+            "0a1b2c3d", random.randrange(9), random.choice([None, 900]), random.randrange(9)
+        ),
     }
     assert {"number", "status", "size", "claim", *optional} == set(TurnRecord._fields)
     # The first turn waits, so that storing the others starts none of them.
