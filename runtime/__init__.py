@@ -8,6 +8,7 @@ from runtime.actors.timer import Timer
 from runtime.agent.agent import Agent, Handler
 from runtime.agent.approval import Approval
 from runtime.agent.body import ModelSlot, PromptTurn, RoundCall, TurnContext
+from runtime.agent.mcp.server import McpServer
 from runtime.agent.remote import llm_task
 from runtime.agent.signatures import ToolContext
 from runtime.agent.tool import Tool, ToolError
@@ -97,6 +98,7 @@ __all__ = [
     "Limits",
     "LlmCall",
     "LocalEmbeddings",
+    "McpServer",
     "Message",
     "ModelError",
     "ModelSlot",

@@ -1,11 +1,14 @@
 """Who answers: a model, its system prompt, its tools and its memory. Or a body of one's own."""
 
+import copy
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from runtime.agent.body import TurnContext
+from runtime.agent.mcp.server import McpServer
+from runtime.agent.mcp.toolbox import McpTools, prefixes_of
 from runtime.agent.output import TypedOutput, typed_output
 from runtime.agent.tool import Tool
 from runtime.errors import InvalidInputError
@@ -29,7 +32,7 @@ class Agent:
     model: Model | Fallback
     _: KW_ONLY
     system: str | None = None
-    tools: Sequence[Tool | Callable[..., Any]] = ()
+    tools: Sequence[Tool | McpServer | Callable[..., Any]] = ()
     memory: Memory = _DEFAULT_MEMORY
     budget: TokenBudget | None = None
     recall: Recall | None = None
@@ -37,6 +40,7 @@ class Agent:
     max_parallel_tools: int = 8
     output: Any = None
     _toolbox: Mapping[str, Tool] = field(init=False, repr=False, compare=False)
+    _servers: tuple[McpServer, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_model(self.model)
@@ -61,7 +65,7 @@ class Handler:
     body: Callable[[TurnContext], Awaitable[Any]]
     _: KW_ONLY
     system: str | None = None
-    tools: Sequence[Tool | Callable[..., Any]] = ()
+    tools: Sequence[Tool | McpServer | Callable[..., Any]] = ()
     memory: Memory = _DEFAULT_MEMORY
     budget: TokenBudget | None = None
     recall: Recall | None = None
@@ -69,6 +73,7 @@ class Handler:
     output: Any = None
     name: str = "handler"
     _toolbox: Mapping[str, Tool] = field(init=False, repr=False, compare=False)
+    _servers: tuple[McpServer, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if inspect.isasyncgenfunction(self.body) or not takes_arguments(self.body, 1):
@@ -96,7 +101,11 @@ def _check_settings(agent: AnyAgent) -> None:
     if not isinstance(agent.tools, list | tuple):
         raise InvalidInputError("tools must be a list of functions.")
     object.__setattr__(agent, "tools", tuple(agent.tools))
-    object.__setattr__(agent, "_toolbox", _by_name(agent.tools))
+    servers = tuple(each for each in agent.tools if isinstance(each, McpServer))
+    prefixes_of(servers)
+    object.__setattr__(agent, "_servers", servers)
+    functions = [each for each in agent.tools if not isinstance(each, McpServer)]
+    object.__setattr__(agent, "_toolbox", _by_name(functions))
 
 
 def _by_name(functions: Sequence[Tool | Callable[..., Any]]) -> dict[str, Tool]:
@@ -109,6 +118,18 @@ def _by_name(functions: Sequence[Tool | Callable[..., Any]]) -> dict[str, Tool]:
                 f"Two tools are named {name!r}. Rename one with Tool(function, name=...)."
             )
     return toolbox
+
+
+async def with_mcp_tools(
+    agent: AnyAgent, mcp: McpTools, key: SessionKey, *, insist: bool = False
+) -> AnyAgent:
+    """Return the agent as one run sees it, with the tools that its MCP servers have now."""
+    if not agent._servers:
+        return agent
+    toolbox = await mcp.toolbox(agent._toolbox, agent._servers, key, insist)
+    agent = copy.copy(agent)
+    object.__setattr__(agent, "_toolbox", toolbox)
+    return agent
 
 
 def frame_of(
@@ -127,7 +148,11 @@ def frame_of(
 
 
 def may_wait(agent: AnyAgent) -> bool:
-    return isinstance(agent, Handler) or any(tool._may_wait for tool in agent._toolbox.values())
+    return (
+        isinstance(agent, Handler)
+        or any(tool._may_wait for tool in agent._toolbox.values())
+        or any(server._may_wait for server in agent._servers)
+    )
 
 
 def has_summary_model(agent: AnyAgent) -> bool:

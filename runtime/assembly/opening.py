@@ -13,6 +13,7 @@ from anyio.from_thread import BlockingPortal
 from runtime.actors.supervisor import open_shared_supervisor
 from runtime.agent.agent import Agent, AgentFactory, Handler
 from runtime.agent.caller import ModelCallResources
+from runtime.agent.mcp.toolbox import McpTools
 from runtime.assembly.handle import Runtime
 from runtime.assembly.sharing import make_sidecar, open_call_limits, open_relay
 from runtime.concurrency.hosting import Host, hosted
@@ -115,16 +116,17 @@ async def _serve(
         open_dispatcher(limits) as dispatcher,
         open_call_limits(sidecar, limits, dispatcher.slots) as call_limits,
         _open_commits(storage, limits.max_silence) as (commits, first_beat),
+        open_leases(storage, commits.process) as leases,
+        BlockingPortal() as portal,
+        open_shared_supervisor(leases, lambda: now() / 1e6) as actors,
     ):
         resources = ModelCallResources(dispatcher, workers, limits.max_concurrency, call_limits)
         peers = Peers(first_beat)
-        services = Services(agent, storage, commits, resources, limits, resume, peers, tune)
+        mcp = McpTools(actors, limits)
+        services = Services(agent, storage, commits, resources, limits, resume, peers, mcp, tune)
         runs: dict[Claim, TurnRun] = {}
         async with (
             open_relay(sidecar, services, runs) as relay,
-            open_leases(storage, commits.process) as leases,
-            BlockingPortal() as portal,
-            open_shared_supervisor(leases, lambda: now() / 1e6) as actors,
             anyio.create_task_group() as tasks,
         ):
             summarizer = Summarizer(actors, services, leases)

@@ -5,15 +5,49 @@ import sys
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from runtime import InvalidInputError
+from runtime import Approval, InvalidInputError, McpServer
 
 _PREFIX = "SESSION_RUNTIME_"
 # Variables that other parts of the library read.
 _READ_ELSEWHERE = ("fast", "bench_key")
+
+
+class McpSettings(BaseModel):
+    """A table `[mcp.NAME]`. What it leaves out has the default of `McpServer`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    url: str | None = None
+    command: str | None = None
+    args: list[str] = []
+    headers: dict[str, str] | None = None
+    env: dict[str, str] | None = None
+    cwd: str | None = None
+    share: Literal["all", "tenant", "user", "session"] | None = None
+    tools: list[str] | None = None
+    approval: bool | list[str] = False
+    repeatable: bool | list[str] | None = None
+    timeout: float | None = None
+    max_result_chars: int | None = None
+    connect_timeout: float | None = None
+    idle_timeout: float | None = None
+
+    def to_server(self, name: str) -> McpServer:
+        if (self.url is None) == (self.command is None) or (self.url and self.args):
+            raise InvalidInputError(f"mcp.{name}: Give either url, or command with its args.")
+        options = self.model_dump(exclude={"url", "command", "args", "approval"}, exclude_none=True)
+        names = ["*"] * self.approval if isinstance(self.approval, bool) else self.approval
+        # There is no host's code here that could decide.
+        approval = dict.fromkeys(names, Approval(by="user"))
+        target = self.url or [self.command or "", *self.args]
+        try:
+            return McpServer(target, name=name, approval=approval, **options)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"mcp.{name}: {error}") from None
 
 
 class Settings(BaseModel):
@@ -38,6 +72,7 @@ class Settings(BaseModel):
     resume: bool = False
     large_attachments: bool = False
     max_silence: float = Field(10, ge=0.5)
+    mcp: dict[str, McpSettings] = Field({}, repr=False)
 
     @field_validator("key", mode="before")
     @classmethod
@@ -94,6 +129,8 @@ def _holds_an_owner(value: object) -> bool:
 
 def _describe(fault: Mapping[str, Any]) -> str:
     name = fault["loc"][0]
+    if name == "mcp":
+        return _describe_mcp(fault)
     if fault["type"] == "extra_forbidden":
         # Its name is not quoted if it may be a key, written as `KEY = "tenant:user"`.
         which = name
@@ -103,6 +140,18 @@ def _describe(fault: Mapping[str, Any]) -> str:
     if name == "key":
         return "key: Give a list of texts, each of the form KEY=TENANT:USER."
     return f"{name}: {fault['msg']}."
+
+
+def _describe_mcp(fault: Mapping[str, Any]) -> str:
+    where = ".".join(map(str, fault["loc"][:3]))
+    if len(fault["loc"]) < 3:
+        return f"{where}: Give each MCP server a table of its own, such as [mcp.time]."
+    if fault["type"] == "extra_forbidden":
+        known = ", ".join(McpSettings.model_fields)
+        return f"Unknown setting: {where}. An MCP server's settings are {known}."
+    if fault["loc"][2] == "command":
+        return f"{where}: Give the program as a text, and its arguments as the list args."
+    return f"{where}: {fault['msg']}."
 
 
 def _read(path: str) -> dict[str, Any]:

@@ -85,6 +85,7 @@ def _agent(settings: Settings) -> Agent:
     return Agent(
         model,
         system=settings.system or None,
+        tools=[table.to_server(name) for name, table in settings.mcp.items()],
         memory=RollingSummary(model=model if settings.summaries else None),
         recall=Recall() if settings.recall else None,
     )

@@ -1,6 +1,6 @@
 """The prompt that a session's next turn would send."""
 
-from runtime.agent.agent import frame_of
+from runtime.agent.agent import frame_of, with_mcp_tools
 from runtime.memory.cleaning import shorten
 from runtime.memory.preview import Preview, Reason, Verdict, composer_for, explain
 from runtime.memory.window import reach_of
@@ -18,6 +18,7 @@ async def preview(
 ) -> Preview:
     storage, question = services.reader(key), request.question
     agent = request.agent or await services.agent_for(key)
+    agent = await with_mcp_tools(agent, services.mcp, key)
     session = await storage.session(key)
     stored: list[StoredTurn] = []
     marks = Marks()

@@ -40,7 +40,7 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from runtime.agent.agent import AnyAgent, frame_of
+from runtime.agent.agent import AnyAgent, frame_of, with_mcp_tools
 from runtime.agent.body import TurnSuspended
 from runtime.concurrency.cancellation import contain_cancellation
 from runtime.concurrency.wakeup import Wakeup
@@ -164,7 +164,10 @@ class TurnRun:
                     await self._changed.wait()
                 if self._can_resume and not self._is_counted:
                     await self._count_attempt()
-                agent = self._agent = await self._services.agent_of_turn(self.key, self.request)
+                agent = await self._services.agent_of_turn(self.key, self.request)
+                agent = self._agent = await with_mcp_tools(
+                    agent, self._services.mcp, self.key, insist=self.record.size > 1
+                )
                 self._turn = await self._prepare(agent)
                 return await self._turn.run_body()
         except (SessionRuntimeError, TurnSuspended) as error:

@@ -9,6 +9,7 @@ import anyio
 
 from runtime.agent.agent import AgentFactory, AnyAgent, resolve_agent
 from runtime.agent.caller import ModelCaller, ModelCallResources
+from runtime.agent.mcp.toolbox import McpTools
 from runtime.errors import ClosedError, ConflictError, InvalidInputError
 from runtime.sessions.request import Tune, TurnRequest
 from runtime.sessions.resume import Resume
@@ -58,11 +59,13 @@ class Services:
         limits: Limits,
         resume: Resume | None,
         peers: Peers,
+        mcp: McpTools,
         tune: Tune | None = None,
     ) -> None:
         self.tune = tune
         self.resume = resume
         self.peers = peers
+        self.mcp = mcp
         self.agent = agent
         self.commits = commits
         self.process = commits.process

@@ -55,6 +55,8 @@ class Limits(ValidatedModel):
         max_total_attachment_bytes: Their size together, in one message and in one prompt.
         max_reply_bytes: The size of a turn's text and reasoning.
         max_indexed_passages: Passages that the search indexes hold in memory.
+        max_mcp_connections: Connections to MCP servers over HTTP. One tenant can open half.
+        max_mcp_processes: MCP servers that run as child processes. One tenant can start half.
         shutdown_grace: Seconds that open turns get to finish when the runtime closes.
         max_silence: Seconds without a heartbeat after which others take this process for dead.
         tenants: The weight and rate limits of particular tenants, by name.
@@ -75,5 +77,7 @@ class Limits(ValidatedModel):
     max_attachment_bytes: PositiveInt = 10 * _MIB
     max_attachments: PositiveInt = 20
     max_total_attachment_bytes: PositiveInt = 20 * _MIB
+    max_mcp_connections: PositiveInt = 256
+    max_mcp_processes: PositiveInt = 64
     tenants: Mapping[str, TenantLimit] = Field(default_factory=dict)
     default_tenant: TenantLimit = TenantLimit()

@@ -1,5 +1,6 @@
 """`session-runtime serve`, in processes of its own."""
 
+import json
 import os
 import re
 import socket
@@ -9,11 +10,14 @@ from contextlib import ExitStack, contextmanager
 
 import anyio
 import httpx
+import psutil
 import pytest
 from anyio.from_thread import start_blocking_portal
 
 from runtime.cli import main
 from runtime.testing import ScriptedServer, Thought
+from tests.agent.mcp.kit import TIME
+from tests.kit import call
 from tests.server.kit import (
     CHAT,
     COMPLETIONS,
@@ -204,3 +208,24 @@ def test_it_exits_with_an_error_when_a_runtime_fails(tmp_path, workers):
     log = server.log.read_text()
     assert "ZeroDivisionError" in log
     assert "The runtime failed" in log
+
+
+@pytest.mark.slow
+def test_it_takes_mcp_servers_from_its_config_file_and_the_user_approves_their_calls(tmp_path):
+    (tmp_path / "serve.toml").write_text(
+        f"[mcp.time]\ncommand = {json.dumps(TIME[0])}\nargs = {json.dumps(TIME[1:])}\n"
+        'approval = ["get_current_time"]\nconnect_timeout = 60\n'
+    )
+    provider = ScriptedServer([call("time__get_current_time", timezone="Asia/Tokyo"), "Late."])
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(provider):
+        options = "--model", "any", "--base-url", provider.base_url, "--key", "ann=acme:ann"
+        with serve_command(tmp_path, *options, "--config", "serve.toml") as server:
+            server.http.post(f"{CHAT}/turns", json={"text": "What time is it?"})
+            with server.http.stream("GET", EVENTS) as stream:
+                read_until(stream.iter_text(), "event: waiting")
+            [pending] = server.http.get(f"{CHAT}/turns/1").json()["pending"]
+            server.http.post(f"{CHAT}/turns/1/approve", json={"id": pending["id"]}).raise_for_status()
+            assert text_of(parse_events(server.http.get(EVENTS).text)) == "Late."
+            [child] = psutil.Process(server.process.pid).children()
+    assert "+09:00" in provider.prompts[1].messages[-1].text
+    assert not child.is_running()

@@ -6,6 +6,7 @@ from runtime import InvalidInputError
 from runtime.server import Identity
 from runtime.server.keys import OPERATOR, Keys
 from runtime.server.settings import load_settings
+from runtime.server.standalone import build_app
 
 
 def load(tmp_path, content, flags=None, **environment):
@@ -69,3 +70,21 @@ async def test_only_the_operators_key_is_the_operator():
         with pytest.raises(HTTPException) as raised:
             await keys.require_operator(given)
         assert raised.value.status_code == status
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'[mcp]\nurl = "http://127.0.0.1/SECRET"', r"mcp.url: .* such as \[mcp.time\]"),
+        (b'[[mcp]]\ncommand = "a"', r"such as \[mcp.time\]"),
+        (b'[mcp.a]\nheader = {A = "SECRET"}', "Unknown setting: mcp.a.header"),
+        (b'[mcp.a]\ncommand = ["a", "SECRET"]', "the list args"),
+        (b'[mcp.a]\nurl = "http://127.0.0.1"\ncommand = "a"', "mcp.a: Give either"),
+        (b'[mcp.a]\nurl = "SECRET"', "mcp.a: .* http or https"),
+        (b'[mcp."a b"]\ncommand = "a"', "mcp.a b: .* name must"),
+    ],
+)
+def test_a_wrong_mcp_server_is_named_and_no_key_is_quoted(tmp_path, content, message):
+    with pytest.raises(InvalidInputError, match=message) as raised:
+        build_app(load(tmp_path, content))
+    assert "SECRET" not in str(raised.value)
