@@ -224,7 +224,9 @@ def test_it_takes_mcp_servers_from_its_config_file_and_the_user_approves_their_c
             with server.http.stream("GET", EVENTS) as stream:
                 read_until(stream.iter_text(), "event: waiting")
             [pending] = server.http.get(f"{CHAT}/turns/1").json()["pending"]
-            server.http.post(f"{CHAT}/turns/1/approve", json={"id": pending["id"]}).raise_for_status()
+            server.http.post(
+                f"{CHAT}/turns/1/approve", json={"id": pending["id"]}
+            ).raise_for_status()
             assert text_of(parse_events(server.http.get(EVENTS).text)) == "Late."
             [child] = psutil.Process(server.process.pid).children()
     assert "+09:00" in provider.prompts[1].messages[-1].text

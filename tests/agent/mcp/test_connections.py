@@ -171,3 +171,20 @@ async def test_a_tenant_whose_calls_hang_leaves_connections_for_another(desk, ca
         assert await say(rt, "list", "loud", "late") == "none"
         assert "Raise Limits.max_mcp_connections" in caplog.text
         assert len(connections(rt)) == 3
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_a_program_that_is_still_starting_ends_with_the_runtime(is_cancelled):
+    def programs():
+        return set(psutil.Process().children()) - before
+
+    before, limits = set(psutil.Process().children()), Limits(shutdown_grace=0)
+    agent = agent_with(McpServer(SILENT))
+    with anyio.CancelScope() as scope:
+        async with open_runtime(agent, storage="memory://", limits=limits) as rt:
+            await session(rt).start("list")
+            await until(programs)
+            if is_cancelled:
+                scope.cancel()
+                await anyio.sleep_forever()
+    assert not programs()

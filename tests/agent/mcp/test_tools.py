@@ -10,7 +10,7 @@ import anyio
 import mcp_types as types
 import pytest
 
-from runtime import Agent, InvalidInputError, Limits, McpServer, Tool, open_runtime
+from runtime import Agent, Handler, InvalidInputError, Limits, McpServer, Tool, open_runtime
 from runtime.agent.mcp.results import parts_of
 from runtime.agent.mcp.toolbox import NOT_REACHED
 from runtime.memory.cleaning import UNKNOWN_OUTCOME
@@ -237,3 +237,16 @@ def test_without_the_extra_the_name_imports_and_using_it_says_what_to_install():
     code = "import sys; sys.modules['mcp'] = None; from runtime import McpServer; McpServer(['a'])"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "InvalidInputError: McpServer needs the extra `mcp`" in done.stderr
+
+
+async def test_a_handler_takes_servers_too(desk):
+    model = agent_with().model
+
+    async def body(turn):
+        while calls := (await turn.ask(model)).message.tool_calls:
+            await turn.begin_round(calls)
+            await turn.run_tools()
+
+    handler = Handler(body, tools=[McpServer(f"{desk}/mcp", headers=bearer)])
+    async with open_runtime(handler, storage="memory://") as rt:
+        assert "acme-u1" in await say(rt, "whoami")
