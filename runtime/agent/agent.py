@@ -48,7 +48,8 @@ class Agent:
         _check_settings(self)
 
 
-@dataclass(frozen=True, slots=True)
+# With slots, a frozen dataclass would not let the adapters, its subclasses, set attributes.
+@dataclass(frozen=True)
 class Handler:
     """Your own code as the body of every turn. It goes wherever an `Agent` does.
 
