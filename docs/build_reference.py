@@ -6,7 +6,13 @@ from pathlib import Path
 import pdoc
 from pdoc.doc import Module
 
-MODULES = ["runtime", "runtime.model", "runtime.server", "runtime.testing"]
+from runtime import adapters
+
+# pdoc reads a module's dict, where an adapter appears only once it has been asked for.
+for name in adapters.__all__:
+    getattr(adapters, name)
+
+MODULES = ["runtime", "runtime.adapters", "runtime.model", "runtime.server", "runtime.testing"]
 # pdoc cannot tell where a type alias was defined, and so misses the docstring of an imported one.
 ALIASES = [
     ("runtime", "Event", "runtime.values.events"),

@@ -1,12 +1,17 @@
 """Run an agent of another framework as the body of each turn. Each adapter needs its own extra."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-__all__: list[str] = []
+if TYPE_CHECKING:
+    from runtime.adapters.pydantic_ai import PydanticAI
+
+__all__ = ["PydanticAI"]
 
 # The module of each adapter. Its extra has the same name, with hyphens.
-_MODULES: dict[str, str] = {}
+_MODULES = {
+    "PydanticAI": "pydantic_ai",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -14,7 +19,8 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
     except ModuleNotFoundError as error:
         extra = _MODULES[name].replace("_", "-")
         raise ImportError(f"{name} needs: pip install 'session-runtime[{extra}]'") from error
+    return globals()[name]

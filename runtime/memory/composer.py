@@ -102,7 +102,7 @@ class Composer:
     def by_turn(self, current: Sequence[PromptMessage], number: int) -> list[CleanTurn]:
         """Return what `compose` would, but unmerged, and with no system message."""
         last = CleanTurn(number, self._make_room_for(current))
-        turns = [*(turn for turn in self.turns[self.start :] if turn.messages), last]
+        turns = [*(_with_reply(turn) for turn in self.turns[self.start :] if turn.messages), last]
         flat = [message for turn in turns for message in turn.messages]
         messages = iter(keep_newest(flat, self._settings.limits))
         return [t._replace(messages=tuple(islice(messages, len(t.messages)))) for t in turns]
@@ -181,3 +181,9 @@ class Composer:
             if room is None or not recap.text or (tokens := self._counter.text(recap.text)) <= room:
                 return recap
             chars = int(min(chars, len(recap.text)) * 0.9 * max(room, 0) / max(tokens, 1))
+
+
+def _with_reply(turn: CleanTurn) -> CleanTurn:
+    """Strict providers refuse a user's message straight after a tool's result."""
+    is_open = turn.messages[-1].role is Role.TOOL
+    return turn._replace(messages=(*turn.messages, NO_REPLY)) if is_open else turn

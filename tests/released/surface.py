@@ -20,7 +20,7 @@ from runtime.server.standalone import build_app
 from runtime.sessions.request import TurnOptions
 
 RECORD = Path(__file__).with_name("surface.txt")
-MODULES = ["runtime", "runtime.model", "runtime.server", "runtime.testing"]
+MODULES = ["runtime", "runtime.adapters", "runtime.model", "runtime.server", "runtime.testing"]
 # The runtime makes these, so their constructors are not public.
 HANDLES = {
     *("ActorRef", "ReplyStream", "Runtime", "Scope", "Session", "Supervisor"),
