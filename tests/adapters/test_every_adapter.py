@@ -224,6 +224,19 @@ async def test_an_adapter_and_an_agent_take_turns_in_one_session(serving):
     assert (said(server.prompts[-2]), said(server.prompts[-1])) == (history[:-2], history)
 
 
+async def test_a_turn_that_an_agent_finished_for_the_adapter_is_whole_in_later_prompts(serving):
+    async with (
+        serving([REFUND, HttpError(500), "a1", "a2"], tools=[Shop().refund]) as (server, adapter),
+        open_runtime(adapter, storage="memory://") as rt,
+    ):
+        plain = Agent(OpenAIChat("m", base_url=server.base_url, api_key="k"))
+        with pytest.raises(ModelError):
+            await session(rt).send("q1", request_id="r")
+        await session(rt).send("q1", request_id="r", agent=plain)
+        await session(rt).send("q2")
+    assert said(server.prompts[-1]) == ["q1", "", "Refunded 42.", "a1", "q2"]
+
+
 async def test_a_sessions_disk_grows_in_step_with_its_turns(serving):
     storage, sizes = MemoryStorage(), []
     async with serving() as (_, adapter), open_runtime(adapter, storage=storage) as rt:

@@ -380,3 +380,25 @@ async def test_beside_format_1_no_note_is_stored():
         await session(rt).send("Go")
         [turn] = await storage.turns((await storage.session(session(rt).key)).id, 1, 1)
     assert (turn.notes, len(turn.rows)) == ([], 4)
+
+
+async def test_a_reader_in_another_process_follows_a_reply_across_steps(sqlite, server_of):
+    gates = [anyio.Event() for _ in "abc"]
+
+    async def body(turn):
+        for piece, gate in zip("abc", gates, strict=True):
+            turn.text(piece)
+            await gate.wait()
+            await turn.step(piece, str)
+
+    options = {"storage": sqlite, "redis": server_of("redis").new_database()}
+    async with (
+        open_runtime(Handler(body), **options) as one,
+        open_runtime(Handler(body), **options) as two,
+    ):
+        await session(one).start("Go")
+        pieces = []
+        async for piece in (await session(two).turn(1)).text():
+            gates[len(pieces)].set()
+            pieces.append(piece)
+    assert pieces == ["a", "b", "c"]

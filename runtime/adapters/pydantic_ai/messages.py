@@ -91,9 +91,13 @@ async def _messages_of(turn: TurnContext, source: PromptTurn) -> list[ModelMessa
     kept = ModelMessagesTypeAdapter.validate_python(source.kept(_STATE))
     rounds = list(_rounds_of(readable))
     messages = [readable[0]]
+    lacks_reply = source.number != turn.number
     for at, message in enumerate(kept):
         messages.append(message)
-        if not (rounds and isinstance(message, ModelResponse)):
+        if not isinstance(message, ModelResponse):
+            continue
+        if not rounds:
+            lacks_reply = False
             continue
         calls, results = rounds[0]
         if calls <= {call.tool_call_id for call in message.tool_calls}:
@@ -103,7 +107,7 @@ async def _messages_of(turn: TurnContext, source: PromptTurn) -> list[ModelMessa
             if missing := [part for part in results if part.tool_call_id not in answered]:
                 messages.append(ModelRequest(missing))
     # Another kind of agent may have made some of the turn's attempts.
-    return messages if kept and not rounds else readable
+    return readable if rounds or lacks_reply else messages
 
 
 def _rounds_of(messages: Sequence[ModelMessage]) -> Iterator[tuple[set[str], list[ToolReturnPart]]]:
