@@ -21,11 +21,13 @@ from runtime import (
     ModelError,
     OpenAIChat,
     ReasoningEvent,
+    RollingSummary,
     SessionRuntimeError,
     TextEvent,
     open_runtime,
 )
 from runtime.testing import ScriptedModel, ScriptedServer
+from tests.kit import dialogue
 from tests.models.peers import DONE, RawServer, chunk, delta, head, response
 from tests.workers.models import Obedient
 
@@ -248,3 +250,12 @@ async def test_a_replacement_that_cannot_start_fails_its_calls_and_is_tried_agai
             with pytest.raises(ModelError, match="ended with code 1"):
                 await chat(rt).send("where")
         assert (int((await chat(rt).send("where")).text),) == rt.statistics().workers.pids
+
+
+@on_one_loop
+async def test_a_summary_is_written_in_a_worker(anyio_backend):
+    agent = Agent(ScriptedModel("a"), memory=RollingSummary(model=Obedient()))
+    async with open_runtime(agent, storage="memory://", call_workers=1) as rt:
+        await chat(rt).append(dialogue(15))
+        await chat(rt).send("Hi")
+        assert (int(await chat(rt).summarize()),) == rt.statistics().workers.pids
