@@ -133,17 +133,19 @@ class TextReader:
 
     async def __anext__(self) -> str:
         log = self._log
+        items = log.items
         while self._across_runs is None:
-            while self._index < len(log.items):
-                item = log.items[self._index]
+            if (index := self._index) < len(items):
+                item = items[index]
                 if isinstance(item, str):
-                    self._index += 1
+                    self._index = index + 1
                     return item
                 if isinstance(item, NoteRecord):
-                    break
-                self._index += 1
-            if self._index < len(log.items) or self._feed.log is not log:
-                self._across_runs = _TextAcrossRuns(self._feed, log.items[: self._index])
+                    self._across_runs = _TextAcrossRuns(self._feed, items[:index])
+                else:
+                    self._index = index + 1
+            elif self._feed.log is not log:
+                self._across_runs = _TextAcrossRuns(self._feed, items[:index])
             elif log.end is not None:
                 raise log.end.error or StopAsyncIteration
             else:
