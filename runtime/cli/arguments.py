@@ -52,6 +52,9 @@ def parser() -> ArgumentParser:
     history = command("history", "Print a session's transcript.")
     _add_session(history)
     history.add_argument("--limit", type=_positive, metavar="N", help="only the last N turns")
+    history.add_argument(
+        "--replaced", action="store_true", help="also the turns that were replaced"
+    )
     history.add_argument("--json", action="store_true", help="print a JSON object a line")
 
     export = command("export", "Write sessions as JSON Lines.")

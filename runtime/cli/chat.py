@@ -38,6 +38,10 @@ _QUEUED = (
     "[queued behind an earlier turn, which is still running or waits for a decision; "
     "Ctrl-C cancels this one]"
 )
+_EDITING = (
+    "/retry asks your last question again, and /edit TEXT replaces it. "
+    "/fork NAME goes on in a copy."
+)
 
 _Start = Callable[[], Awaitable[Turn]]
 
@@ -65,6 +69,7 @@ def run(args: Namespace) -> int:
         if sys.stdin.isatty():
             portal.call(_show_history, notes, chat)
             notes.print("/attach FILE adds an image or a PDF to your next message.", style="dim")
+            notes.print(_EDITING, style="dim")
             notes.print("Ctrl-C cancels a reply. Ctrl-D or /exit leaves.", style="dim")
         return _converse(console, notes, portal, chat, files)
 
@@ -107,11 +112,20 @@ def _converse(
             text = input(_PROMPT if notes is console else "")
             if text.strip() == "/exit":
                 return status
-            command, _, path = text.strip().partition(" ")
-            # Piped text may be anyone's, so it cannot make us read a file.
-            if command == "/attach" and sys.stdin.isatty():
-                _attach(files, path.strip().strip("'\""))
+            command, _, rest = text.strip().partition(" ")
+            # Piped text may be anyone's, so it cannot make us read a file or hide a turn.
+            command = command if sys.stdin.isatty() else ""
+            if command == "/attach":
+                _attach(files, rest.strip().strip("'\""))
                 notes.print(printable(files[-1].ref.placeholder), style="dim")
+            elif command == "/retry":
+                _ask(console, notes, portal, partial(chat.start_regenerating, _number(rest)))
+            elif command == "/edit":
+                sent, files = files, []
+                _ask(console, notes, portal, partial(_edit, chat, rest.strip(), sent))
+            elif command == "/fork":
+                chat = portal.call(chat.fork, rest.strip())
+                notes.print(f"[now in {printable(chat.key.conversation)}]", style="dim")
             elif text.strip() or files:
                 sent, files = files, []
                 _ask(console, notes, portal, partial(chat.start, text, attachments=sent))
@@ -128,6 +142,20 @@ def _converse(
         except SessionRuntimeError as error:
             complain(error)
             status = 1
+
+
+def _number(given: str) -> int | None:
+    try:
+        return int(given) if given.strip() else None
+    except ValueError:
+        raise InvalidInputError("/retry takes nothing, or the number of a turn.") from None
+
+
+async def _edit(chat: Session, text: str, files: list[Attachment]) -> Turn:
+    asked = [each for each in await chat.history(limit=_TURNS_SHOWN) if each.role == "user"]
+    if not asked:
+        raise InvalidInputError("There is no question to edit yet.")
+    return await chat.start(text, attachments=files, replace=asked[-1].turn)
 
 
 def _ask(console: Console, notes: Console, portal: BlockingPortal, start: _Start) -> None:

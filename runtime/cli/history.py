@@ -11,10 +11,12 @@ from runtime.cli.terminal import one_line, printable
 from runtime.errors import NotFoundError
 from runtime.sessions.transcript import to_messages
 from runtime.storage.fair_reads import ReadLane
+from runtime.storage.live_turns import read_live
 from runtime.storage.urls import open_storage
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Limits
 from runtime.values.messages import Message, Role, TurnStatus
+from runtime.values.replaced import NONE_REPLACED
 
 _PAGE = 1000
 
@@ -30,9 +32,10 @@ async def _print_history(args: Namespace) -> None:
         if (session := await storage.session(key)) is None:
             raise NotFoundError(f"There is no session {label(key)}. `sessions` lists them.")
         last, reader = session.last_turn, ReadLane(storage, Limits()).of(key)
-        for first in range(max(last - (args.limit or last), 0) + 1, last + 1, _PAGE):
-            turns = await reader.turns(session.id, first, min(first + _PAGE - 1, last))
-            for message in to_messages(session.id, turns):
+        hidden = NONE_REPLACED if args.replaced else session.replaced
+        for first in range(hidden.start_of_last(args.limit or last, last), last + 1, _PAGE):
+            turns = await read_live(reader, session.id, hidden, first, min(first + _PAGE - 1, last))
+            for message in to_messages(session, turns):
                 if args.json:
                     print_json(asdict(message))
                 else:
@@ -43,6 +46,8 @@ def _show(message: Message) -> str:
     heading = f"{message.turn} {message.role} {message.created_at:%Y-%m-%d %H:%M:%S}"
     if message.role is Role.USER and message.status is not TurnStatus.COMPLETED:
         heading += f" [{message.status}] {one_line(message.error or '')}".rstrip()
+    if message.role is Role.USER and message.replaced_by:
+        heading += f" [replaced by {message.replaced_by}]"
     calls = [f"calls {call.name}({call.arguments})" for call in message.tool_calls]
     # A tool's text may name its files already.
     files = [ref.placeholder for ref in message.attachments if ref.placeholder not in message.text]

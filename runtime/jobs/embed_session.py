@@ -15,6 +15,7 @@ from runtime.agent.embedding import embed
 from runtime.errors import ErrorKind, ModelError
 from runtime.recall.passages import passages_of
 from runtime.sessions.services import Services
+from runtime.storage.live_turns import read_live
 from runtime.storage.memory_writes import KeepVectors
 from runtime.values.embeddings import Embeddings, VectorChange, VectorMark, digest, model_id
 from runtime.values.limits import Priority
@@ -57,8 +58,9 @@ async def embed_page(
     if mark is None or is_new_model:
         mark, first = VectorMark(model), 1
     first = max(first, mark.next_turn)
+    first = session.replaced.by(first) or first
     last = min(first + _TURNS_PER_PAGE - 1, session.last_turn)
-    turns = await storage.turns(session.id, first, last)
+    turns = await read_live(storage, session.id, session.replaced, first, last)
     texts = await anyio.to_thread.run_sync(_texts, session.id, turns)
 
     is_idle = session.head == last == session.last_turn and not any(

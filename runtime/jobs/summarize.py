@@ -15,6 +15,7 @@ from runtime.memory.window import reach_of, select
 from runtime.sessions.log import TurnLog
 from runtime.sessions.services import Services
 from runtime.sessions.store import Tail, extend_tail
+from runtime.storage.live_turns import read_live
 from runtime.storage.memory_writes import ProposeSummary
 from runtime.values.fallback import Fallback
 from runtime.values.limits import Priority
@@ -31,7 +32,7 @@ _NO_SUMMARY = Summary(0, "")
 
 async def due_cut(services: Services, session: SessionRecord, memory: RollingSummary) -> int:
     """Return the cut that the session's next turn would make, or else its stored one."""
-    known = Tail(session.id)
+    known = Tail.empty(session)
     tail, _ = await extend_tail(
         services.reader(session.key), known, session.last_turn, reach_of(memory)
     )
@@ -47,16 +48,27 @@ async def summarize(
     memory: RollingSummary,
     model: Model | Fallback,
     last: int,
-) -> None:
-    """Summarize through turn `last`. Each piece is committed, so a rerun goes on from there."""
+) -> bool:
+    """Summarize through turn `last`. Each piece is committed, so a rerun goes on from there.
+
+    Return False if the session was deleted meanwhile, or some of those turns were replaced.
+    """
+
+    def is_same(current: SessionRecord | None) -> bool:
+        if current is None or current.id != session.id:
+            return False
+        return current.replaced.through(last) == session.replaced.through(last)
+
     caller = services.caller_for(session.key, session.id, Priority.LOW)
     piece_chars = memory.piece_chars
     while (
         stored := (await services.reader(session.key).marks(session.id)).latest or _NO_SUMMARY
     ).through < last:
         span = await _read_span(services, session, stored.through + 1, last)
-        if not span:  # The session was deleted.
-            return
+        if not is_same(await services.reader(session.key).session(session.key)):
+            return False
+        if not span:  # The rest are replaced turns.
+            break
         text = stored.text
         try:
             for piece in split(span, piece_chars):
@@ -64,26 +76,33 @@ async def summarize(
                     text = await _extend_summary(services, caller, memory, model, text, piece)
                 if piece.through is None:
                     # The piece ends inside a turn, so no commit will notice a deleted session.
-                    current = await services.reader(session.key).session(session.key)
-                    if current is None or current.id != session.id:
-                        return
+                    if not is_same(await services.reader(session.key).session(session.key)):
+                        return False
                     continue
                 summary = Summary(piece.through, text)
-                proposal = ProposeSummary(session.key, session.id, stored.through, summary)
-                if not await services.submit(proposal).wait():
+                proposal = ProposeSummary(
+                    session.key, session.id, stored.through, summary, session.replaced
+                )
+                was_kept = await (receipt := services.submit(proposal)).wait()
+                if not is_same(receipt.outcome.session):
+                    return False
+                if not was_kept:
                     break
                 stored = summary
         except ModelError as error:
             if not error.may_be_history or piece_chars <= _SMALLEST_PIECE:
                 raise
             piece_chars //= 2
+    return True
 
 
 async def _read_span(
     services: Services, session: SessionRecord, first: int, last: int
 ) -> list[CleanTurn]:
+    first = session.replaced.by(first) or first
     last = min(last, first + _PAGE - 1)
-    stored = await services.reader(session.key).turns(session.id, first, last + _LOOKAHEAD)
+    end = min(last + _LOOKAHEAD, session.last_turn)
+    stored = await read_live(services.reader(session.key), session.id, session.replaced, first, end)
     clean = list(clean_backwards([past_of(turn) for turn in stored]))
     return [turn for turn in reversed(clean) if turn.number <= last]
 

@@ -110,8 +110,10 @@ class Summarizer:
                 f"summary:{session.id}", tenant=session.key.tenant
             ) as lease:
                 if lease is not None:
-                    await summarize(services, session, memory, memory.model, last)
-                    return RunResult.DONE
+                    if await summarize(services, session, memory, memory.model, last):
+                        return RunResult.DONE
+                    last = None
+                    continue
             if not request.demanded:
                 return RunResult.TRY_LATER
             await anyio.sleep(LEASE_POLL)

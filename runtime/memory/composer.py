@@ -12,6 +12,7 @@ from runtime.memory.attachments import keep_newest
 from runtime.memory.budget import TokenBudget, TokenCounter, estimate_tokens, prompt_tokens
 from runtime.memory.cleaning import CleanTurn, clean_backwards, well_formed
 from runtime.memory.digest import Recap
+from runtime.memory.effects import Effects
 from runtime.memory.healing import Healing, fit_in_force
 from runtime.memory.kinds import Memory
 from runtime.memory.prompt import arrange
@@ -21,6 +22,9 @@ from runtime.values.limits import Limits
 from runtime.values.messages import NO_REPLY, PromptMessage, Role
 from runtime.values.model import Prompt, ToolSpec
 from runtime.values.records import Marks, PastTurn
+
+# Of a prompt's tokens, the most that the note of replaced turns' tools may take.
+_EFFECTS_SHARE = 0.2
 
 
 class PromptSettings(NamedTuple):
@@ -60,6 +64,10 @@ class Composer:
         budget = settings.budget
         self._budget = prompt_tokens(budget, settings.reply_cap) if budget else None
         caps = [cap for cap in (self._budget, fit.max_tokens if fit else None) if cap is not None]
+        self._effects = ""
+        if marks.effects is not None:
+            most = min(caps, default=math.inf) * _EFFECTS_SHARE
+            self._effects = Effects.load(marks.effects).quote(most, self._counter.text)
         self._room: int | None = None
         room_for_cut = None
         if caps:
@@ -67,7 +75,9 @@ class Composer:
             self._room = min(caps) - heading
             # A cut is permanent, so this turn's own instructions must not count toward one.
             room_for_cut = (
-                self._room + heading - self._counter.heading(settings.system[:1], settings.tools)
+                self._room
+                + heading
+                - self._counter.heading((*settings.system[:1], self._effects), settings.tools)
             )
         self._current: Sequence[PromptMessage] = ()
         self._offered: tuple[Sequence[Found], int] | None = None
@@ -95,7 +105,7 @@ class Composer:
         """`current` is the question, and the turn's tool rounds so far. It is never cut."""
         current = self._make_room_for(current)
         history = [message for turn in self.turns[self.start :] for message in turn.messages]
-        system = (*self._settings.system, self.recap.text)
+        system = (*self._settings.system, self._effects, self.recap.text)
         messages = keep_newest((*history, *current), self._settings.limits)
         return Prompt(arrange(system, messages), self._settings.tools, output=self._settings.output)
 
@@ -110,7 +120,7 @@ class Composer:
     def system_for(self, current: Sequence[PromptMessage]) -> str:
         """Return the system message that goes with `by_turn`. It states no output schema."""
         self._make_room_for(current)
-        heading = arrange((*self._settings.system[:2], self.recap.text), ())
+        heading = arrange((*self._settings.system[:2], self._effects, self.recap.text), ())
         return heading[0].text if heading else ""
 
     def tokens_for(self, current: Sequence[PromptMessage]) -> int:
@@ -150,7 +160,7 @@ class Composer:
         return room is not None
 
     def _heading(self) -> int:
-        return self._counter.heading(self._settings.system, self._settings.tools)
+        return self._counter.heading((*self._settings.system, self._effects), self._settings.tools)
 
     def _fixed_tokens(self) -> int:
         return self._heading() + self._counter.messages(self._current)

@@ -6,9 +6,10 @@ Storage is the record, and nobody tells an index about new messages. Instead eac
 Every passage has a rowid, which names it in `passages`, `words` and `vectors`. Each session has its
 own range of rowids and fills it in order, with no gaps. So neighbouring passages have consecutive
 rowids, and the passages of two sessions are never neighbours. Turns before a session's head never
-change, so catching up drops and rereads only the end of its range. There are two exceptions, and
-after either the whole session is read again. A new refusal can withhold earlier turns. And a
-failover can lose turns, which shows in the last turn before the head no longer being the same.
+change, so catching up drops and rereads only the end of its range. There are three exceptions, and
+after any the whole session is read again. Earlier turns can be replaced, or withheld by a new
+refusal. And a failover can lose turns, which shows in the last turn before the head no longer being
+the same.
 
 Vectors are computed in the background and arrive later than their passages. `load_vectors` fetches
 the missing ones whenever the session's `VectorMark` in storage has moved.
@@ -36,6 +37,7 @@ from runtime.values.embeddings import VectorMark, digest
 from runtime.values.keys import SessionKey
 from runtime.values.messages import TurnStatus
 from runtime.values.records import Landmark, SessionRecord, StoredTurn
+from runtime.values.replaced import NONE_REPLACED, Replaced
 
 if TYPE_CHECKING:
     from runtime.recall.vectors import VectorIndex
@@ -63,6 +65,8 @@ class _IndexedSession:
     read_from: int = 1
     # How the turn before `read_from` ended.
     ending: tuple[TurnStatus, Landmark] | None = None
+    # Those of the earlier turns that were replaced, and so have no passages.
+    replaced: Replaced = NONE_REPLACED
     size: int = 0
     # These rowids have no vector, and storage had none for them either when its mark was `mark`.
     no_vector: set[int] = field(default_factory=set)
@@ -172,7 +176,8 @@ class Index:
         self, indexed: _IndexedSession, session: SessionRecord
     ) -> list[StoredTurn]:
         """Read from `read_from` on, after setting it back if the earlier turns cannot be kept."""
-        if 1 < indexed.read_from <= session.head:
+        replaced = session.replaced.through(indexed.read_from - 1)
+        if 1 < indexed.read_from <= session.head and replaced == indexed.replaced:
             turns = await self._turns(session, indexed.read_from - 1)
             is_same = bool(turns) and _ending(turns[0]) == indexed.ending
             if is_same and not any(turn.record.refused for turn in turns[1:]):
@@ -184,7 +189,8 @@ class Index:
         indexed.session = indexed.mark = None
         turns = await self._new_turns(indexed, session)
         await self._drop_from(indexed, indexed.read_from)
-        found = await self.run(passages_of, session.id, turns)
+        live = [turn for turn in turns if not session.replaced.by(turn.record.number)]
+        found = await self.run(passages_of, session.id, live)
         # Add a page at a time, so that a long session does not keep a thread from others.
         for start in range(0, len(found), _PAGE):
             page = dict(enumerate(found[start : start + _PAGE], indexed.first_rowid + indexed.size))
@@ -195,6 +201,7 @@ class Index:
                 indexed.no_vector.update(page)
         if settled := turns[: max(session.head - indexed.read_from, 0)]:
             indexed.read_from, indexed.ending = settled[-1].record.number + 1, _ending(settled[-1])
+            indexed.replaced = session.replaced.through(indexed.read_from - 1)
         # The last turn can end and leave the record as it was, if its process's clock is behind.
         if not any(turn.record.status.is_open for turn in turns):
             indexed.session = session

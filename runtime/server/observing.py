@@ -39,7 +39,7 @@ class Operation:
 
     `messages` are those that the caller gave, each with `role` and `content`. `model` is None if
     an agent factory is yet to choose. The route "resumed" is the rest of a turn that this process
-    has adopted or has taken the last decision on, and has no messages.
+    has adopted or has taken the last decision on, and has no messages. Nor has a regeneration.
     """
 
     route: Literal["turns", "gateway", "openai", "resumed"]

@@ -12,7 +12,7 @@ Whichever process carries the turn on starts another.
 import inspect
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     asynccontextmanager,
@@ -254,13 +254,17 @@ class Service:
             async with scope.complete_stream(**options) as stream:
                 yield ObservedReply(stream, observations)
             return
-        session, text = scope.session(operation.conversation), operation.messages[-1]["content"]
+        session = scope.session(operation.conversation)
+        # An operation that brings no question asks a stored one again.
+        start: Callable[..., Awaitable[Turn]] = session.start_regenerating
+        if operation.messages:
+            start = partial(session.start, operation.messages[-1]["content"])
         has_id = operation.request_id is not None
         with self._requesting(operation) as repeat:
             # `stream` would cancel even a waiting turn when we leave, so we cancel by ourselves.
             # Like it, we cancel only a turn that this request began.
             first_free = await _first_free_number(session) if attached and has_id else 0
-            turn = await session.start(text, request_id=operation.request_id, **options)
+            turn = await start(request_id=operation.request_id, **options)
             options.pop("attachments", None)  # They are stored, and a watcher may last long.
             must_cancel = attached and not repeat and turn.number >= first_free
             if has_id:

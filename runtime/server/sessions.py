@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Query
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from runtime import NotFoundError
@@ -52,6 +52,15 @@ class Renaming(Body):
     title: str
 
 
+class Forking(Body):
+    conversation: str = Field(description="The name of the new session.")
+    before: Annotated[int, Field(ge=1)] | None = None
+
+
+class Forked(BaseModel):
+    conversation: str
+
+
 class Question(BodyWithUploads):
     text: str
 
@@ -79,17 +88,27 @@ async def delete_session(caller: Admitted, conversation: str) -> None:
         raise NotFoundError("There is no such session.")
 
 
+async def fork_session(caller: Admitted, conversation: str, body: Forking) -> Forked:
+    """Copy the turns that have ended, or those before turn `before`, to a new session."""
+    name = caller.session(body.conversation).key.conversation
+    await caller.session(conversation).fork(name, before=body.before)
+    return Forked(conversation=name)
+
+
 async def list_messages(
     caller: Admitted,
     conversation: str,
     limit: Annotated[int, Query(ge=1, le=_MAX_PAGE)] = 50,
     before: Annotated[int | None, Query(ge=1)] = None,
+    replaced: Annotated[bool, Query(description="Include the turns that were replaced.")] = False,
 ) -> MessagePage:
     """The messages, oldest first, of the last `limit` turns before turn `before`."""
-    found = await caller.session(conversation).history(limit, before)
+    found = await caller.session(conversation).history(limit, before, replaced=replaced)
+    # If turn 1 was replaced, only a short page shows that there are no earlier ones.
+    may_have_more = len({each.turn for each in found}) == limit and found[0].turn > 1
     return MessagePage(
         messages=[MessageView.stored(each, caller.service.reveal) for each in found],
-        next_before=found[0].turn if found and found[0].turn > 1 else None,
+        next_before=found[0].turn if may_have_more else None,
     )
 
 
@@ -112,5 +131,6 @@ def add_routes(router: APIRouter) -> None:
     router.get(f"{SESSION}/messages")(list_messages)
     router.get(f"{SESSION}/summary")(read_summary)
     router.post(f"{SESSION}/preview")(preview_prompt)
+    router.post(f"{SESSION}/fork", status_code=201)(fork_session)
     router.patch(SESSION, status_code=204)(rename_session)
     router.delete(SESSION, status_code=204)(delete_session)

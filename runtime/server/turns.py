@@ -1,9 +1,11 @@
 """The routes of turns that outlive a request, and their resumable events."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Container
+from dataclasses import replace
 from typing import Annotated, Any, Literal, assert_never
 
 from fastapi import APIRouter, Header, Response
+from pydantic import Field
 
 from runtime import (
     ClosedError,
@@ -28,10 +30,18 @@ from runtime.server.route import report
 from runtime.server.service import Service
 from runtime.server.sessions import SESSION, Question
 from runtime.server.streaming import EventStream, first_of, frame, media
-from runtime.server.views import AnyTurnView, CallView, PendingView, TurnView, view_of
+from runtime.server.views import AnyTurnView, Body, CallView, PendingView, TurnView, view_of
 
 
 class NewTurn(Question):
+    on_busy: Literal["queue", "reject", "interrupt"] = "queue"
+    replace: Annotated[int, Field(ge=1)] | None = Field(
+        None, description="Send it in place of that turn and all after it."
+    )
+
+
+class Regeneration(Body):
+    turn: Annotated[int, Field(ge=1)] | None = Field(None, description="By default, the last.")
     on_busy: Literal["queue", "reject", "interrupt"] = "queue"
 
 
@@ -41,7 +51,22 @@ async def start_turn(
     """Store the question and start its turn, which goes on whether or not anyone reads it."""
     operation = caller.question("turns", conversation, body.text, request_id)
     files = await caller.attachments(body)
-    turn = await caller.service.start(operation, attachments=files, on_busy=body.on_busy)
+    turn = await caller.service.start(
+        operation, attachments=files, on_busy=body.on_busy, replace=body.replace
+    )
+    return await view_of(turn, caller.service.reveal)
+
+
+async def regenerate_turn(
+    caller: Admitted,
+    conversation: str,
+    body: Regeneration | None = None,
+    request_id: RequestId = None,
+) -> AnyTurnView:
+    """Start a turn that asks a stored question again, in place of its turn and all after it."""
+    body = body or Regeneration(turn=None)
+    operation = replace(caller.question("turns", conversation, "", request_id), messages=())
+    turn = await caller.service.start(operation, turn=body.turn, on_busy=body.on_busy)
     return await view_of(turn, caller.service.reveal)
 
 
@@ -141,6 +166,7 @@ async def _describe(turn: Turn, event: Event, reveal: Container[str]) -> tuple[s
 def add_routes(router: APIRouter) -> None:
     turn = f"{SESSION}/turns/{{number}}"
     router.post(f"{SESSION}/turns", status_code=202)(start_turn)
+    router.post(f"{SESSION}/regenerate", status_code=202)(regenerate_turn)
     router.post(f"{turn}/cancel")(cancel_turn)
     router.get(
         f"{turn}/events",

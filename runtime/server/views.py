@@ -146,6 +146,8 @@ class MessageView(PromptView):
     error: str | None
     created_at: datetime
     reasoning: str | None
+    replaces: int | None = Field(description="The turn that this one was sent in place of.")
+    replaced_by: int | None = Field(description="The turn that now stands in place of this one.")
 
     @classmethod
     def stored(cls, message: Message, reveal: Container[str]) -> Self:
@@ -157,6 +159,8 @@ class MessageView(PromptView):
             error=_ERRORS.get(message.status),
             created_at=message.created_at,
             reasoning=message.reasoning if "reasoning" in reveal else None,
+            replaces=message.replaces,
+            replaced_by=message.replaced_by,
         )
 
 

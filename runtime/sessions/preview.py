@@ -5,8 +5,10 @@ from runtime.memory.cleaning import shorten
 from runtime.memory.preview import Preview, Reason, Verdict, composer_for, explain
 from runtime.memory.window import reach_of
 from runtime.recall.finder import Finder
+from runtime.sessions.replacing import with_effects
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.services import Services
+from runtime.storage.live_turns import read_live
 from runtime.values.keys import SessionKey
 from runtime.values.messages import plain_text
 from runtime.values.progress import past_of
@@ -24,11 +26,13 @@ async def preview(
     marks = Marks()
     if session is not None:
         marks = await storage.marks(session.id)
+        last, replaced = session.last_turn, session.replaced
+        marks = await with_effects(storage, session, marks, agent, last)
         # One more, since the last message may be the question itself.
         reach = span = reach_of(agent.memory) + 1
         while True:
-            first = max(session.last_turn - span + 1, 1)
-            stored = await storage.turns(session.id, first, session.last_turn)
+            first = replaced.start_of_last(span, last)
+            stored = await read_live(storage, session.id, replaced, first, last)
             if first == 1 or shorten([past_of(turn) for turn in stored], reach)[1]:
                 break
             span *= 4

@@ -98,12 +98,14 @@ class SessionRegistry:
         services = self._services
         if request.blobs:
             services.peers.check_may_store_attachments()
+        if request.replacement:
+            services.peers.check_format_2("A turn cannot be replaced")
         max_open = services.limits.max_pending_per_session
         runs = self._runs_of.get(key) or _SessionRuns()
         # A request with an id may be a repeat, which takes no room, so storage decides on those.
         if request.request_id is None:
             # An interruption cancels what fills the session, so it gets in when that is just full.
-            interrupts = request.on_busy is OnBusy.INTERRUPT
+            interrupts = request.on_busy is OnBusy.INTERRUPT or request.replacement is not None
             room = max(max_open, MAX_INTERRUPTED) + 1 if interrupts else max_open
             if len(runs.asking) + len(runs.holding) >= room:
                 raise session_busy(max_open)
@@ -125,6 +127,7 @@ class SessionRegistry:
                 resume.name if resume and can_resume else None,
                 request.stored_options() if can_resume else None,
                 blobs=request.blobs,
+                replacement=request.replacement,
             )
 
         self._admission.check(key.tenant)

@@ -3,6 +3,7 @@
 import inspect
 import json
 import logging
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,10 +14,11 @@ import anyio
 from runtime.agent.agent import AnyAgent
 from runtime.agent.output import TypedOutput, typed_output
 from runtime.errors import InvalidInputError
+from runtime.sessions.replacing import StoredQuestion
 from runtime.sessions.resume import Resume
 from runtime.sessions.transcript import metadata_of
-from runtime.storage.writes import OnBusy
-from runtime.validation import check_choice, check_text, encode_json, encode_metadata
+from runtime.storage.writes import OnBusy, Replacement
+from runtime.validation import check_choice, check_count, check_text, encode_json, encode_metadata
 from runtime.values.attachments import Attachment, attach, blobs_of, check_attachments
 from runtime.values.keys import SessionKey, check_part
 from runtime.values.limits import Limits, Priority
@@ -46,6 +48,7 @@ class TurnOptions(TypedDict, total=False):
     metadata: Mapping[str, Any] | None
     sampling: Mapping[str, Any] | None
     output: Any
+    replace: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +73,7 @@ class TurnRequest:
     # The bytes of the question's attachments. The `Accept` shares this dict, and the run empties
     # it once they are stored, so that a turn which waits holds none.
     blobs: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)
+    replacement: Replacement | None = None
 
     async def with_context(self, key: SessionKey) -> Self:
         """Return the request, with the context that `make_context` gives."""
@@ -146,25 +150,43 @@ class TurnRequest:
 
     @classmethod
     def parse(
-        cls, text: str, options: TurnOptions, limits: Limits, blocks: tuple[Claim, ...] = ()
+        cls,
+        text: str | StoredQuestion,
+        options: TurnOptions,
+        limits: Limits,
+        blocks: tuple[Claim, ...] = (),
     ) -> Self:
         if unknown := options.keys() - TurnOptions.__optional_keys__:
             known = ", ".join(sorted(TurnOptions.__optional_keys__))
             raise TypeError(f"A turn has no option {min(unknown)!r}. Its options are: {known}.")
-        text = check_text("The message", text, limits.max_message_bytes)
         attachments = check_attachments(options.get("attachments"), limits)
-        if is_blank(text) and not attachments:
-            raise InvalidInputError("The message is empty. Give it some text.")
+        metadata = encode_metadata(options.get("metadata"), limits.max_message_bytes)
+        check_count("replace", first := options.get("replace"), 1)
+        replacement: Replacement | None
+        if isinstance(text, StoredQuestion):
+            if attachments or first:
+                raise InvalidInputError(
+                    "regenerate asks a stored question as it is. To change it, use send(replace=)."
+                )
+            question, replacement = text.row.content, text.replacement
+            if options.get("metadata") is None:
+                metadata = encode_metadata(metadata_of(text.turn.record, text.row), sys.maxsize)
+        else:
+            text = check_text("The message", text, limits.max_message_bytes)
+            if is_blank(text) and not attachments:
+                raise InvalidInputError("The message is empty. Give it some text.")
+            question = attach(PromptMessage(Role.USER, text), attachments)
+            replacement = Replacement(first) if first else None
         agent = check_agent(options.get("agent"))
         instructions = options.get("instructions")
         if instructions is not None:
             instructions = check_text("instructions", instructions, limits.max_message_bytes)
         request_id = options.get("request_id")
         return cls(
-            attach(PromptMessage(Role.USER, text), attachments),
+            question,
             agent,
             instructions,
-            encode_metadata(options.get("metadata"), limits.max_message_bytes),
+            metadata,
             check_choice("priority", options.get("priority", Priority.MEDIUM), Priority),
             None if request_id is None else check_part("request_id", request_id),
             check_choice("on_busy", options.get("on_busy", OnBusy.QUEUE), OnBusy),
@@ -172,6 +194,7 @@ class TurnRequest:
             blocks,
             needs_context=options.get("context") is not None,
             blobs=blobs_of(attachments),
+            replacement=replacement,
             output=typed_output(options.get("output")),
             sampling=_check_sampling(options.get("sampling"), limits.max_message_bytes),
         )

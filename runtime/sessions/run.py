@@ -53,11 +53,13 @@ from runtime.sessions.cache import SessionCache
 from runtime.sessions.context import RunningTurn
 from runtime.sessions.journal import TurnJournal
 from runtime.sessions.log import TurnLog, rows_with_events
+from runtime.sessions.replacing import with_effects
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.run_writes import RunEnded, RunMovedCut
 from runtime.sessions.services import Services
 from runtime.sessions.writer import TurnWriter
 from runtime.storage.group_commit import Receipt
+from runtime.storage.memory_writes import KeepEffects
 from runtime.storage.resume_writes import CountAttempt, Suspend
 from runtime.values.keys import SessionKey
 from runtime.values.messages import (
@@ -197,11 +199,20 @@ class TurnRun:
                     self.log.add_row(row)
         self._has_earlier_rows = True
         context = (await request.with_context(self.key)).context
-        tail = await self._cache.load(self.session, number - 1, agent, reach_of(agent.memory))
+        session = self.session
+        tail = await self._cache.load(session, number - 1, agent, reach_of(agent.memory))
+        marks = tail.marks
+        if session.replaced:
+            # Only now have the replaced turns ended, so that all their tools' results are stored.
+            reader = services.turn_reads.of(self.key)
+            marks = await with_effects(reader, session, marks, agent, number - 1)
+            if marks is not tail.marks and marks.effects:
+                # Not awaited. If it is lost, the next turn reads those turns again.
+                services.submit(KeepEffects(self.key, self.claim, marks.effects.text))
 
         output = request.output_for(agent)
         frame = frame_of(agent, request.instructions, services.limits, output)
-        composer = Composer(frame, tail.turns, tail.marks, self.record.refused)
+        composer = Composer(frame, tail.turns, marks, self.record.refused)
         _, cut, summary = composer.window
         if cut != tail.marks.cut:
             # Not awaited. If it is lost, the next turn makes a cut of its own.

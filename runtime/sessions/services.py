@@ -34,6 +34,13 @@ class Peers:
         # Until this holds, nothing may be stored that format 1 cannot read.
         self.know_format_2 = beat.oldest_version >= 2
 
+    def check_format_2(self, refusal: str) -> None:
+        if not self.know_format_2:
+            raise ConflictError(
+                f"{refusal} while a process of an earlier release uses this database, since it "
+                "would misread the result. Upgrade that process."
+            )
+
     def check_may_store_attachments(self) -> None:
         if not self.know_format_2:
             raise ConflictError(
@@ -44,6 +51,7 @@ class Peers:
 
 # Checking more messages than this would hold up the event loop, so a thread does it.
 _MAX_PARSED_ON_LOOP = 2000
+_FORKS_AT_ONCE = 4
 _Parsed = TypeVar("_Parsed")
 
 
@@ -74,6 +82,8 @@ class Services:
         self.limits = limits
         self.reads = ReadLane(storage, limits)
         self.turn_reads = ReadLane(storage, limits, storage.turn_read_slots)
+        # A fork holds its whole copy in memory, so few are made at once.
+        self.forks = ReadLane(storage, limits, _FORKS_AT_ONCE)
         # The threads that check long lists of messages. More would only compete with the loop.
         self._parsers = anyio.CapacityLimiter(2)
         self._storage = storage

@@ -11,19 +11,23 @@ from runtime.errors import ClosedError, InvalidInputError, NotFoundError, Overlo
 from runtime.memory.message_lists import parse_with_attachments
 from runtime.memory.preview import Preview
 from runtime.sessions import endings
+from runtime.sessions.forking import fork
 from runtime.sessions.parts import Parts
 from runtime.sessions.preview import preview
+from runtime.sessions.replacing import StoredQuestion, find_question
 from runtime.sessions.request import TurnOptions, TurnRequest, check_agent
 from runtime.sessions.run import TurnRun, blocked_claims
 from runtime.sessions.source import TurnSource, feed_of
 from runtime.sessions.transcript import to_messages_in_steps
 from runtime.sessions.turn import Turn, abandon_turn
+from runtime.storage.live_turns import read_live
 from runtime.storage.session_writes import Append, Delete, Rename
 from runtime.validation import check_count, check_text
 from runtime.values.attachments import Attachment, detect_media_type, is_content_id
 from runtime.values.keys import SessionKey
 from runtime.values.messages import Message, Reply, TurnStatus
 from runtime.values.records import Claim, SessionRecord, StoredTurn, now
+from runtime.values.replaced import NONE_REPLACED
 
 MAX_TITLE_LENGTH = 1000
 
@@ -48,6 +52,24 @@ class Session:
 
     async def send(self, text: str, **options: Unpack[TurnOptions]) -> Reply:
         """Take a turn and return its reply. Cancelling this call cancels a turn that it made."""
+        return await self._send(text, options)
+
+    async def regenerate(self, turn: int | None = None, **options: Unpack[TurnOptions]) -> Reply:
+        """Ask the last question again, or that of `turn`, in place of its turn and all after it.
+
+        It keeps its attachments and metadata. The other options are this call's, as for `send`.
+        """
+        question = await find_question(self._services.reader(self._key), self._key, turn)
+        return await self._send(question, options)
+
+    async def start_regenerating(
+        self, turn: int | None = None, **options: Unpack[TurnOptions]
+    ) -> Turn:
+        """`regenerate`, as a turn that can be watched and that outlives its caller."""
+        question = await find_question(self._services.reader(self._key), self._key, turn)
+        return await self._start(question, options)
+
+    async def _send(self, text: str | StoredQuestion, options: TurnOptions) -> Reply:
         async with self._attend(text, options, hold_retry=False) as (turn, is_repeat):
             try:
                 return await turn.result()
@@ -68,6 +90,9 @@ class Session:
 
     async def start(self, text: str, **options: Unpack[TurnOptions]) -> Turn:
         """Start a turn that outlives its caller. Its question is stored when this returns."""
+        return await self._start(text, options)
+
+    async def _start(self, text: str | StoredQuestion, options: TurnOptions) -> Turn:
         run, _ = await self._begin(text, options, ())
         await run.acceptance.settled()
         if run.accepted:
@@ -76,7 +101,7 @@ class Session:
 
     @asynccontextmanager
     async def _attend(
-        self, text: str, options: TurnOptions, *, hold_retry: bool
+        self, text: str | StoredQuestion, options: TurnOptions, *, hold_retry: bool
     ) -> AsyncIterator[tuple[Turn, bool]]:
         """Give the turn, and whether storage found the request to be a repeat."""
         self._parts.registry.check_may_wait(self._key)
@@ -94,7 +119,7 @@ class Session:
                 await abandon_turn(self._parts, source)
 
     async def _begin(
-        self, text: str, options: TurnOptions, blocks: tuple[Claim, ...]
+        self, text: str | StoredQuestion, options: TurnOptions, blocks: tuple[Claim, ...]
     ) -> tuple[TurnRun, bool]:
         """Return the run, and whether this call made it."""
         registry = self._parts.registry
@@ -136,8 +161,13 @@ class Session:
             return Turn(self._parts, feed_of(self._parts, session, stored))
         raise NotFoundError(f"The session has no turn {number}.")
 
-    async def history(self, limit: int | None = None, before: int | None = None) -> list[Message]:
-        """Return the messages, oldest first, of the last `limit` turns before turn `before`."""
+    async def history(
+        self, limit: int | None = None, before: int | None = None, *, replaced: bool = False
+    ) -> list[Message]:
+        """Return the messages, oldest first, of the last `limit` turns before turn `before`.
+
+        Turns that were replaced are left out, and not counted, unless `replaced` is true.
+        """
         check_count("limit", limit)
         check_count("before", before)
         session = await self._services.reader(self._key).session(self._key)
@@ -145,9 +175,23 @@ class Session:
             return []
         self._parts.registry.cache.touch(self._key)
         last = session.last_turn if before is None else max(min(before - 1, session.last_turn), 0)
-        first = 1 if limit is None else max(last - limit + 1, 1)
-        turns = await self._services.reader(self._key).turns(session.id, first, last)
-        return await to_messages_in_steps(session.id, turns)
+        hidden = NONE_REPLACED if replaced else session.replaced
+        first = 1 if limit is None else hidden.start_of_last(limit, last)
+        turns = await read_live(self._services.reader(self._key), session.id, hidden, first, last)
+        return await to_messages_in_steps(session, turns)
+
+    async def fork(self, conversation: str, *, before: int | None = None) -> "Session":
+        """Copy the turns that have ended, or those before turn `before`, to a new session.
+
+        It is in the same scope, and shares nothing with this one. Replaced turns are left behind,
+        and the others are numbered from 1. A name that is in use is a `ConflictError`.
+        """
+        check_count("before", before, 1)
+        origin = self._key
+        key = SessionKey(origin.tenant, origin.user, origin.source, conversation)
+        self._parts.registry.check_open()
+        await self._services.forks.of(origin).run(fork, self._services, origin, key, before)
+        return Session(self._parts, key)
 
     async def attachment(self, id: str) -> Attachment:
         """Read one of this session's attachments back. Its name is in the message that has it."""

@@ -42,15 +42,15 @@ class TurnSteps:
                     "effect. Find out which, or pass repeatable=True if it is safe to run again."
                 )
             if inspect.iscoroutinefunction(work):
-                return await self._record(name, work)
+                return await self._record(name, work, repeatable)
             with self._services.resources.threads.reserve(self._journal.key) as thread:
                 await thread.wait(math.inf)
-                return await self._record(name, partial(thread.run, work))
+                return await self._record(name, partial(thread.run, work), repeatable)
         except BaseException:
             self._taken.remove(name)
             raise
 
-    async def _record(self, name: str, work: Callable[[], Any]) -> Any:
+    async def _record(self, name: str, work: Callable[[], Any], repeatable: bool) -> Any:
         journal = self._journal
         journal.begin_step()
         if not self._services.peers.know_format_2:
@@ -61,6 +61,8 @@ class TurnSteps:
         journal.running += 1
         try:
             started = self._latest[name] = {"name": name}
+            if repeatable:  # If the turn is replaced, later prompts need not mention this step.
+                started["repeatable"] = True
             await journal.add(None, Note(NoteKind.STEP, started))
             value = await work()
             # A sync function, such as a lambda, can return a coroutine.

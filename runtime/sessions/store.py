@@ -10,9 +10,11 @@ from typing import NamedTuple, Self
 from runtime.errors import WrongThreadError
 from runtime.memory.cleaning import shorten
 from runtime.storage.base import Reader
+from runtime.storage.live_turns import read_live
 from runtime.values.messages import PromptMessage, Role, TurnStatus
 from runtime.values.progress import past_of
 from runtime.values.records import NO_MARKS, Landmark, Marks, MessageRecord, PastTurn, SessionRecord
+from runtime.values.replaced import NONE_REPLACED, Replaced
 
 _MAX_PAGE = 1000
 
@@ -23,6 +25,8 @@ class Tail(NamedTuple):
     A turn that has a successor never changes, whichever process writes. So a tail can only be
     short, or wrong in its last turn, and the session's `revision` reveals the second. The one
     exception is a database that has lost commits, which `verify_tail` finds by the `landmark`.
+
+    It holds no replaced turn, and is read again after a replacement.
     """
 
     session_id: int = -1
@@ -32,20 +36,25 @@ class Tail(NamedTuple):
     turns: tuple[PastTurn, ...] = ()
     marks: Marks = NO_MARKS
     landmark: Landmark | None = None
+    replaced: Replaced = NONE_REPLACED
+
+    @classmethod
+    def empty(cls, session: SessionRecord) -> "Tail":
+        return cls(session.id, session.revision, replaced=session.replaced)
 
     def valid_for(self, session: SessionRecord) -> "Tail":
         """The part of this tail that is still true of `session`."""
-        if session.id != self.session_id:
-            return Tail(session.id, session.revision)
+        if session.id != self.session_id or session.replaced != self.replaced:
+            return Tail.empty(session)
         if session.revision == self.revision:
             return self
         last = max(self.last - 1, 0)
         turns = tuple(turn for turn in self.turns if turn.number <= last)
         first = min(self.first, last + 1)
-        return Tail(session.id, session.revision, first, last, turns, self.marks, self.landmark)
+        return self._replace(revision=session.revision, first=first, last=last, turns=turns)
 
     def then(self, turn: PastTurn, landmark: Landmark | None) -> Self:
-        turns = (*self.turns, turn)
+        turns = self.turns if self.replaced.by(turn.number) else (*self.turns, turn)
         return self._replace(last=turn.number, turns=turns, landmark=landmark or self.landmark)
 
 
@@ -54,14 +63,16 @@ async def verify_tail(storage: Reader, known: Tail, last: int, reach: int) -> tu
 
     It reads from the landmark's turn to `last`, which costs one turn more than catching up does.
     """
-    nothing, landmark = Tail(known.session_id, known.revision), known.landmark
+    nothing = Tail(known.session_id, known.revision, replaced=known.replaced)
+    landmark = known.landmark
     if landmark is None or not 0 <= last - landmark.turn <= reach // 2:
         return nothing, False
     stored = await storage.turns(known.session_id, landmark.turn, last)
     rows = stored[0].rows[landmark.seq :] if stored else ()
     if not (rows and isinstance(rows[0], MessageRecord) and Landmark.of_row(rows[0]) == landmark):
         return nothing, True
-    turns = (*(turn for turn in known.turns if turn.number < landmark.turn), *map(past_of, stored))
+    live = (past_of(turn) for turn in stored if not known.replaced.by(turn.record.number))
+    turns = (*(turn for turn in known.turns if turn.number < landmark.turn), *live)
     first, landmark = min(known.first, landmark.turn), Landmark.of_row(stored[-1].messages[-1])
     return known._replace(first=first, last=last, turns=turns, landmark=landmark), True
 
@@ -77,8 +88,9 @@ async def extend_tail(storage: Reader, known: Tail, last: int, reach: int) -> tu
         if first - 1 == known.last >= known.first:
             older, first = list(known.turns), known.first
         else:
-            start = max(first - page, known.last + 1 if first - 1 > known.last else 1)
-            stored = await storage.turns(known.session_id, start, first - 1)
+            start = known.replaced.start_of_last(page, first - 1)
+            start = max(start, known.last + 1 if first - 1 > known.last else 1)
+            stored = await read_live(storage, known.session_id, known.replaced, start, first - 1)
             if stored and first > last:
                 known = known._replace(landmark=Landmark.of_row(stored[-1].messages[-1]))
             older, first = [past_of(turn) for turn in stored], start

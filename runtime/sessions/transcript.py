@@ -7,7 +7,14 @@ from typing import Any
 from anyio.lowlevel import checkpoint
 
 from runtime.values.messages import Message
-from runtime.values.records import MessageRecord, StoredTurn, TurnRecord, message_id, to_datetime
+from runtime.values.records import (
+    MessageRecord,
+    SessionRecord,
+    StoredTurn,
+    TurnRecord,
+    message_id,
+    to_datetime,
+)
 
 _ROWS_PER_STEP = 500
 
@@ -19,7 +26,7 @@ def metadata_of(turn: TurnRecord, row: MessageRecord) -> dict[str, Any]:
     return metadata
 
 
-def to_messages(session_id: int, turns: Iterable[StoredTurn]) -> list[Message]:
+def to_messages(session: SessionRecord, turns: Iterable[StoredTurn]) -> list[Message]:
     messages = []
     for turn in turns:
         record = turn.record
@@ -27,7 +34,7 @@ def to_messages(session_id: int, turns: Iterable[StoredTurn]) -> list[Message]:
             content = row.content
             messages.append(
                 Message(
-                    id=message_id(session_id, row.turn, row.seq),
+                    id=message_id(session.id, row.turn, row.seq),
                     role=content.role,
                     text=content.text,
                     turn=row.turn,
@@ -40,12 +47,16 @@ def to_messages(session_id: int, turns: Iterable[StoredTurn]) -> list[Message]:
                     is_error=content.is_error,
                     reasoning=content.reasoning,
                     attachments=content.attachments,
+                    replaces=record.replaces,
+                    replaced_by=session.replaced.by(row.turn),
                 )
             )
     return messages
 
 
-async def to_messages_in_steps(session_id: int, turns: Sequence[StoredTurn]) -> list[Message]:
+async def to_messages_in_steps(
+    session: SessionRecord, turns: Sequence[StoredTurn]
+) -> list[Message]:
     """Let other tasks run meanwhile, since a whole history can be of any length."""
     messages: list[Message] = []
     next_pause = _ROWS_PER_STEP
@@ -55,5 +66,5 @@ async def to_messages_in_steps(session_id: int, turns: Sequence[StoredTurn]) -> 
                 await checkpoint()
                 next_pause = len(messages) + _ROWS_PER_STEP
             part = StoredTurn(record, rows[start : start + _ROWS_PER_STEP])
-            messages += to_messages(session_id, [part])
+            messages += to_messages(session, [part])
     return messages

@@ -30,6 +30,7 @@ from runtime.values.records import (
     TurnRecord,
     Unclaimed,
 )
+from runtime.values.replaced import NONE_REPLACED, Replaced
 
 Row = Mapping[str, Any]
 # What decoding raises for a row that is not as we stored it.
@@ -99,6 +100,8 @@ def encode_session(session: SessionRecord) -> Row:
         "summary_in_use": session.summary_in_use,
         "latest_summary": session.latest_summary,
         **_encode_usage(session.usage),
+        "replaced": " ".join(map(str, session.replaced.bounds)) or None,
+        "effects": session.effects or None,
     }
 
 
@@ -117,7 +120,16 @@ def decode_session(row: Row, key: SessionKey | None = None) -> SessionRecord:
         summary_in_use=row["summary_in_use"],
         latest_summary=row["latest_summary"],
         usage=_decode_usage(row),
+        replaced=_decode_replaced(row["replaced"]) if row.get("replaced") else NONE_REPLACED,
+        effects=row.get("effects") or 0,
     )
+
+
+def _decode_replaced(text: str) -> Replaced:
+    bounds = tuple(map(int, text.split()))
+    if len(bounds) % 2:
+        raise ValueError("A span of replaced turns has no end.")
+    return Replaced(bounds)
 
 
 def encode_turn(turn: TurnRecord) -> Row:
@@ -142,6 +154,7 @@ def encode_turn(turn: TurnRecord) -> Row:
         "deaths": turn.deaths or None,
         "wake_at": turn.wake_at,
         "fit": json.dumps(turn.fit._asdict()) if turn.fit else None,
+        "replaces": turn.replaces,
     }
 
 
@@ -165,6 +178,7 @@ def decode_turn(row: Row) -> TurnRecord:
         deaths=row.get("deaths") or 0,
         wake_at=row.get("wake_at"),
         fit=Fit(**json.loads(row["fit"])) if row.get("fit") else None,
+        replaces=row.get("replaces"),
     )
 
 

@@ -33,7 +33,7 @@ class _StoredSession:
     record: SessionRecord
     turns: list[StoredTurn] = field(default_factory=list)
     requests: dict[str, int] = field(default_factory=dict)
-    summaries: dict[SummaryKind, Summary] = field(default_factory=dict)
+    summaries: dict[SummaryKind, Summary | None] = field(default_factory=dict)
     vectors: dict[tuple[int, int], bytes] = field(default_factory=dict)
     blobs: dict[str, bytes] = field(default_factory=dict)
     vector_mark: VectorMark | None = None

@@ -21,10 +21,11 @@ from runtime.values.records import (
 
 
 class SummaryKind(StrEnum):
-    """A session keeps two summaries."""
+    """A session keeps two summaries, and a note of the tools that ran in replaced turns."""
 
     IN_USE = "in_use"
     LATEST = "latest"
+    EFFECTS = "effects"
 
 
 class Ledger:
@@ -55,7 +56,8 @@ class Ledger:
         self.changed: set[int] = set()
         self.new_rows: list[MessageRecord | NoteRecord] = []
         self.new_blobs: dict[str, bytes] = {}
-        self.summaries: dict[SummaryKind, Summary] = {}
+        # None removes the stored one.
+        self.summaries: dict[SummaryKind, Summary | None] = {}
         self.dropped: SessionRecord | None = None
         self.loaded_claims = {turn.claim for turn in self.turns.values() if turn.claim}
 
@@ -156,6 +158,19 @@ class Ledger:
         """Record that the last turn changes although it had ended, so that caches drop it."""
         assert self.session is not None
         self.session = self.session._replace(revision=self.session.revision + 1)
+
+    def replace(self, first: int, by: int) -> None:
+        """Let the new turn `by` replace those from `first` on, and drop what was made of them."""
+        assert self.session is not None
+        session = self.session._replace(replaced=self.session.replaced.add(first, by))
+        if first < by - 1 or max(session.cut, session.latest_summary) >= first:
+            # The next turn makes a new cut, since the old one may leave it too little verbatim.
+            session = session._replace(cut=0, summary_in_use=0)
+            self.summaries[SummaryKind.IN_USE] = None
+        if session.latest_summary >= first:
+            session = session._replace(latest_summary=0)
+            self.summaries[SummaryKind.LATEST] = None
+        self.session = session
 
     def drop(self) -> None:
         """Delete the session. A later write in this transaction starts a new one."""

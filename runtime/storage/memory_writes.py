@@ -6,6 +6,7 @@ from runtime.storage.base import ROW_BYTES, Write, text_size
 from runtime.storage.ledger import Ledger, SummaryKind
 from runtime.values.embeddings import VectorChange
 from runtime.values.records import Claim, Summary
+from runtime.values.replaced import NONE_REPLACED, Replaced
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +23,8 @@ class MoveCut(Write[bool]):
 
     def apply(self, ledger: Ledger) -> bool:
         session = ledger.session
-        if session is None or ledger.claimed(self.claim) is None:
+        turn = ledger.claimed(self.claim)
+        if session is None or turn is None or session.replaced.by(turn.number):
             return False
         if self.summary is not None and self.summary.through != session.summary_in_use:
             ledger.summaries[SummaryKind.IN_USE] = self.summary
@@ -38,6 +40,8 @@ class ProposeSummary(Write[bool]):
     session_id: int
     base: int
     summary: Summary
+    # The turns that were replaced when it was begun, and so are not in it.
+    replaced: Replaced = NONE_REPLACED
 
     @property
     def stored_bytes(self) -> int:
@@ -50,8 +54,31 @@ class ProposeSummary(Write[bool]):
         # Turns before `head` never change, so the span is the one that was read.
         if not self.base < self.summary.through < session.head:
             return False
+        through = self.summary.through
+        if session.replaced.through(through) != self.replaced.through(through):
+            return False
         ledger.summaries[SummaryKind.LATEST] = self.summary
         ledger.session = session._replace(latest_summary=self.summary.through)
+        return True
+
+
+@dataclass(frozen=True, slots=True)
+class KeepEffects(Write[bool]):
+    """Store the note of the tools that ran in replaced turns, as a running turn has extended it."""
+
+    claim: Claim
+    text: str
+
+    @property
+    def stored_bytes(self) -> int:
+        return ROW_BYTES + text_size(self.text)
+
+    def apply(self, ledger: Ledger) -> bool:
+        if ledger.session is None or ledger.claimed(self.claim) is None:
+            return False
+        version = ledger.session.effects + 1
+        ledger.summaries[SummaryKind.EFFECTS] = Summary(version, self.text)
+        ledger.session = ledger.session._replace(effects=version)
         return True
 
 

@@ -3,14 +3,22 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
-from runtime.errors import ConflictError, SessionBusyError, StorageError, TurnCancelledError
+from runtime.errors import (
+    ConflictError,
+    NotFoundError,
+    SessionBusyError,
+    StorageError,
+    TurnCancelledError,
+)
 from runtime.storage.base import Lane, Write, blobs_size, lane_for, message_size, text_size
 from runtime.storage.ledger import Ledger
 from runtime.values.attachments import Blobs
 from runtime.values.messages import NO_USAGE, PromptMessage, TurnStatus, Usage, fingerprint
 from runtime.values.progress import Note, NoteKind
 from runtime.values.records import Claim, Failure, Fit, TurnRecord
+from runtime.values.replaced import MAX_SPANS
 
 # How many turns past its limit a session may have while their processes are cancelling them.
 MAX_INTERRUPTED = 8
@@ -33,6 +41,30 @@ def session_busy(limit: int) -> SessionBusyError:
     )
 
 
+class Replacement(NamedTuple):
+    """A new turn is to stand in place of turn `first` and all after it."""
+
+    first: int
+    # For a question that was read from storage: the session that it was read from.
+    session_id: int | None = None
+    # If the caller named no turn: the last one at that time. A newer one must not be hidden.
+    last_turn: int | None = None
+
+    def check(self, ledger: Ledger) -> None:
+        session, first = ledger.session, self.first
+        if not session or first > session.last_turn or self.session_id not in (None, session.id):
+            raise NotFoundError(f"The session has no turn {first}.")
+        if by := session.replaced.by(first):
+            raise ConflictError(f"Turn {first} was already replaced. Turn {by} is in its place.")
+        if self.last_turn not in (None, session.last_turn):
+            raise ConflictError("The session has just got a new turn. Read it, and try again.")
+        if len(session.replaced.add(first, session.last_turn + 1).bounds) > 2 * MAX_SPANS:
+            raise ConflictError(
+                f"The session has replaced turns in {MAX_SPANS} places, which is the most. "
+                "Go on in a fork of it, which leaves them behind."
+            )
+
+
 @dataclass(frozen=True, slots=True)
 class Accept(Write[TurnRecord]):
     """Returns the request's turn. It has `claim` only if it is this run's to answer."""
@@ -52,6 +84,7 @@ class Accept(Write[TurnRecord]):
     resume: str | None = None
     options: str | None = None
     blobs: Blobs | None = field(default=None, repr=False, kw_only=True)
+    replacement: Replacement | None = field(default=None, kw_only=True)
 
     @property
     def wanted(self) -> str | None:
@@ -71,7 +104,10 @@ class Accept(Write[TurnRecord]):
         earlier = self._earlier_request(ledger)
         if earlier and (earlier.status.is_open or earlier.status is TurnStatus.COMPLETED):
             return earlier
-        self._make_room(ledger)
+        if self.replacement and not earlier:
+            self._make_way(ledger, self.replacement)
+        else:
+            self._make_room(ledger, ledger.open_turns())
         if earlier:
             ledger.revise()
             turn = earlier._replace(failure=None)
@@ -105,7 +141,12 @@ class Accept(Write[TurnRecord]):
         if turn is None:
             return None
         used = f"This request_id belongs to turn {turn.number}"
-        if turn.fingerprint != fingerprint(self.question):
+        replacement = self.replacement
+        # A regeneration that names no turn finds another last question when it is repeated.
+        is_of_last = bool(replacement and replacement.last_turn and turn.replaces)
+        if replacement and not is_of_last and turn.replaces != replacement.first:
+            raise ConflictError(f"{used}, which did not replace that turn. Use a new one.")
+        if not is_of_last and turn.fingerprint != fingerprint(self.question):
             raise ConflictError(f"{used}, which has another text. Use a new one.")
         if turn.status is TurnStatus.CANCELLED:
             raise TurnCancelledError(f"{used}, which was cancelled. Use a new one to ask again.")
@@ -116,8 +157,18 @@ class Accept(Write[TurnRecord]):
             )
         return turn
 
-    def _make_room(self, ledger: Ledger) -> None:
+    def _make_way(self, ledger: Ledger, replacement: Replacement) -> None:
+        """Cancel the open turns that are replaced. `on_busy` is about the ones before them."""
+        replacement.check(ledger)
+        assert ledger.session is not None
+        replaced = ledger.session.replaced.add(replacement.first, ledger.session.last_turn + 1)
         open_turns = ledger.open_turns()
+        if self.on_busy is not OnBusy.INTERRUPT:
+            self._make_room(ledger, [turn for turn in open_turns if not replaced.by(turn.number)])
+            open_turns = [turn for turn in open_turns if replaced.by(turn.number)]
+        self._interrupt(ledger, open_turns)
+
+    def _make_room(self, ledger: Ledger, open_turns: Sequence[TurnRecord]) -> None:
         if self.on_busy is OnBusy.INTERRUPT:
             self._interrupt(ledger, open_turns)
         elif open_turns and self.on_busy is OnBusy.REJECT:
@@ -143,7 +194,7 @@ class Accept(Write[TurnRecord]):
                 _cancel(ledger, turn.number, self.at)
 
     def _store_question(self, ledger: Ledger) -> TurnRecord:
-        last = ledger.last_turn()
+        last = None if self.replacement else ledger.last_turn()
         if last and not last.attempt and last.fingerprint == fingerprint(self.question):
             # Gate 4: a front end saved this question beforehand, so the turn adopts it.
             ledger.revise()
@@ -155,6 +206,9 @@ class Accept(Write[TurnRecord]):
             request_id=self.request_id,
             fingerprint=None if self.request_id is None else fingerprint(self.question),
         )
+        if self.replacement:
+            turn = turn._replace(replaces=self.replacement.first)
+            ledger.replace(self.replacement.first, turn.number)
         ledger.attach(self.blobs)
         return ledger.add(turn, self.question, self.at, self.metadata)
 

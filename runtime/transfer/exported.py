@@ -38,7 +38,15 @@ class ExportedSession(NamedTuple):
             writes.append(Rename(key, session.title))
 
         marks = before = stored.marks if stored else NO_MARKS
-        cut, in_use, latest = session.to_marks()
+        if any(
+            turn.record.replaces for turn in (stored.turns if stored else [])[len(self.turns) :]
+        ):
+            return writes  # The file's summaries may hold words that have since been replaced.
+        if any(turn.record.replaces for turn in self.turns[len(stored.turns) if stored else 0 :]):
+            marks = before = NO_MARKS  # And here the stored ones may.
+        cut, in_use, latest, effects = session.to_marks()
+        if effects and (marks.effects is None or turns):
+            marks = marks._replace(effects=effects)
         if cut > marks.cut:
             marks = marks._replace(cut=cut, in_use=in_use or marks.in_use)
         if latest and (marks.latest is None or latest.through > marks.latest.through):
@@ -48,6 +56,8 @@ class ExportedSession(NamedTuple):
         return writes
 
     def needs_format_2(self) -> bool:
+        if self.session.effects or any(turn.record.replaces for turn in self.turns):
+            return True
         rows = (row for turn in self.turns for row in turn.rows)
         return any(isinstance(row, NoteRecord) or row.content.parts for row in rows)
 
@@ -65,6 +75,8 @@ class ExportedSession(NamedTuple):
 def _leads_to(earlier: StoredTurn, later: StoredTurn) -> bool:
     """Whether these can be two states of one turn."""
     old, new = earlier.record, later.record
+    if old.replaces != new.replaces:
+        return False
     if earlier.rows != later.rows[: old.size] or old.request_id not in (None, new.request_id):
         return False
     if old.attempt != new.attempt:

@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from runtime.errors import ErrorKind
+from runtime.memory.effects import MAX_CALLS, Effect, Effects
 from runtime.validation import encode_metadata, mend_surrogates
 from runtime.values.keys import SessionKey
 from runtime.values.messages import (
@@ -42,6 +43,7 @@ from runtime.values.records import (
     to_datetime,
     to_stamp,
 )
+from runtime.values.replaced import Replaced
 
 FORMAT = "session-runtime"
 VERSION = 2
@@ -207,6 +209,7 @@ class TurnLine(ExportModel):
     messages: Annotated[list[ExportedMessage], Field(min_length=1)]
     notes: list[ExportedNote] = []
     fit: ExportedFit | None = None
+    replaces: Annotated[Count, Field(ge=1)] | None = None
 
     @field_validator("status")
     @classmethod
@@ -222,6 +225,12 @@ class TurnLine(ExportModel):
             raise ValueError(
                 f"Each note needs a seq of its own, below the turn's {self._size()} rows"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _replaces_an_earlier_turn(self) -> Self:
+        if self.replaces and self.replaces >= self.number:
+            raise ValueError("A turn can replace only an earlier one")
         return self
 
     def _size(self) -> int:
@@ -247,6 +256,7 @@ class TurnLine(ExportModel):
             ],
             notes=[ExportedNote.of(note) for note in turn.notes],
             fit=ExportedFit(**record.fit._asdict()) if record.fit else None,
+            replaces=record.replaces,
         )
 
     def to_turn(self) -> StoredTurn:
@@ -263,6 +273,7 @@ class TurnLine(ExportModel):
             usage=self.usage.to_usage(),
             metadata=encode_metadata(self.metadata, sys.maxsize),
             fit=Fit(**dict(self.fit)) if self.fit else None,
+            replaces=self.replaces,
         )
         notes, messages = {note.seq: note for note in self.notes}, iter(self.messages)
         rows = [
@@ -277,6 +288,38 @@ class EndLine(ExportModel):
 
     type: Literal["end"]
     sessions: Count
+
+
+class ExportedEffect(ExportModel):
+    turn: Count
+    name: Text
+    arguments: Text
+    result: Text
+
+
+class ExportedEffects(ExportModel):
+    """The note of the tools that ran in replaced turns."""
+
+    seen: list[Count] = []
+    calls: Annotated[list[ExportedEffect], Field(max_length=MAX_CALLS)] = []
+    dropped: Count = 0
+
+    @field_validator("seen")
+    @classmethod
+    def _are_spans(cls, seen: list[int]) -> list[int]:
+        if len(seen) % 2 or seen != sorted(set(seen)):
+            raise ValueError("It must be pairs of turn numbers, in rising order")
+        return seen
+
+    @classmethod
+    def of(cls, stored: Summary) -> Self:
+        seen, calls, dropped = Effects.load(stored)
+        exported = [ExportedEffect(**each._asdict()) for each in calls]
+        return cls(seen=list(seen.bounds), calls=exported, dropped=dropped)
+
+    def to_summary(self) -> Summary:
+        calls = tuple(Effect(**dict(each)) for each in self.calls)
+        return Summary(1, Effects(Replaced(tuple(self.seen)), calls, self.dropped).dump())
 
 
 class SessionLine(ExportModel):
@@ -296,6 +339,7 @@ class SessionLine(ExportModel):
     cut: Count = 0
     summary_in_use: ExportedSummary | None = None
     latest_summary: ExportedSummary | None = None
+    effects: ExportedEffects | None = None
 
     @model_validator(mode="after")
     def _marks_are_in_range(self) -> Self:
@@ -325,6 +369,7 @@ class SessionLine(ExportModel):
             cut=marks.cut,
             summary_in_use=ExportedSummary(**marks.in_use._asdict()) if marks.in_use else None,
             latest_summary=ExportedSummary(**marks.latest._asdict()) if marks.latest else None,
+            effects=ExportedEffects.of(marks.effects) if marks.effects else None,
         )
 
     def to_key(self) -> SessionKey:
@@ -332,4 +377,5 @@ class SessionLine(ExportModel):
 
     def to_marks(self) -> Marks:
         summaries = (self.summary_in_use, self.latest_summary)
-        return Marks(self.cut, *(Summary(s.through, s.text) if s else None for s in summaries))
+        in_use, latest = (Summary(s.through, s.text) if s else None for s in summaries)
+        return Marks(self.cut, in_use, latest, self.effects.to_summary() if self.effects else None)

@@ -51,6 +51,8 @@ async def _take_snapshot(storage: Storage, key: SessionKey) -> Snapshot | None:
         # The session changed during every try, so its marks may be past the turns that we read.
         assert session is not None
         if max(marks.cut, marks.latest.through if marks.latest else 0) >= session.last_turn:
+            marks = Marks(effects=marks.effects)
+        if after and after.replaced != session.replaced:
             marks = Marks()
     assert session is not None
     turns: list[StoredTurn] = []

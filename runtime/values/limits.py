@@ -53,6 +53,7 @@ class Limits(ValidatedModel):
         max_attachment_bytes: The size of one attachment.
         max_attachments: The attachments of one message, and those that one prompt carries.
         max_total_attachment_bytes: Their size together, in one message and in one prompt.
+        max_fork_bytes: The size of a fork, with its attachments and 2 kB for each stored row.
         max_reply_bytes: The size of a turn's text and reasoning.
         max_indexed_passages: Passages that the search indexes hold in memory.
         max_mcp_connections: Connections to MCP servers over HTTP. One tenant can open half.
@@ -79,5 +80,6 @@ class Limits(ValidatedModel):
     max_total_attachment_bytes: PositiveInt = 20 * _MIB
     max_mcp_connections: PositiveInt = 256
     max_mcp_processes: PositiveInt = 64
+    max_fork_bytes: PositiveInt = 512 * _MIB
     tenants: Mapping[str, TenantLimit] = Field(default_factory=dict)
     default_tenant: TenantLimit = TenantLimit()

@@ -257,7 +257,11 @@ def fingerprint(question: PromptMessage) -> bytes:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Message:
-    """One message of a transcript. `status` and `error` are those of its turn."""
+    """One message of a transcript. `status` and `error` are those of its turn.
+
+    `replaces` is the turn that its own was sent in place of. `replaced_by` is the turn that now
+    stands in place of its own, and is None unless the history was read with `replaced=True`.
+    """
 
     id: str
     role: Role
@@ -272,6 +276,8 @@ class Message:
     is_error: bool = False
     reasoning: str = ""
     attachments: tuple[AttachmentRef, ...] = ()
+    replaces: int | None = None
+    replaced_by: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from runtime.errors import ErrorKind
 from runtime.values.attachments import Attachment
 from runtime.values.keys import SessionKey
 from runtime.values.messages import NO_USAGE, PromptMessage, Role, TurnStatus, Usage
+from runtime.values.replaced import NONE_REPLACED, Replaced
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -47,6 +48,10 @@ class SessionRecord(NamedTuple):
     summary_in_use: int = 0
     latest_summary: int = 0
     usage: Usage = NO_USAGE
+    # It follows from its turns' `replaces`, and is here so that no reader has to find those.
+    replaced: Replaced = NONE_REPLACED
+    # The version of its note of the tools that ran in replaced turns; 0 is none.
+    effects: int = 0
 
 
 class Claim(NamedTuple):
@@ -116,6 +121,8 @@ class TurnRecord(NamedTuple):
     # When a process should look at it again, while it has no claim.
     wake_at: int | None = None
     fit: Fit | None = None
+    # It stands in place of that turn, and of all between the two.
+    replaces: int | None = None
 
     @property
     def is_suspended(self) -> bool:
@@ -245,10 +252,12 @@ class Marks(NamedTuple):
     cut: int = 0
     in_use: Summary | None = None
     latest: Summary | None = None
+    # Its text is the JSON of `memory.effects.Effects`, and its `through` a version.
+    effects: Summary | None = None
 
     def are_those_of(self, session: SessionRecord) -> bool:
-        through = (each.through if each else 0 for each in (self.in_use, self.latest))
-        return (*through,) == (session.summary_in_use, session.latest_summary)
+        through = (each.through if each else 0 for each in (self.in_use, self.latest, self.effects))
+        return (*through,) == (session.summary_in_use, session.latest_summary, session.effects)
 
 
 NO_MARKS = Marks()

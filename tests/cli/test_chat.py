@@ -146,3 +146,21 @@ async def test_a_pipe_attaches_by_the_flag_and_never_by_its_text(tmp_path):
     assert [*server.prompts[0].attachments.values()] == [pdf()]
     history = await anyio.run_process([sys.executable, "-m", "runtime", "history", "default"])
     assert b"a.pdf]\n    /attach private.png" in history.stdout
+
+
+@pytest.mark.slow
+async def test_a_question_is_retried_and_edited_and_the_chat_goes_on_in_a_fork():
+    replies = ["One.", "Two.", "Three.", "Four."]
+    async with ScriptedServer(replies) as server, chatting(server) as (process, press, expect):
+        await press(b"/retry\nfirst\n/retry x\n/retry\n/edit better\n/fork b\nnext\n/exit\n")
+        for shown in (b"no recent question", b"number of a turn", b"[now in b]", b"Four."):
+            await expect(shown)
+        await process.wait()
+    asked = [["first"], ["first"], ["better"], ["better", "Three.", "next"]]
+    assert [said(prompt) for prompt in server.prompts] == asked
+    history = [sys.executable, "-m", "runtime", "history", "default"]
+    live = (await anyio.run_process(history)).stdout
+    assert b"better" in live
+    assert b"first" not in live
+    assert b"next" not in live
+    assert b"[replaced by 3]" in (await anyio.run_process([*history, "--replaced"])).stdout

@@ -271,7 +271,7 @@ class RedisStorage(Storage):
     async def marks(self, session_id: int) -> Marks:
         cut, *summaries = await self._run("marks", session_id)
         with decoding(session_id):
-            found = (each and Summary(*json.loads(each)) for each in summaries)
+            found = (Summary(*json.loads(each)) if each else None for each in summaries)
             return Marks(int(cut or 0), *found)
 
     async def blob(self, session_id: int, blob_id: str) -> bytes | None:

@@ -1,7 +1,8 @@
 """Records as Redis values, and a ledger's changes as commands.
 
 Format 1 stored each row as a JSON array, and its processes need exactly those arrays. So a turn's
-later fields go into a JSON object in a sibling hash field, which format 1 never touches.
+later fields go into a JSON object in a sibling hash field, which format 1 never touches. A
+session has later fields only once no such process is left, so they follow its array on a new line.
 """
 
 import json
@@ -47,7 +48,10 @@ class _Array:
         return _encode_json(self._values(row))
 
     def load(self, value: bytes) -> dict[str, Any]:
-        return dict(zip(self._names, json.loads(value), strict=True))
+        """`value` is the array, followed on a second line by the later fields, if any."""
+        array, _, later_fields = value.partition(b"\n")
+        row = dict(zip(self._names, json.loads(array), strict=True))
+        return row | json.loads(later_fields) if later_fields else row
 
     def later_fields(self, row: Row) -> Row:
         """The fields that have a value, and no place in the array."""
@@ -94,11 +98,7 @@ def read_ledger(key: SessionKey, values: Sequence[bytes]) -> Ledger:
 
 
 def read_turn(value: bytes) -> TurnRecord:
-    """`value` is the turn's array, followed on a second line by its later fields, if it has any."""
-    array, _, later_fields = value.partition(b"\n")
-    row = _TURN.load(array)
-    if later_fields:
-        row |= json.loads(later_fields)
+    row = _TURN.load(value)
     row["fingerprint"] = row["fingerprint"] and bytes.fromhex(row["fingerprint"])
     return decode_turn(row)
 
@@ -189,7 +189,10 @@ def _unclaimed_commands(ledger: Ledger, path: str) -> Iterator[Command]:
 
 def _session_commands(ledger: Ledger, session: SessionRecord, path: str) -> Iterator[Command]:
     heading = f"{secrets.token_hex(8)} {session.id} {session.head} {session.last_turn}"
-    yield "HSET", f"{PREFIX}sessions", path, f"{heading} {_SESSION.dump(encode_session(session))}"
+    value = f"{heading} {_SESSION.dump(fields := encode_session(session))}"
+    if later_fields := _SESSION.later_fields(fields):
+        value += f"\n{_encode_json(later_fields)}"
+    yield "HSET", f"{PREFIX}sessions", path, value
     if ledger.is_new:
         yield "ZADD", f"{PREFIX}paths", 0, path
 
@@ -204,7 +207,8 @@ def _session_commands(ledger: Ledger, session: SessionRecord, path: str) -> Iter
         else:
             yield "ZREM", f"{PREFIX}behind", path
     for slot, summary in ledger.summaries.items():
-        yield "HSET", body, slot.value, _encode_json(summary)
+        # Emptied and not deleted, so that a bulk write stages it like the other fields.
+        yield "HSET", body, slot.value, _encode_json(summary) if summary else ""
     for number in ledger.changed:
         yield from _turn_commands(ledger, ledger.turns[number], body)
     for blob_id, data in ledger.new_blobs.items():

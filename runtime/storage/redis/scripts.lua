@@ -32,7 +32,7 @@ local RECENT, RECENT_STATE = P .. 'recent', P .. 'recent_state'
 
 -- A session's member of `recent`: its path, with the time, counted down, before the last part.
 local function recent_member(path, value)
-  local is_whole, row = pcall(cjson.decode, string.match(value or '', '%[.*') or '')
+  local is_whole, row = pcall(cjson.decode, string.match(value or '', '%[[^\n]*') or '')
   local countdown = math.max(9e15 - (is_whole and tonumber(row[4]) or 0), 0)
   local scope, conversation = string.match(path, '^(.*\31)(.*)$')
   return scope .. string.format('%019.0f', countdown) .. conversation
@@ -197,7 +197,7 @@ end)
 return is_read and last or ARGV[3]
 
 --- marks
-return redis.call('HMGET', P .. 'session:' .. ARGV[1], 'cut', 'in_use', 'latest')
+return redis.call('HMGET', P .. 'session:' .. ARGV[1], 'cut', 'in_use', 'latest', 'effects')
 
 --- blob
 return redis.call('HGET', P .. 'session:' .. ARGV[1], 'b' .. ARGV[2])

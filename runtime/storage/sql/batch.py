@@ -199,7 +199,8 @@ def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> s
         for slot, summary in ledger.summaries.items():
             place = {"session_id": session.id, "slot": slot.value}
             rows[_DELETE_SUMMARY].append(place)
-            rows[_INSERT_SUMMARY].append(place | summary._asdict())
+            if summary is not None:
+                rows[_INSERT_SUMMARY].append(place | summary._asdict())
         for change in ledger.vectors:
             save_vectors(connection, session.id, change)
         if ledger.new_blobs:

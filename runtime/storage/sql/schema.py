@@ -51,6 +51,8 @@ sessions = Table(
     Column("summary_in_use", Integer, nullable=False),
     Column("latest_summary", Integer, nullable=False),
     *_usage(),
+    Column("replaced", TEXT),
+    Column("effects", Integer),
     # It has one more index, which differs between databases: see `recency.py`.
     Index("runtime_sessions_path", "path", unique=True),
     Index(
@@ -81,6 +83,7 @@ turns = Table(
     Column("deaths", Integer),
     Column("wake_at", BigInteger),
     Column("fit", TEXT),
+    Column("replaces", Integer),
     CheckConstraint(
         "(status IN ('queued', 'running')) = (process IS NOT NULL)", name="runtime_turns_owned"
     ),

@@ -43,7 +43,10 @@ def upgrade(op: Operations) -> None:
         if_not_exists=True,
     )
 
-    _index_by_recency(op)
+    # MariaDB rebuilds a table to add a column to it, once it has an index on a virtual one.
+    index_comes_last = op.get_bind().dialect.name == "mysql"
+    if not index_comes_last:
+        _index_by_recency(op)
 
     new_columns: dict[str, dict[str, Any]] = {
         "runtime_turns": {
@@ -52,7 +55,10 @@ def upgrade(op: Operations) -> None:
             "deaths": sa.Integer,
             "wake_at": sa.BigInteger,
             "fit": TEXT,
+            "replaces": sa.Integer,
         },
+        # After the turns, which is the order in which a query that joins the two locks them.
+        "runtime_sessions": {"replaced": TEXT, "effects": sa.Integer},
         "runtime_processes": {"version": sa.Integer, "silence": sa.Double},
     }
     # Look first and alter last, since PostgreSQL locks an altered table until the commit.
@@ -64,6 +70,8 @@ def upgrade(op: Operations) -> None:
         for name, kind in columns.items():
             if (table, name) not in present:
                 op.add_column(table, sa.Column(name, kind))
+    if index_comes_last:
+        _index_by_recency(op)
 
 
 def _index_by_recency(op: Operations) -> None:
