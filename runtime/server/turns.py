@@ -45,6 +45,9 @@ class Regeneration(Body):
     on_busy: Literal["queue", "reject", "interrupt"] = "queue"
 
 
+_OF_THE_LAST = Regeneration(turn=None)
+
+
 async def start_turn(
     caller: Admitted, conversation: str, body: NewTurn, request_id: RequestId = None
 ) -> AnyTurnView:
@@ -60,11 +63,10 @@ async def start_turn(
 async def regenerate_turn(
     caller: Admitted,
     conversation: str,
-    body: Regeneration | None = None,
+    body: Regeneration = _OF_THE_LAST,
     request_id: RequestId = None,
 ) -> AnyTurnView:
     """Start a turn that asks a stored question again, in place of its turn and all after it."""
-    body = body or Regeneration(turn=None)
     operation = replace(caller.question("turns", conversation, "", request_id), messages=())
     turn = await caller.service.start(operation, turn=body.turn, on_busy=body.on_busy)
     return await view_of(turn, caller.service.reveal)

@@ -11,6 +11,8 @@ pytestmark = pytest.mark.anyio
 BODIES = {
     "Renaming": {"title": "Taken"},
     "Question": {"text": "Hi"},
+    "Forking": {"conversation": "copy"},
+    "Regeneration": {},
     "NewTurn": {"text": "Hi"},
     "GatewayQuestion": {"query": "Hi", "session_id": "NAME"},
     "CallChoice": {"id": "1"},
@@ -49,7 +51,7 @@ async def test_no_route_reads_or_changes_anything_without_the_owners_key():
         scope = server.chat.runtime.scope("acme", "ann")
         before = await mine.history(), await scope.sessions()
         document = (await server.http.get("/openapi.json")).json()
-        assert len(requests_of(document, "mine")) == 19  # Search is there twice.
+        assert len(requests_of(document, "mine")) == 21  # Search is there twice.
         del server.http.headers["Authorization"]
 
         async def ask(headers, name, method, path, body):

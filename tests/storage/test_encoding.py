@@ -84,6 +84,7 @@ def turn(random, number):
         "options": text(random),
         "deaths": random.randrange(4),
         "wake_at": random.choice([0, random.randrange(2**52)]),
+        "replaces": number - 1 or None,
         "fit": Fit(
             "0a1b2c3d", random.randrange(9), random.choice([None, 900]), random.randrange(9)
         ),
