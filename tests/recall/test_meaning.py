@@ -166,7 +166,7 @@ async def test_the_manuals_example_recalls_what_it_has_just_appended(monkeypatch
     page = (Path(__file__).parents[2] / "docs/recall.md").read_text("utf-8")
     (example,) = [b for b in re.findall(r"```python\n(.*?)```", page, re.S) if "ask_about" in b]
     echo = ScriptedModel(lambda prompt: prompt.messages[-1].text)
-    monkeypatch.setattr("runtime.OpenAIChat", lambda name: echo)
+    monkeypatch.setattr("runtime.OpenAIResponses", lambda name: echo)
     monkeypatch.setattr("runtime.OpenAIEmbeddings", Topics)
     names = {}
     exec(example, names)
