@@ -4,12 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from runtime.adapters.openai_agents import OpenAIAgents
     from runtime.adapters.pydantic_ai import PydanticAI
 
-__all__ = ["PydanticAI"]
+__all__ = ["OpenAIAgents", "PydanticAI"]
 
 # The module of each adapter. Its extra has the same name, with hyphens.
 _MODULES = {
+    "OpenAIAgents": "openai_agents",
     "PydanticAI": "pydantic_ai",
 }
 

@@ -135,6 +135,9 @@ class TurnContext(Protocol):
     def reasoning(self, piece: str) -> None:
         """Add to the reasoning that goes with the reply."""
 
+    async def end_message(self) -> None:
+        """Store the text so far as a message of its own, so that it is not part of the reply."""
+
     async def ask(self, model: Model | Fallback) -> Completion:
         """Send `messages` and the handler's tools to a model, and write its answer as the reply.
 

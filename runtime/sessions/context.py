@@ -204,6 +204,14 @@ class RunningTurn:
         if self._may_write(piece):
             self.journal.write(piece, is_reasoning=True)
 
+    async def end_message(self) -> None:
+        self._check_not_asking()
+        self._rounds.check_finished()
+        self._answer = None
+        self._show_unchecked_text()
+        await self.journal.wait_for_rows()
+        await self.journal.store_draft()
+
     def _may_write(self, piece: str) -> bool:
         self._check_not_asking()
         if not isinstance(piece, str):

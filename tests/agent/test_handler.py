@@ -290,6 +290,17 @@ async def test_typed_output_and_attachments_pass_through():
         assert (await chat.history())[-1].role == "user"
 
 
+async def test_a_message_that_was_ended_is_not_part_of_the_reply():
+    async def body(turn):
+        for text in ("", "One moment.", "Done."):
+            await turn.end_message()
+            turn.text(text)
+
+    async with running(body) as rt:
+        assert (await session(rt).send("Go")).text == "Done."
+        assert texts(await session(rt).history()) == ["Go", "One moment.", "Done."]
+
+
 async def test_a_handlers_session_is_summarized():
     systems = []
 

@@ -1,0 +1,5 @@
+"""The adapter for the OpenAI Agents SDK."""
+
+from runtime.adapters.openai_agents.adapter import OpenAIAgents
+
+__all__ = ["OpenAIAgents"]
