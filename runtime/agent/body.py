@@ -103,6 +103,10 @@ class TurnContext(Protocol):
         """The text that the user sent."""
 
     @property
+    def author(self) -> str | None:
+        """Who sent it, if the caller passed `author=`."""
+
+    @property
     def context(self) -> Any:
         """What the caller passed as `context=`, or what `Resume.context` made in its place."""
 

@@ -9,6 +9,7 @@ import anyio
 from runtime.cli.stored import existing, label, print_json
 from runtime.cli.terminal import one_line, printable
 from runtime.errors import NotFoundError
+from runtime.memory.speakers import speaker
 from runtime.sessions.transcript import to_messages
 from runtime.storage.fair_reads import ReadLane
 from runtime.storage.live_turns import read_live
@@ -43,7 +44,8 @@ async def _print_history(args: Namespace) -> None:
 
 
 def _show(message: Message) -> str:
-    heading = f"{message.turn} {message.role} {message.created_at:%Y-%m-%d %H:%M:%S}"
+    who = one_line(speaker(message.role, message.author))
+    heading = f"{message.turn} {who} {message.created_at:%Y-%m-%d %H:%M:%S}"
     if message.role is Role.USER and message.status is not TurnStatus.COMPLETED:
         heading += f" [{message.status}] {one_line(message.error or '')}".rstrip()
     if message.role is Role.USER and message.replaced_by:

@@ -36,6 +36,7 @@ from runtime.errors import ClosedError, OverloadedError
 from runtime.jobs.queue import JobQueue, QueuePolicy, RunResult
 from runtime.scheduler.admission import Admission
 from runtime.sessions.parts import Parts
+from runtime.sessions.recipients import OnResume
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.run import TurnRun
 from runtime.sessions.turn import Turn
@@ -260,7 +261,15 @@ class Adopter:
             self._has_backlog = True
             return False
         self._reserve_if_last(candidate)
-        adopt = partial(Adopt, candidate.key, candidate.session_id, turn.record, at=now())
+        on_resume = self._resume and self._resume.on_resume
+        adopt = partial(
+            Adopt,
+            candidate.key,
+            candidate.session_id,
+            turn.record,
+            at=now(),
+            delivers=bool(on_resume),
+        )
         try:
             run = self._registry.start_run(candidate.key, request, adopt)
         except (OverloadedError, ClosedError):
@@ -268,7 +277,6 @@ class Adopter:
         await run.acceptance.settled()
         if run.accepted and self._has_backlog:
             self._queue.sweep_now()  # The turn has left the index, so the next ones show.
-        on_resume = self._resume and self._resume.on_resume
         # If we adopt a turn twice, the first call is still following it.
         if run.accepted and on_resume and candidate.job_key not in self._announcing:
             self._announcing.add(candidate.job_key)
@@ -280,7 +288,8 @@ class Adopter:
     async def _announce(self, on_resume: Callable[[SessionKey, Turn], Any], run: TurnRun) -> None:
         try:
             with contain_cancellation():
-                if inspect.isawaitable(called := on_resume(run.key, Turn(self._parts, run))):
+                turn = Turn(self._parts, run, recipient=OnResume(run.claim.process))
+                if inspect.isawaitable(called := on_resume(run.key, turn)):
                     await called
         except Exception as error:
             # A turn that is handed on again is announced by its next process.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 
 from runtime.errors import InvalidInputError
+from runtime.memory.speakers import quote_author
 from runtime.validation import check_count, utf8_size
 from runtime.values.messages import PromptMessage
 from runtime.values.model import ToolSpec
@@ -67,6 +68,8 @@ class TokenCounter:
             total += _TEMPLATE_TOKENS + self.text(message.text)
             for call in message.tool_calls:
                 total += _TEMPLATE_TOKENS + self.text(call.name) + self.text(call.arguments)
+            if message.author:  # Its label, and the indentation of its lines.
+                total += self.text(quote_author(message.author)) + 1 + message.text.count("\n")
             if message.parts:
                 total += sum(ref.tokens for ref in message.attachments)
             if message.opaque:  # Only then is reasoning sent back.

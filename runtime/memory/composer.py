@@ -17,6 +17,7 @@ from runtime.memory.healing import Healing, fit_in_force
 from runtime.memory.kinds import Memory
 from runtime.memory.prompt import arrange
 from runtime.memory.recall import Found, choose, quote
+from runtime.memory.speakers import label_speakers
 from runtime.memory.window import make_recap, newest_within, room_for_recap, select
 from runtime.values.limits import Limits
 from runtime.values.messages import NO_REPLY, PromptMessage, Role
@@ -106,7 +107,7 @@ class Composer:
         current = self._make_room_for(current)
         history = [message for turn in self.turns[self.start :] for message in turn.messages]
         system = (*self._settings.system, self._effects, self.recap.text)
-        messages = keep_newest((*history, *current), self._settings.limits)
+        messages = self._as_sent((*history, *current))
         return Prompt(arrange(system, messages), self._settings.tools, output=self._settings.output)
 
     def by_turn(self, current: Sequence[PromptMessage], number: int) -> list[CleanTurn]:
@@ -114,7 +115,7 @@ class Composer:
         last = CleanTurn(number, self._make_room_for(current))
         turns = [*(_with_reply(turn) for turn in self.turns[self.start :] if turn.messages), last]
         flat = [message for turn in turns for message in turn.messages]
-        messages = iter(keep_newest(flat, self._settings.limits))
+        messages = iter(self._as_sent(flat))
         return [t._replace(messages=tuple(islice(messages, len(t.messages)))) for t in turns]
 
     def system_for(self, current: Sequence[PromptMessage]) -> str:
@@ -128,7 +129,7 @@ class Composer:
         return self._fixed_tokens() + self._history_tokens()
 
     def _make_room_for(self, current: Sequence[PromptMessage]) -> Sequence[PromptMessage]:
-        """Cut the history to fit, and return `current` as it will be sent."""
+        """Cut the history to fit, and return what is sent of `current`."""
         current = self._current = keep_newest(well_formed(current), self._settings.limits)
         room = math.inf
         if self._room is not None:
@@ -144,9 +145,15 @@ class Composer:
             room -= self._history_tokens()
         if self._offered is not None:
             self.recalled, self._offered = choose(*self._offered, room, self._counter.text), None
-        if quoted := quote(self.recalled):
-            current = [replace(current[0], text=quoted + current[0].text), *current[1:]]
         return current
+
+    def _as_sent(self, messages: Sequence[PromptMessage]) -> Sequence[PromptMessage]:
+        """`messages` end with the current turn's. What was recalled goes before its question."""
+        sent = list(label_speakers(keep_newest(messages, self._settings.limits)))
+        if quoted := quote(self.recalled):
+            at = len(sent) - len(self._current)
+            sent[at] = replace(sent[at], text=quoted + sent[at].text)
+        return sent
 
     def shrink(self, error: ModelError) -> bool:
         """Cut the history of the prompt that got `error`. Return False if that cannot help."""

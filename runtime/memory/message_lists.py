@@ -2,10 +2,12 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
 from runtime.errors import InvalidInputError
+from runtime.memory.speakers import to_author
 from runtime.validation import check_choice, check_text, encode_json, encode_metadata, join_text
 from runtime.values.attachments import Attachment, attach, check_attachments
 from runtime.values.limits import Limits
@@ -13,6 +15,7 @@ from runtime.values.messages import PromptMessage, Role, ToolCall
 from runtime.values.records import NewMessage, to_stamp
 
 MAX_MESSAGES = 100_000
+_SPEAKERS = (Role.USER, Role.ASSISTANT)
 _OTHER_ROLES = {"developer": Role.SYSTEM, "function": Role.TOOL}
 
 
@@ -35,6 +38,16 @@ def parse_with_attachments(
         except InvalidInputError as error:
             raise InvalidInputError(f"messages[{index}]: {error}") from None
     return parsed
+
+
+def with_author(messages: Sequence[NewMessage], author: str | None) -> list[NewMessage]:
+    """Give `author` to the user's and the assistant's messages that have none."""
+    return [
+        each._replace(content=replace(each.content, author=author))
+        if author and each.content.role in _SPEAKERS and not each.content.author
+        else each
+        for each in messages
+    ]
 
 
 def parse_messages(messages: Sequence[Mapping[str, Any]], max_bytes: int) -> list[NewMessage]:
@@ -78,6 +91,7 @@ def parse_message(message: Mapping[str, Any], max_bytes: int) -> NewMessage:
         check_text("content", text, max_bytes),
         tuple(_tool_call(call, max_bytes) for call in calls),
         None if call_id is None else check_text("tool_call_id", call_id, max_bytes),
+        author=to_author(message.get("name")) if role in _SPEAKERS else None,
     )
     if calls and len({call.id for call in content.tool_calls}) < len(calls):
         raise InvalidInputError("Two of its tool calls have the same id.")

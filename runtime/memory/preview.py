@@ -1,7 +1,7 @@
 """A prompt, with the reason why each message is in it or not."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from runtime.memory.cleaning import CleanTurn
@@ -74,7 +74,7 @@ def is_unanswered(turn: PastTurn, question: PromptMessage) -> bool:
     """Gate 4: whether `turn` is this very question, saved beforehand."""
     return (
         turn.status is TurnStatus.COMPLETED
-        and turn.messages[:1] == (question,)
+        and any(question in (each, replace(each, author=None)) for each in turn.messages[:1])
         and all(is_placeholder(message) for message in turn.messages[1:])
     )
 

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal, NamedTuple
 
 from runtime.errors import InvalidInputError
+from runtime.memory.speakers import speaker
 from runtime.validation import check_count, require_extra
 from runtime.values.embeddings import Embeddings
 from runtime.values.messages import Role
@@ -50,11 +51,13 @@ class Passage(NamedTuple):
     created_at: int
     role: Role
     text: str
+    author: str | None = None
 
     @property
     def line(self) -> str:
         """Quoted on one line, so that it cannot step out of the quotation."""
-        return f"> {to_datetime(self.created_at).date()} {self.role}: {' '.join(self.text.split())}"
+        who = speaker(self.role, self.author)
+        return f"> {to_datetime(self.created_at).date()} {who}: {' '.join(self.text.split())}"
 
 
 class Found(NamedTuple):
@@ -71,13 +74,13 @@ def choose(
 ) -> list[Found]:
     """Take the best that fit, each text once, and put them in the order in which they were said."""
     max_tokens -= count(f"{_HEADING}\n\n{_CLOSING}\n")
-    chosen: dict[str, Found] = {}
+    chosen: dict[tuple[str | None, str], Found] = {}
     for found in ranked:
-        line = found.passage.line
-        if len(line) < max_chars and found.passage.text not in chosen:
+        line, said = found.passage.line, (found.passage.author, found.passage.text)
+        if len(line) < max_chars and said not in chosen:
             tokens = count(line) + 1
             if tokens <= max_tokens:
-                chosen[found.passage.text] = found
+                chosen[said] = found
                 max_chars, max_tokens = max_chars - len(line) - 1, max_tokens - tokens
     began: dict[int, int] = {}
     for passage, *_ in chosen.values():

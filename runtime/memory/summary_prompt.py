@@ -6,6 +6,7 @@ from typing import NamedTuple
 from runtime.memory.cleaning import CleanTurn
 from runtime.memory.digest import describe, one_line
 from runtime.memory.kinds import RollingSummary
+from runtime.memory.speakers import speaker
 from runtime.values.messages import PromptMessage, Role
 from runtime.values.model import Prompt
 
@@ -21,8 +22,8 @@ def split(turns: Iterable[CleanTurn], max_chars: int) -> Iterator[TranscriptPart
     """Split between turns, and inside one only if it is too long by itself."""
     held, through = "", None
     for turn in turns:
-        texts = ((message.role, describe(message)) for message in turn.messages)
-        text = "".join(f"{role}: {one_line(text, len(text))}\n" for role, text in texts)
+        texts = ((speaker(each.role, each.author), describe(each)) for each in turn.messages)
+        text = "".join(f"{who}: {one_line(text, len(text))}\n" for who, text in texts)
         if held and len(held) + len(text) > max_chars:
             yield TranscriptPart(held, through)
             held = ""

@@ -45,6 +45,8 @@ class Hit:
     """When the message was stored."""
     score: float
     """Its BM25 score, raised for a phrase. Higher is better, within one search."""
+    author: str | None = None
+    """Who wrote the message, if it was given an `author`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,6 +178,7 @@ class Finder:
                     p.text,
                     to_datetime(at),
                     score,
+                    p.author,
                 )
                 for score, at, p in top
             ]

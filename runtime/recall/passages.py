@@ -16,7 +16,16 @@ def passages_of(session_id: int, turns: Sequence[StoredTurn]) -> list[Passage]:
     """Return what users and the model said, leaving out the turns that a prompt would withhold."""
     cleaned = list(clean_backwards([past_of(turn) for turn in turns]))
     return [
-        Passage(session_id, row.turn, row.seq, part, row.created_at, row.content.role, text)
+        Passage(
+            session_id,
+            row.turn,
+            row.seq,
+            part,
+            row.created_at,
+            row.content.role,
+            text,
+            row.content.author,
+        )
         for turn, clean in zip(turns, reversed(cleaned), strict=True)
         if turn.record.status in _SEARCHABLE and not clean.withheld
         for row in turn.messages

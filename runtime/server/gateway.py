@@ -15,6 +15,7 @@ from runtime.server.views import BodyWithUploads
 class GatewayQuestion(BodyWithUploads):
     query: str
     session_id: str | None = None
+    author: str | None = None
 
 
 class ReplyAborted(Exception):
@@ -31,11 +32,14 @@ async def stream_reply(
     """Stream the reply's text. A failure after the first text aborts the response."""
     conversation = body.session_id or "default_session"
     operation = caller.question("gateway", conversation, body.query, request_id)
-    running = caller.service.run_attached(operation, attachments=await caller.attachments(body))
+    files = await caller.attachments(body)
+    running = caller.service.run_attached(operation, attachments=files, author=body.author)
     stack.enter_context(caller.service.streaming())
     observed_reply = await stack.enter_async_context(running)
     first = await while_connected(request.receive, lambda: anext(observed_reply, ""))
-    return TextStream(_pieces(first, observed_reply))
+    response = TextStream(_pieces(first, observed_reply))
+    response.headers.update(observed_reply.headers)
+    return response
 
 
 async def _pieces(first: str, observed_reply: ObservedReply) -> AsyncGenerator[bytes]:

@@ -32,6 +32,9 @@ from runtime.server.streaming import first_of
 
 log = logging.getLogger("runtime.server")
 
+# The header of a response to a request that began nothing, since an earlier one had its key.
+REPLAYED = "Idempotent-Replayed"
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Operation:
@@ -152,6 +155,10 @@ class ObservedReply:
                 case EndEvent():
                     self.end = event
                     self.reply = await self.stream.result()
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {REPLAYED: "true"} if self.turn is not None and self.turn.is_repeat else {}
 
     async def finish(self) -> Reply:
         async for _ in self:

@@ -42,6 +42,7 @@ async def create_completion(
     caller: Admitted,
     stack: UntilSent,
     request: Request,
+    response: Response,
     body: ChatRequest,
     header: _Conversation = None,
     request_id: RequestId = None,
@@ -50,7 +51,7 @@ async def create_completion(
     service = caller.service
     body.check_extras()
     conversation = None if header is None else _conversation(caller, header)
-    messages = [{**dict(message), "content": message.text()} for message in body.messages]
+    messages = [message.as_mapping() for message in body.messages]
     options: dict[str, Any] = {}
     files = await _decode(caller, body, is_stateless=conversation is None)
     if conversation is None:
@@ -61,6 +62,7 @@ async def create_completion(
         ]
     else:
         options["attachments"] = files.get(len(messages) - 1)
+        options["author"] = body.messages[-1].author()
         if messages[-1]["role"] != "user":
             raise FieldError("messages", f"With {_HEADER}, the last message must be the user's.")
         system = [each for each in messages if each["role"] in ("system", "developer")]
@@ -91,8 +93,11 @@ async def create_completion(
     if body.stream:
         first = await while_connected(request.receive, lambda: anext(observed_reply, ""))
         with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        return EventStream(_chunks(head, first, observed_reply, with_usage), service.grace)
+        stream = EventStream(_chunks(head, first, observed_reply, with_usage), service.grace)
+        stream.headers.update(observed_reply.headers)
+        return stream
     reply = await while_connected(request.receive, observed_reply.finish)
+    response.headers.update(observed_reply.headers)
     choice = Choice(message=Answer(content=reply.text), finish_reason=_finish_reason(reply))
     return ChatCompletion(**head, choices=[choice], usage=CompletionUsage.of(reply.usage))
 

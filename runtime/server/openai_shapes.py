@@ -27,6 +27,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 _Tokens = Annotated[int, Field(ge=1, lt=2**31)]
 _MAX_MESSAGES = 100_000  # As many as `Scope.complete` takes.
+_MAX_NAME = 128  # As long as an `author` can be.
 _Item = TypeVar("_Item")
 # Checking stops at the first wrong item. Describing a million of them would take many seconds.
 _List = Annotated[list[_Item], Field(fail_fast=True)]
@@ -62,6 +63,18 @@ class ChatMessage(BaseModel):
     content: str | _List[Part] | None = None
     tool_calls: _List[dict[str, Any]] | None = None
     tool_call_id: str | None = None
+    name: Any = Field(None, description="The author of a user's or an assistant's message.")
+
+    def as_mapping(self) -> dict[str, Any]:
+        fields = {**dict(self), "content": self.text()}
+        if self.name is None:
+            del fields["name"]
+        return fields
+
+    def author(self) -> str | None:
+        """No name is a reason to refuse a request, so this takes what it can of an odd one."""
+        name = self.name[:_MAX_NAME] if isinstance(self.name, str) else ""
+        return name if any(c.isprintable() and not c.isspace() for c in name) else None
 
     def text(self) -> str:
         if not isinstance(self.content, list):

@@ -2,12 +2,13 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from runtime import NotFoundError
-from runtime.server.caller import Admitted
+from runtime import InvalidInputError, NotFoundError
+from runtime.server.caller import Admitted, RequestId
+from runtime.server.observing import REPLAYED
 from runtime.server.views import (
     Body,
     BodyWithUploads,
@@ -63,6 +64,7 @@ class Forked(BaseModel):
 
 class Question(BodyWithUploads):
     text: str
+    author: str | None = None
 
 
 async def list_sessions(
@@ -112,6 +114,27 @@ async def list_messages(
     )
 
 
+async def append_message(
+    caller: Admitted,
+    conversation: str,
+    body: Question,
+    response: Response,
+    request_id: RequestId = None,
+) -> None:
+    """Store a user's message that needs no reply. Only the host can speak as the assistant."""
+    files = await caller.attachments(body)
+    if not (body.text.strip() or files):
+        raise InvalidInputError("The message is empty. Give it some text.")
+    is_new = await caller.session(conversation).append(
+        [{"role": "user", "content": body.text}],
+        attachments=files,
+        author=body.author,
+        request_id=request_id,
+    )
+    if is_new is False:
+        response.headers[REPLAYED] = "true"
+
+
 async def read_summary(caller: Admitted, conversation: str) -> Summary:
     return Summary(summary=await caller.session(conversation).summary())
 
@@ -119,7 +142,9 @@ async def read_summary(caller: Admitted, conversation: str) -> Summary:
 async def preview_prompt(caller: Admitted, conversation: str, body: Question) -> PreviewView:
     """The prompt that this question would send now, and the reasons. Nothing is stored."""
     session, reveal = caller.session(conversation), caller.service.reveal
-    preview = await session.preview(body.text, attachments=await caller.attachments(body))
+    preview = await session.preview(
+        body.text, attachments=await caller.attachments(body), author=body.author
+    )
     return PreviewView(
         messages=[PromptView.of(each, reveal) for each in preview.messages],
         verdicts=[VerdictView.of(each, reveal) for each in preview.verdicts],
@@ -129,6 +154,7 @@ async def preview_prompt(caller: Admitted, conversation: str, body: Question) ->
 def add_routes(router: APIRouter) -> None:
     router.get("/api/v1/sessions")(list_sessions)
     router.get(f"{SESSION}/messages")(list_messages)
+    router.post(f"{SESSION}/messages", status_code=204)(append_message)
     router.get(f"{SESSION}/summary")(read_summary)
     router.post(f"{SESSION}/preview")(preview_prompt)
     router.post(f"{SESSION}/fork", status_code=201)(fork_session)

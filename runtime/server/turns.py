@@ -24,8 +24,9 @@ from runtime import (
     TurnStatus,
     WaitingEvent,
 )
-from runtime.server.caller import Admitted, RequestId, UntilSent
+from runtime.server.caller import Admitted, Caller, RequestId, UntilSent
 from runtime.server.errors import FieldError
+from runtime.server.observing import REPLAYED
 from runtime.server.route import report
 from runtime.server.service import Service
 from runtime.server.sessions import SESSION, Question
@@ -49,26 +50,37 @@ _OF_THE_LAST = Regeneration(turn=None)
 
 
 async def start_turn(
-    caller: Admitted, conversation: str, body: NewTurn, request_id: RequestId = None
+    caller: Admitted,
+    conversation: str,
+    body: NewTurn,
+    response: Response,
+    request_id: RequestId = None,
 ) -> AnyTurnView:
     """Store the question and start its turn, which goes on whether or not anyone reads it."""
     operation = caller.question("turns", conversation, body.text, request_id)
     files = await caller.attachments(body)
     turn = await caller.service.start(
-        operation, attachments=files, on_busy=body.on_busy, replace=body.replace
+        operation, attachments=files, author=body.author, on_busy=body.on_busy, replace=body.replace
     )
-    return await view_of(turn, caller.service.reveal)
+    return await _started(turn, caller, response)
 
 
 async def regenerate_turn(
     caller: Admitted,
     conversation: str,
+    response: Response,
     body: Regeneration = _OF_THE_LAST,
     request_id: RequestId = None,
 ) -> AnyTurnView:
     """Start a turn that asks a stored question again, in place of its turn and all after it."""
     operation = replace(caller.question("turns", conversation, "", request_id), messages=())
     turn = await caller.service.start(operation, turn=body.turn, on_busy=body.on_busy)
+    return await _started(turn, caller, response)
+
+
+async def _started(turn: Turn, caller: Caller, response: Response) -> AnyTurnView:
+    if turn.is_repeat:
+        response.headers[REPLAYED] = "true"
     return await view_of(turn, caller.service.reveal)
 
 

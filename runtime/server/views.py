@@ -148,6 +148,7 @@ class MessageView(PromptView):
     reasoning: str | None
     replaces: int | None = Field(description="The turn that this one was sent in place of.")
     replaced_by: int | None = Field(description="The turn that now stands in place of this one.")
+    author: str | None
 
     @classmethod
     def stored(cls, message: Message, reveal: Container[str]) -> Self:
@@ -161,6 +162,7 @@ class MessageView(PromptView):
             reasoning=message.reasoning if "reasoning" in reveal else None,
             replaces=message.replaces,
             replaced_by=message.replaced_by,
+            author=message.author,
         )
 
 

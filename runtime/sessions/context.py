@@ -74,6 +74,7 @@ class RunningTurn:
         self.key = session.key
         self.number = record.number
         self.question = request.question.text
+        self.author = request.question.author
         self.context = context
         self.journal = journal
         self.typed_output = request.output_for(agent)

@@ -80,7 +80,9 @@ def _copy_of(turn: StoredTurn, numbers: Sequence[int]) -> StoredTurn:
         )
     if number != record.number:
         rows = tuple(row._replace(turn=number) for row in rows)
-    record = record._replace(number=number, request_id=None, usage=NO_USAGE, replaces=None, fit=fit)
+    record = record._replace(
+        number=number, request_id=None, usage=NO_USAGE, replaces=None, fit=fit, adopter=None
+    )
     return StoredTurn(record, rows)
 
 

@@ -5,7 +5,7 @@ that finds a new log skips to its own position in it.
 """
 
 from collections import deque
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol, Self
 
 from runtime.sessions.log import Item, MessageStart, Reasoning, TurnLog
@@ -38,11 +38,14 @@ class Feed(Protocol):
 
 
 class EventReader:
-    """Gives the events past `after`."""
+    """Gives the events past `after`. `own_end` makes the last one this reader's own."""
 
-    __slots__ = ("_after", "_at", "_feed", "_index", "_log")
+    __slots__ = ("_after", "_at", "_feed", "_index", "_log", "_own_end")
 
-    def __init__(self, feed: Feed, after: Position) -> None:
+    def __init__(
+        self, feed: Feed, after: Position, own_end: Callable[[EndEvent], EndEvent] | None = None
+    ) -> None:
+        self._own_end = own_end
         self._feed = feed
         self._log = feed.log
         self._index = 0
@@ -65,7 +68,7 @@ class EventReader:
                 await self._feed.wait_for_more()
             elif self._after < log.end.position:
                 self._after = log.end.position
-                return log.end
+                return self._own_end(log.end) if self._own_end else log.end
             else:
                 raise StopAsyncIteration
 

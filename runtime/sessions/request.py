@@ -14,6 +14,7 @@ import anyio
 from runtime.agent.agent import AnyAgent
 from runtime.agent.output import TypedOutput, typed_output
 from runtime.errors import InvalidInputError
+from runtime.memory.speakers import check_author
 from runtime.sessions.replacing import StoredQuestion
 from runtime.sessions.resume import Resume
 from runtime.sessions.transcript import metadata_of
@@ -39,6 +40,7 @@ class TurnOptions(TypedDict, total=False):
     """The options of `send`, `stream` and `start`."""
 
     attachments: Sequence[Attachment] | None
+    author: str | None
     request_id: str | None
     priority: Priority | str
     on_busy: Literal["queue", "reject", "interrupt"]
@@ -159,12 +161,13 @@ class TurnRequest:
         if unknown := options.keys() - TurnOptions.__optional_keys__:
             known = ", ".join(sorted(TurnOptions.__optional_keys__))
             raise TypeError(f"A turn has no option {min(unknown)!r}. Its options are: {known}.")
+        author = check_author(options.get("author"))
         attachments = check_attachments(options.get("attachments"), limits)
         metadata = encode_metadata(options.get("metadata"), limits.max_message_bytes)
         check_count("replace", first := options.get("replace"), 1)
         replacement: Replacement | None
         if isinstance(text, StoredQuestion):
-            if attachments or first:
+            if attachments or first or author:
                 raise InvalidInputError(
                     "regenerate asks a stored question as it is. To change it, use send(replace=)."
                 )
@@ -175,7 +178,7 @@ class TurnRequest:
             text = check_text("The message", text, limits.max_message_bytes)
             if is_blank(text) and not attachments:
                 raise InvalidInputError("The message is empty. Give it some text.")
-            question = attach(PromptMessage(Role.USER, text), attachments)
+            question = attach(PromptMessage(Role.USER, text, author=author), attachments)
             replacement = Replacement(first) if first else None
         agent = check_agent(options.get("agent"))
         instructions = options.get("instructions")

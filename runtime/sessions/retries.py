@@ -6,12 +6,14 @@ is dead. So the repeat is kept here, and is sent again if the turn then ends as 
 
 import contextvars
 from contextlib import suppress
+from functools import partial
 
 from anyio.abc import TaskGroup
 
 from runtime.errors import OverloadedError, SessionRuntimeError
 from runtime.scheduler.admission import Admission
 from runtime.sessions.follower import ExpectedRetry, TurnFollower
+from runtime.sessions.recipients import Sender
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.services import Services
@@ -30,20 +32,32 @@ class HeldRetries:
     def get(self, session_id: int, number: int) -> ExpectedRetry | None:
         return self._held.get((session_id, number))
 
-    def hold(self, session: SessionRecord, turn: StoredTurn, request: TurnRequest) -> None:
-        """Keep `request` until the turn ends, if there is a need and there is room."""
+    def hold(self, session: SessionRecord, turn: StoredTurn, request: TurnRequest) -> Sender | None:
+        """Keep `request` until the turn ends, if there is a need and there is room.
+
+        If it is sent again, the `Sender` that this returns learns which attempt it began.
+        """
         record = turn.record
         is_foreign = record.claim is not None and record.claim.process != self._services.process
         if not is_foreign or record.resume is not None or self.get(session.id, record.number):
-            return
+            return None
         with suppress(OverloadedError):  # Joining a turn is never refused.
             self._admission.check(session.key.tenant)
             self._admission.enter(session.key.tenant)
             retry = self._held[session.id, record.number] = ExpectedRetry(record.attempt)
-            self._context.run(self._tasks.start_soon, self._watch, session, turn, request, retry)
+            sender = Sender(None)
+            watch = partial(self._watch, session, turn, request, retry, sender)
+            self._context.run(self._tasks.start_soon, watch)
+            return sender
+        return None
 
     async def _watch(
-        self, session: SessionRecord, turn: StoredTurn, request: TurnRequest, retry: ExpectedRetry
+        self,
+        session: SessionRecord,
+        turn: StoredTurn,
+        request: TurnRequest,
+        retry: ExpectedRetry,
+        sender: Sender,
     ) -> None:
         try:
             with suppress(SessionRuntimeError):  # The turn then stays as it ended.
@@ -52,7 +66,9 @@ class HeldRetries:
                 while follower.log.end is None and follower.record.claim and retry.is_coming:
                     await follower.wait_for_more()
                 if retry.hides_end_of(follower.record):
-                    await self._registry.begin(session.key, request).acceptance.wait()
+                    run = self._registry.begin(session.key, request)
+                    accepted = await run.acceptance.wait()
+                    sender.attempt = accepted.attempt if run.accepted else None
                     return
             retry.is_coming = False
         finally:

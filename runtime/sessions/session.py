@@ -7,13 +7,21 @@ from typing import Any, Unpack
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from runtime.agent.agent import Agent, Handler
-from runtime.errors import ClosedError, InvalidInputError, NotFoundError, OverloadedError
-from runtime.memory.message_lists import parse_with_attachments
+from runtime.errors import (
+    ClosedError,
+    ConflictError,
+    InvalidInputError,
+    NotFoundError,
+    OverloadedError,
+)
+from runtime.memory.message_lists import parse_with_attachments, with_author
 from runtime.memory.preview import Preview
+from runtime.memory.speakers import check_author
 from runtime.sessions import endings
 from runtime.sessions.forking import fork
 from runtime.sessions.parts import Parts
 from runtime.sessions.preview import preview
+from runtime.sessions.recipients import Sender
 from runtime.sessions.replacing import StoredQuestion, find_question
 from runtime.sessions.request import TurnOptions, TurnRequest, check_agent
 from runtime.sessions.run import TurnRun, blocked_claims
@@ -24,7 +32,7 @@ from runtime.storage.live_turns import read_live
 from runtime.storage.session_writes import Append, Delete, Rename
 from runtime.validation import check_count, check_text
 from runtime.values.attachments import Attachment, detect_media_type, is_content_id
-from runtime.values.keys import SessionKey
+from runtime.values.keys import SessionKey, check_part
 from runtime.values.messages import Message, Reply, TurnStatus
 from runtime.values.records import Claim, SessionRecord, StoredTurn, now
 from runtime.values.replaced import NONE_REPLACED
@@ -93,10 +101,10 @@ class Session:
         return await self._start(text, options)
 
     async def _start(self, text: str | StoredQuestion, options: TurnOptions) -> Turn:
-        run, _ = await self._begin(text, options, ())
+        run, is_own = await self._begin(text, options, ())
         await run.acceptance.settled()
         if run.accepted:
-            return Turn(self._parts, run, run.request)
+            return Turn(self._parts, run, run.request, Sender.of(run) if is_own else None)
         return await self._join(run, hold_retry=True)
 
     @asynccontextmanager
@@ -111,7 +119,8 @@ class Session:
             await run.acceptance.settled()
             if run.accepted:
                 options.pop("attachments", None)  # They are stored, and the turn may wait long.
-                yield Turn(self._parts, source, run.request), False
+                sender = Sender.of(run) if is_own else None
+                yield Turn(self._parts, source, run.request, sender), False
             else:
                 yield await self._join(run, hold_retry), True
         finally:
@@ -140,9 +149,8 @@ class Session:
         session = run.acceptance.outcome.session
         if session is None or (stored := await self._read_turn(session, number)) is None:
             raise endings.deleted()
-        if hold_retry:
-            self._parts.retries.hold(session, stored, run.request)
-        return Turn(self._parts, feed_of(self._parts, session, stored), run.request)
+        sender = self._parts.retries.hold(session, stored, run.request) if hold_retry else None
+        return Turn(self._parts, feed_of(self._parts, session, stored), run.request, sender)
 
     async def _read_turn(self, session: SessionRecord, number: int) -> StoredTurn | None:
         found = await self._services.reader(self._key).turns(session.id, number, number)
@@ -208,22 +216,42 @@ class Session:
         messages: Sequence[Mapping[str, Any]],
         *,
         attachments: Sequence[Attachment] | None = None,
-    ) -> None:
+        author: str | None = None,
+        request_id: str | None = None,
+    ) -> bool | None:
         """Store OpenAI-style messages, all or none, with no model call.
 
         Each user message begins a turn. If the last is an unanswered question, a turn with that
-        same text adopts it. `attachments` go with the last user message.
+        same text adopts it. `attachments` go with the last user message. A message's `name` is its
+        author, and `author` is that of the others. With a `request_id`, return whether the messages
+        were stored, which those of a repeat are not.
         """
-        limits = self._services.limits
+        limits, peers = self._services.limits, self._services.peers
+        author = check_author(author)
+        if request_id is not None:
+            request_id = check_part("request_id", request_id)
+            peers.check_format_2("An append cannot have a request_id")
 
         def prepare() -> Append:
-            return Append(self._key, parse_with_attachments(messages, attachments, limits), now())
+            parsed = with_author(parse_with_attachments(messages, attachments, limits), author)
+            return Append(self._key, parsed, now(), request_id, signs=peers.know_format_2)
 
         write = await self._services.parse(messages, prepare)
         if write.blobs:
-            self._services.peers.check_may_store_attachments()
-        if write.messages:
-            await self._services.submit(write).wait()
+            peers.check_may_store_attachments()
+        if not write.messages:
+            return None if request_id is None else False
+        receipt = self._services.submit(write)
+        if (number := await receipt.wait()) is None:
+            return None if request_id is None else True
+        assert receipt.outcome.session is not None
+        stored = await self._read_turn(receipt.outcome.session, number)
+        if stored and all(row.content != write.messages[0].content for row in stored.messages):
+            raise ConflictError(
+                f"This request_id belongs to turn {number}, which has other messages. "
+                "Use a new one."
+            )
+        return False
 
     async def preview(
         self,
@@ -232,9 +260,12 @@ class Session:
         agent: Agent | Handler | None = None,
         instructions: str | None = None,
         attachments: Sequence[Attachment] | None = None,
+        author: str | None = None,
     ) -> Preview:
         """Give the prompt that a turn would send now, and the reasons. Nothing is stored."""
-        options = TurnOptions(agent=agent, instructions=instructions, attachments=attachments)
+        options = TurnOptions(
+            agent=agent, instructions=instructions, attachments=attachments, author=author
+        )
         request = TurnRequest.parse(question, options, self._services.limits)
         return await preview(self._services, self._parts.finder, self._key, request)
 

@@ -11,6 +11,7 @@ from runtime.concurrency.cancellation import contain_cancellation
 from runtime.errors import ClosedError, InvalidInputError, TurnCancelledError
 from runtime.memory.attachments import keep_newest
 from runtime.memory.prompt import arrange
+from runtime.memory.speakers import label_speakers
 from runtime.sessions.log import TurnLog
 from runtime.sessions.services import Services
 from runtime.values.attachments import Blobs
@@ -39,7 +40,7 @@ class StatelessRun:
         self.log = TurnLog(services.limits.max_reply_bytes)
         self._services = services
         self._system = system
-        self._messages = keep_newest(messages, services.limits)
+        self._messages = label_speakers(keep_newest(messages, services.limits))
         self._blobs = blobs
         self._agent = agent
         self._output = output

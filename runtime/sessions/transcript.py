@@ -49,6 +49,7 @@ def to_messages(session: SessionRecord, turns: Iterable[StoredTurn]) -> list[Mes
                     attachments=content.attachments,
                     replaces=record.replaces,
                     replaced_by=session.replaced.by(row.turn),
+                    author=content.author,
                 )
             )
     return messages

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import anyio
@@ -16,12 +17,13 @@ from runtime.sessions.follower import TurnFollower
 from runtime.sessions.log import TurnLog
 from runtime.sessions.parts import Parts
 from runtime.sessions.readers import EventReader, Feed, TextReader
+from runtime.sessions.recipients import Recipient
 from runtime.sessions.request import TurnRequest, check_agent
 from runtime.sessions.run import TurnRun
 from runtime.sessions.source import TurnSource
 from runtime.sessions.stateless import StatelessRun
 from runtime.validation import check_text
-from runtime.values.events import Event, PendingCall, Position
+from runtime.values.events import EndEvent, Event, PendingCall, Position
 from runtime.values.messages import Reply, TurnStatus
 
 # How long a caller that leaves waits for the cancellation to be stored.
@@ -95,12 +97,15 @@ class ReplyStream:
         """Give the events past the position `after`. The last is an `EndEvent`, even on failure."""
         self._check_may_wait()
         if after is None:
-            return EventReader(self._watch(), Position())
+            return EventReader(self._watch(), Position(), self._own_end)
         if not isinstance(after, Position):
             after = Position.parse(after)
         if after.turn != self._feed.log.turn:
             raise InvalidInputError(f"`after` is a position in turn {after.turn}, not in this one.")
-        return EventReader(self._watch(), after)
+        return EventReader(self._watch(), after, self._own_end)
+
+    def _own_end(self, end: EndEvent) -> EndEvent:
+        return end
 
     def __aiter__(self) -> AsyncIterator[Event]:
         return self.events()
@@ -111,15 +116,15 @@ class ReplyStream:
         await self._watch().wait_for_end()
         end = self._feed.log.end
         assert end is not None
-        if end.reply is None:
+        if (reply := self._own_end(end).reply) is None:
             raise end.error or AssertionError
-        return end.reply
+        return reply
 
 
 class Turn(ReplyStream):
     """Watches a turn, whichever process runs it. Its reply is stored before the turn ends."""
 
-    __slots__ = ("_request",)
+    __slots__ = ("_recipient", "_request")
     _feed: TurnSource
 
     def __init__(
@@ -127,9 +132,11 @@ class Turn(ReplyStream):
         parts: Parts,
         feed: TurnRun | TurnFollower | TurnSource,
         request: TurnRequest | None = None,
+        recipient: Recipient | None = None,
     ) -> None:
         super().__init__(parts, feed if isinstance(feed, TurnSource) else TurnSource(parts, feed))
         self._request = request
+        self._recipient = recipient
 
     def __repr__(self) -> str:
         return f"<Turn {self.number}, {self.status}>"
@@ -148,6 +155,16 @@ class Turn(ReplyStream):
     def status(self) -> TurnStatus:
         """The status when this handle last heard of it."""
         return self._feed.feed.record.status
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether delivering the reply is another's job, as far as this handle has heard."""
+        return self._recipient is None or not self._recipient.delivers(self._feed.feed.record)
+
+    def _own_end(self, end: EndEvent) -> EndEvent:
+        if end.reply is None or not self.is_repeat:
+            return end
+        return replace(end, reply=replace(end.reply, is_repeat=True))
 
     async def result(self) -> Reply:
         """Wait for the whole reply. Cancelling this wait cancels nothing else."""

@@ -67,7 +67,7 @@ def message_size(message: PromptMessage | None) -> int:
     """About what its row adds to a commit. No message still counts as a row."""
     if message is None:
         return ROW_BYTES
-    size = ROW_BYTES + text_size(message.text) + len(message.reasoning)
+    size = ROW_BYTES + text_size(message.text) + len(message.reasoning) + text_size(message.author)
     if message.tool_calls or message.opaque or message.parts:
         size += len(repr((message.tool_calls, message.opaque, message.parts)))
     return size

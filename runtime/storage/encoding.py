@@ -153,6 +153,7 @@ def encode_turn(turn: TurnRecord) -> Row:
         "options": turn.options,
         "deaths": turn.deaths or None,
         "wake_at": turn.wake_at,
+        "adopter": turn.adopter,
         "fit": json.dumps(turn.fit._asdict()) if turn.fit else None,
         "replaces": turn.replaces,
     }
@@ -177,6 +178,7 @@ def decode_turn(row: Row) -> TurnRecord:
         options=row.get("options"),
         deaths=row.get("deaths") or 0,
         wake_at=row.get("wake_at"),
+        adopter=row.get("adopter"),
         fit=Fit(**json.loads(row["fit"])) if row.get("fit") else None,
         replaces=row.get("replaces"),
     )
@@ -228,6 +230,8 @@ def _encode_parts(content: PromptMessage) -> list[dict[str, Any]]:
         parts.append({"type": "reasoning", "text": content.reasoning})
     if content.opaque is not None:
         parts.append({"type": "opaque", "value": dict(content.opaque)})
+    if content.author:
+        parts.append({"type": "author", "name": content.author})
     if content.parts:
         parts += map(part_to_json, content.parts)
     return parts
@@ -247,6 +251,8 @@ def _decode_parts(parts: Sequence[Row]) -> dict[str, Any]:
                 fields["reasoning"] = part["text"]
             case "opaque":
                 fields["opaque"] = part["value"]
+            case "author":
+                fields["author"] = part["name"]
             case _:
                 fields["parts"] = (*fields.get("parts", ()), part_from_json(part))
     return fields

@@ -99,6 +99,12 @@ class Ledger:
     def last_turn(self) -> TurnRecord | None:
         return self.turns.get(self.session.last_turn) if self.session else None
 
+    def requested(self, request_id: str | None) -> TurnRecord | None:
+        """The turn that has this id. A write must name the id as `wanted`."""
+        if request_id is None:
+            return None
+        return next((turn for turn in self.turns.values() if turn.request_id == request_id), None)
+
     def claimed(self, claim: Claim) -> TurnRecord | None:
         return next((turn for turn in self.turns.values() if turn.claim == claim), None)
 

@@ -95,6 +95,8 @@ class Adopt(Write[TurnRecord | None]):
     seen: TurnRecord
     claim: Claim
     at: int
+    # Whether the adopting process has an `on_resume`, which takes over delivering the reply.
+    delivers: bool = False
 
     def apply(self, ledger: Ledger) -> TurnRecord | None:
         turn = _first_open(ledger, self.session_id, self.seen.number)
@@ -102,6 +104,8 @@ class Adopt(Write[TurnRecord | None]):
             return None
         if turn.resume == UNNAMED:
             turn = turn._replace(resume=None)
+        if self.delivers:
+            turn = turn._replace(adopter=self.claim.process)
         return _run_again(ledger, turn, self.claim, self.at)
 
 

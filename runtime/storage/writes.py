@@ -15,7 +15,14 @@ from runtime.errors import (
 from runtime.storage.base import Lane, Write, blobs_size, lane_for, message_size, text_size
 from runtime.storage.ledger import Ledger
 from runtime.values.attachments import Blobs
-from runtime.values.messages import NO_USAGE, PromptMessage, TurnStatus, Usage, fingerprint
+from runtime.values.messages import (
+    NO_USAGE,
+    PromptMessage,
+    TurnStatus,
+    Usage,
+    fingerprint,
+    may_adopt,
+)
 from runtime.values.progress import Note, NoteKind
 from runtime.values.records import Claim, Failure, Fit, TurnRecord
 from runtime.values.replaced import MAX_SPANS
@@ -110,7 +117,7 @@ class Accept(Write[TurnRecord]):
             self._make_room(ledger, ledger.open_turns())
         if earlier:
             ledger.revise()
-            turn = earlier._replace(failure=None)
+            turn = earlier._replace(failure=None, adopter=None)
         else:
             turn = self._store_question(ledger)
         attempt = earlier.attempt + 1 if earlier else 1
@@ -135,12 +142,13 @@ class Accept(Write[TurnRecord]):
                 Release(self.key, claim, self.at).apply(ledger)
 
     def _earlier_request(self, ledger: Ledger) -> TurnRecord | None:
-        if self.request_id is None:
-            return None
-        turn = next((t for t in ledger.turns.values() if t.request_id == self.request_id), None)
-        if turn is None:
+        if (turn := ledger.requested(self.request_id)) is None:
             return None
         used = f"This request_id belongs to turn {turn.number}"
+        if not turn.attempt:
+            if turn is ledger.last_turn() and self._adopts(turn):
+                return None
+            raise ConflictError(f"{used}, which was appended. Use a new one.")
         replacement = self.replacement
         # A regeneration that names no turn finds another last question when it is repeated.
         is_of_last = bool(replacement and replacement.last_turn and turn.replaces)
@@ -193,12 +201,23 @@ class Accept(Write[TurnRecord]):
             else:
                 _cancel(ledger, turn.number, self.at)
 
+    def _adopts(self, last: TurnRecord) -> bool:
+        """Two requests with ids of their own are two messages, whatever they say."""
+        is_other = self.request_id is not None and last.request_id not in (None, self.request_id)
+        if last.attempt or is_other or self.replacement:
+            return False
+        return may_adopt(self.question, last.fingerprint)
+
     def _store_question(self, ledger: Ledger) -> TurnRecord:
-        last = None if self.replacement else ledger.last_turn()
-        if last and not last.attempt and last.fingerprint == fingerprint(self.question):
+        last = ledger.last_turn()
+        if last and self._adopts(last):
             # Gate 4: a front end saved this question beforehand, so the turn adopts it.
             ledger.revise()
-            return last._replace(metadata=self.metadata, request_id=self.request_id)
+            return last._replace(
+                metadata=self.metadata,
+                request_id=self.request_id or last.request_id,
+                fingerprint=fingerprint(self.question),
+            )
         turn = TurnRecord(
             ledger.ensure_session(self.at).last_turn + 1,
             TurnStatus.QUEUED,

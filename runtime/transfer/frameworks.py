@@ -15,7 +15,7 @@ def read_openai(message: dict[str, Any], to: Transcript) -> None:
     if not ("content" in message or message.get("tool_calls") or message.get("function_call")):
         raise InvalidInputError("It has no content.")
     taken = ["tool_calls", "function_call", "tool_call_id", "metadata", "created_at"]
-    if str(message["role"]).lower() == "function":
+    if str(message["role"]).lower() in ("function", "user", "assistant"):
         taken.append("name")
     fields = {name: message[name] for name in taken if message.get(name) is not None}
     content = message.get("content")

@@ -127,6 +127,7 @@ class ExportedMessage(ExportModel):
     reasoning: str = ""
     opaque: dict[str, Any] | None = None
     parts: list[dict[str, Any]] = []
+    author: Annotated[Text, Field(min_length=1)] | None = None
     metadata: dict[str, Any] = {}
 
     @classmethod
@@ -146,6 +147,7 @@ class ExportedMessage(ExportModel):
             reasoning=content.reasoning,
             opaque=None if content.opaque is None else dict(content.opaque),
             parts=[part_to_json(part) for part in content.parts],
+            author=content.author,
             metadata=json.loads(row.metadata or "{}"),
         )
 
@@ -160,6 +162,7 @@ class ExportedMessage(ExportModel):
             reasoning=self.reasoning,
             opaque=self.opaque,
             parts=tuple(map(part_from_json, self.parts)),
+            author=self.author,
         )
         metadata = encode_metadata(self.metadata, sys.maxsize)
         return MessageRecord(turn, seq, self.attempt, to_stamp(self.created_at), content, metadata)

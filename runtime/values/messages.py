@@ -79,7 +79,7 @@ def portable_name(name: str) -> str:
 
 
 # These are stored as parts too, but `PromptMessage` has a field for each.
-_BUILT_IN_PARTS = ("tool_call", "tool_result", "reasoning", "opaque")
+_BUILT_IN_PARTS = ("tool_call", "tool_result", "reasoning", "opaque", "author")
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,7 +157,7 @@ class PromptMessage:
 
     A tool's result has `tool_call_id`, and `is_error` if the tool failed. `opaque` is JSON that
     the model which wrote the message wants back; nothing else reads it. `parts` is any further
-    content.
+    content. `author` is who wrote it. In a prompt, `text` begins with that name already.
     """
 
     role: Role
@@ -168,6 +168,7 @@ class PromptMessage:
     reasoning: str = ""
     opaque: Mapping[str, Any] | None = None
     parts: tuple[MessagePart, ...] = ()
+    author: str | None = None
 
     @property
     def attachments(self) -> tuple[AttachmentRef, ...]:
@@ -223,7 +224,9 @@ def merge(neighbours: Sequence[PromptMessage]) -> PromptMessage:
     """Join the content of neighbours of one role. The other fields are those of the last."""
     text = "\n\n".join(each.text for each in neighbours if each.text)
     parts = tuple(part for each in neighbours for part in each.parts)
-    return replace(neighbours[-1], text=text, parts=parts)
+    authors = {each.author for each in neighbours}
+    author = authors.pop() if len(authors) == 1 else None
+    return replace(neighbours[-1], text=text, parts=parts, author=author)
 
 
 # Stands between a tool's result and the next question, where a turn ended without a reply.
@@ -255,6 +258,18 @@ def fingerprint(question: PromptMessage) -> bytes:
     return hashlib.blake2b(content.encode(), digest_size=16, person=b"parts").digest()
 
 
+def signed_fingerprint(question: PromptMessage) -> bytes:
+    """Its fingerprint and then a hash of its author, so that one speaker's is not another's."""
+    if not question.author:
+        return fingerprint(question)
+    return fingerprint(question) + hashlib.blake2b(question.author.encode(), digest_size=8).digest()
+
+
+def may_adopt(question: PromptMessage, saved: bytes | None) -> bool:
+    """Whether `saved` is its signed fingerprint. With no author, it may be anyone's."""
+    return saved is not None and saved.startswith(signed_fingerprint(question))
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Message:
     """One message of a transcript. `status` and `error` are those of its turn.
@@ -278,6 +293,7 @@ class Message:
     attachments: tuple[AttachmentRef, ...] = ()
     replaces: int | None = None
     replaced_by: int | None = None
+    author: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -285,6 +301,7 @@ class Reply:
     """A whole answer. `turn` is its turn's number, or None where nothing was stored.
 
     `output` is the validated value, if a type was asked for. `text` is then its JSON.
+    Of all who get one turn's reply, `is_repeat` is false for the one that should deliver it.
     """
 
     text: str
@@ -292,6 +309,7 @@ class Reply:
     usage: Usage
     turn: int | None = None
     output: Any = field(default=None, compare=False)
+    is_repeat: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -120,6 +120,8 @@ class TurnRecord(NamedTuple):
     deaths: int = 0
     # When a process should look at it again, while it has no claim.
     wake_at: int | None = None
+    # The process whose `on_resume` was given the turn, and so delivers its reply.
+    adopter: int | None = None
     fit: Fit | None = None
     # It stands in place of that turn, and of all between the two.
     replaces: int | None = None

@@ -50,4 +50,4 @@ def test_schemathesis_finds_no_500_and_no_answer_that_the_document_lacks(tmp_pat
         command += ["--max-examples", "20", "--seed", "1", "--no-color"]
         run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=55)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "Tested: 20" in run.stdout
+    assert "Tested: 21" in run.stdout

@@ -51,7 +51,7 @@ async def test_no_route_reads_or_changes_anything_without_the_owners_key():
         scope = server.chat.runtime.scope("acme", "ann")
         before = await mine.history(), await scope.sessions()
         document = (await server.http.get("/openapi.json")).json()
-        assert len(requests_of(document, "mine")) == 21  # Search is there twice.
+        assert len(requests_of(document, "mine")) == 22  # Search is there twice.
         del server.http.headers["Authorization"]
 
         async def ask(headers, name, method, path, body):
@@ -64,6 +64,8 @@ async def test_no_route_reads_or_changes_anything_without_the_owners_key():
         assert len(model.prompts) == 1
 
         pairs = [*zip(requests_of(document, "mine"), requests_of(document, "none"), strict=True)]
+        # An append makes the session, so it comes after the routes that expect none.
+        pairs.sort(key=lambda pair: pair[0][0] == "post" and pair[0][1].endswith("messages"))
         for key in ("bob", "eve"):
             for real, absent in pairs:
                 first = await ask(bearer(key), "mine", *real)

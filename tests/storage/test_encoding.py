@@ -55,6 +55,7 @@ def message(random):
         "is_error": True,
         "reasoning": text(random),
         "opaque": mapping(random),
+        "author": f"a{text(random)}",
         "parts": tuple(MessagePart(text(random), mapping(random)) for _ in several),
     }
     # A new field fails here until it is generated too.
@@ -84,6 +85,7 @@ def turn(random, number):
         "options": text(random),
         "deaths": random.randrange(4),
         "wake_at": random.choice([0, random.randrange(2**52)]),
+        "adopter": random.getrandbits(63),
         "replaces": number - 1 or None,
         "fit": Fit(
             "0a1b2c3d", random.randrange(9), random.choice([None, 900]), random.randrange(9)
@@ -123,6 +125,7 @@ async def test_an_export_keeps_every_row_and_nothing_that_would_let_a_turn_run()
     assert await dump(copy) == data
     session = (await take_snapshot(copy, KEY)).session
     cleared = {"claim": None, "resume": None, "options": None, "deaths": 0, "wake_at": None}
+    cleared |= {"adopter": None}
     for before, after in zip(turns, await copy.turns(session.id, 1, len(turns)), strict=True):
         status = TurnStatus.INTERRUPTED if before.record.status.is_open else before.record.status
         record = before.record._replace(status=status, cancel_requested=False, **cleared)

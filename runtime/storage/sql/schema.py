@@ -82,6 +82,7 @@ turns = Table(
     Column("options", TEXT),
     Column("deaths", Integer),
     Column("wake_at", BigInteger),
+    Column("adopter", BigInteger),
     Column("fit", TEXT),
     Column("replaces", Integer),
     CheckConstraint(

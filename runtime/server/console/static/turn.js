@@ -26,7 +26,7 @@ export class TurnView {
     const view = new TurnView(turn);
     const open = ["queued", "running", "waiting"].includes(status);
     for (const message of messages) {
-      if (message.role === "user") view.question(message.text);
+      if (message.role === "user") view.question(message.text, message.author);
       else if (!open) view.#stored(message);
     }
     if (open) view.begin();
@@ -60,13 +60,19 @@ export class TurnView {
     } else if (message.role === "tool") {
       this.toolResult({ ...message, call_id: message.tool_call_id });
     } else {
+      this.#name(message.author, "assistant");
       if (message.reasoning) this.reasoning({ text: message.reasoning });
       if (message.text) this.text(message);
       for (const call of message.tool_calls) this.toolCall(call);
     }
   }
 
-  question(text) {
+  #name(author, role) {
+    if (author) this.#add(html("p", { class: `author muted ${role}`, dir: "auto" }, author));
+  }
+
+  question(text, author) {
+    this.#name(author, "user");
     this.#add(html("p", { class: "message user", dir: "auto" }, text));
   }
 

@@ -54,6 +54,7 @@ def upgrade(op: Operations) -> None:
             "options": TEXT,
             "deaths": sa.Integer,
             "wake_at": sa.BigInteger,
+            "adopter": sa.BigInteger,
             "fit": TEXT,
             "replaces": sa.Integer,
         },

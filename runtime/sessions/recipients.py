@@ -1,0 +1,34 @@
+"""Which one of a turn's handles, in any process, is to deliver its reply.
+
+It is the call that began the last attempt. An adoption passes that to the adopter's `on_resume`, if
+it has one, and a caller's retry takes it back. Storage records both, so no two handles can match.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from runtime.sessions.run import TurnRun
+from runtime.values.records import TurnRecord
+
+
+@dataclass(slots=True)
+class Sender:
+    # None while it has begun none.
+    attempt: int | None
+
+    @classmethod
+    def of(cls, run: TurnRun) -> Self:
+        return cls(run.record.attempt)
+
+    def delivers(self, turn: TurnRecord) -> bool:
+        return turn.attempt == self.attempt and turn.adopter is None
+
+
+class OnResume(NamedTuple):
+    process: int
+
+    def delivers(self, turn: TurnRecord) -> bool:
+        return turn.adopter == self.process
+
+
+Recipient = Sender | OnResume
