@@ -5,6 +5,7 @@ from dataclasses import replace
 import trio
 
 from runtime.memory import cleaning
+from runtime.sessions import cache
 from runtime.sessions.journal import TurnJournal
 from runtime.sessions.reconciler import Reconciler
 from runtime.sessions.rounds import ToolRounds
@@ -18,6 +19,16 @@ from runtime.values.messages import NO_USAGE, Reply, TurnStatus
 from runtime.values.model import Completion
 from runtime.values.progress import CallState, progress_of
 from runtime.values.records import now
+from runtime.values.replaced import Replaced
+
+
+def _skip_verifying(patch):
+    """The check for lost commits would otherwise mend nearly every stale cache."""
+
+    async def unverified(storage, known, last, reach):
+        return known, False
+
+    patch.setattr(cache, "verify_tail", unverified)
 
 
 def cache_outlives_a_deletion_elsewhere(patch):
@@ -27,6 +38,7 @@ def cache_outlives_a_deletion_elsewhere(patch):
         return valid_for(tail._replace(session_id=session.id), session)
 
     patch.setattr(Tail, "valid_for", trusting)
+    _skip_verifying(patch)
 
 
 def cancel_between_two_results_leaves_a_call_unanswered(patch):
@@ -61,6 +73,7 @@ def cache_misses_a_retry_elsewhere(patch):
         return valid_for(tail._replace(revision=session.revision), session)
 
     patch.setattr(Tail, "valid_for", trusting)
+    _skip_verifying(patch)
 
 
 def tool_starts_while_its_call_is_committed(patch):
@@ -137,3 +150,21 @@ def turn_waits_beside_format_1(patch):
         await wait_for(turn, requests)
 
     patch.setattr(ToolRounds, "wait_for", heedless)
+
+
+def cache_misses_a_replacement(patch):
+    valid_for = Tail.valid_for
+
+    def trusting(tail, session):
+        return valid_for(tail._replace(replaced=session.replaced), session)
+
+    patch.setattr(Tail, "valid_for", trusting)
+
+
+def note_of_tools_misses_a_second_replacement(patch):
+    since = Replaced.since
+
+    def only_once(replaced, earlier):
+        return iter(()) if earlier else since(replaced, earlier)
+
+    patch.setattr(Replaced, "since", only_once)

@@ -183,11 +183,12 @@ class Caller:
         (records.resumable if can_resume else records.not_resumable).append(question)
         return options
 
-    async def _ask(self, question, request_id=None):
+    async def _ask(self, question, request_id=None, replace=None):
         world = self._world
         process, chat = await connect(world, self._name)
         on_busy = world.random.choice(("queue",) * 10 + ("reject", "interrupt"))
         options = {"request_id": request_id, **self._options(process, question, on_busy)}
+        options["replace"] = replace
         patience = world.random.choice((0, 0.1, 0.5)) if world.happens("leave", 0.1) else inf
         way = world.random.choice(("send", "stream", "start"))
         if patience < inf and way != "start":
@@ -227,14 +228,14 @@ class Caller:
         process, _ = await connect(self._world, self._name)
         process.leave.set()
 
-    async def retry(self):
+    async def retry(self, replace=None):
         """Repeat a request until it has an answer, at times from two places at once."""
         question = self._word("q")
 
         async def insist():
             for _ in range(3):
                 try:
-                    return await self._ask(question, request_id=question)
+                    return await self._ask(question, request_id=question, replace=replace)
                 except ConflictError:
                     return None
                 except SessionRuntimeError as error:
@@ -247,6 +248,12 @@ class Caller:
             if self._world.random.random() < 0.3:
                 await self._world.dawdle(0, 0.1, 2)
                 await insist()
+
+    async def replace(self):
+        """Edit a recent turn. Another caller may replace it first."""
+        random = self._world.random
+        if history := await (await self._chat()).history(limit=random.choice((1, 3, 9))):
+            await self.retry(replace=history[0].turn)
 
     async def append(self):
         roles = self._world.random.choice((["user", "assistant"], ["user"], ["assistant"]))

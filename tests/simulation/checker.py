@@ -19,6 +19,7 @@ class Line(StrEnum):
     ENDS = "every turn ends, and nothing is left running"
     ANSWERS = "every accepted turn that can resume gets its answer"
     FORMAT = "nothing is stored that a live process of format 1 cannot read"
+    EDITS = "no later prompt holds a replaced turn, and each lists the tools that it ran"
 
 
 class Violation(NamedTuple):
@@ -34,6 +35,7 @@ def check(records):
         Line.ENDS: _unfinished(records),
         Line.ANSWERS: _unanswered(records),
         Line.FORMAT: _unreadable(records),
+        Line.EDITS: _bad_edits(records),
     }
     return [Violation(line, detail) for line, details in found.items() for detail in details]
 
@@ -152,7 +154,7 @@ def _bad_memories(records):
             continue
         expected = _expected(turns, asked[-1], records.refused)
         messages = seen.prompt.messages
-        notes = _said([each for each in messages if each.role is Role.SYSTEM])
+        notes = words(_split_system(messages)[1])
         said = _said([each for each in messages if each.role is not Role.SYSTEM])
         where = f"The prompt for {seen.question}"
         while said[-1] != seen.question:
@@ -177,7 +179,7 @@ def _expected(turns, current, refused):
     """Each word that may precede turn `current` in its prompt, and whether it must."""
     expected = []
     suspect = turns[current][0].text in refused
-    for number in range(current - 1, 0, -1):
+    for number in _live_before(turns, current):
         turn = turns.get(number)
         if not turn:
             continue
@@ -189,6 +191,53 @@ def _expected(turns, current, refused):
             turn = [turn[0], *steps] if steps else []
         expected[:0] = [(each, answered or not suspect) for each in _said(turn)]
     return expected
+
+
+def _live_before(turns, number):
+    """The turns that turn `number` follows on from, the latest first."""
+    while number > 1:
+        if number in turns and turns[number][0].replaces:
+            number = turns[number][0].replaces
+        else:
+            number -= 1
+            yield number
+
+
+def _split_system(messages):
+    """The system message's note of tools that ran in replaced turns, and the rest of it."""
+    parts = [p for each in messages if each.role is Role.SYSTEM for p in each.text.split("\n\n")]
+    note = [part for part in parts if part.startswith("These tools ran")]
+    return " ".join(note), " ".join(part for part in parts if part not in note)
+
+
+def _bad_edits(records):
+    sessions = {_session_id(each): _turns(each) for each in records.histories.values() if each}
+    ran = {run.call_id for run in records.tool_runs if run.tool != LOOK}
+    for seen in records.prompts:
+        turns = sessions.get(seen.session_id, {})
+        if not (asked := [n for n, turn in turns.items() if turn[0].text == seen.question]):
+            continue
+        where, messages = f"The prompt for {seen.question}", seen.prompt.messages
+        live = {asked[-1], *_live_before(turns, asked[-1])}
+        gone = [each for n in turns if n < asked[-1] and n not in live for each in turns[n]]
+        note, rest = _split_system(messages)
+        shown = {*words(rest), *_said([each for each in messages if each.role is not Role.SYSTEM])}
+        # A question that was saved and then asked can be in two turns.
+        if stale := sorted(shown.intersection(_said(gone)) - set(records.saved)):
+            yield f"{where} holds {stale}, which had been replaced."
+        calls = [call for each in gone for call in each.tool_calls if call.id in ran]
+        listed = set(words(note))
+        unlisted = [call for call in calls if not listed.issuperset(words(call.arguments))]
+        if len(unlisted) > note.count("[withheld]"):
+            yield f"{where} does not say that {unlisted} ran."
+        # A run that has lost its claim may read the note of a later turn.
+        replaced = [each for turn in turns.values() for each in turn if each.replaced_by]
+        texts = [
+            call.arguments for each in replaced for call in each.tool_calls if call.name != LOOK
+        ]
+        texts += [each.text for each in replaced if each.role is Role.TOOL]
+        if strays := sorted(listed - set(words(" ".join(texts)))):
+            yield f"{where} lists {strays}, which no tool of a replaced turn gives."
 
 
 def _bad_tool_runs(records):
@@ -301,6 +350,8 @@ def _has_answer_or_excuse(records, name, turns, number):
             decided = {each.call_id for each in records.verdicts if each.won}
             calls = [call for message in turn for call in message.tool_calls]
             return any(call.name in (PAY, PICK) and call.id not in decided for call in calls)
+        case TurnStatus.CANCELLED if turn[0].replaced_by:
+            return True
         case TurnStatus.CANCELLED:
             later = (each[0].text for n, each in turns.items() if n > number)
             is_interrupted = any(each in records.interrupting for each in later)
@@ -330,5 +381,12 @@ def _unreadable(records):
             yield f"Format 1 cannot read {row}."
     for turn in records.turns_beside_format_1:
         is_unclaimed = turn.status.is_open and turn.claim is None
-        if is_unclaimed or turn.resume or turn.options or turn.deaths or turn.wake_at:
+        if (
+            is_unclaimed
+            or turn.resume
+            or turn.options
+            or turn.deaths
+            or turn.wake_at
+            or turn.replaces
+        ):
             yield f"Format 1 would misread {turn}."

@@ -90,7 +90,8 @@ async def _main(world, clock):
         await _use(world, names)
         await _settle(world)
         for name in names:
-            world.records.histories[name] = await (await connect(world, name))[1].history()
+            _, chat = await connect(world, name)
+            world.records.histories[name] = await chat.history(replaced=True)
         world.over = True
         for process in world.processes:
             process.leave.set()
@@ -142,6 +143,7 @@ async def _use(world, names):
         "attach": choice((0, 2)),
         "summarize": choice((0, 1)),
         "delete": choice((0, 0, 1, 2.5)),
+        "replace": 4 * world.has_edits,
     }
     gaps = choice(((0, 0, 0.1, 0.5), (0, 0.1, 0.5, 1), (0.1, 1, 2)))
     async with trio.open_nursery() as callers:

@@ -14,10 +14,10 @@ SEARCH = 1500
 @pytest.mark.parametrize(
     ("plant", "line", "first"),
     [
-        (bugs.cache_outlives_a_deletion_elsewhere, Line.PROMPTS, 225),
+        (bugs.cache_outlives_a_deletion_elsewhere, Line.PROMPTS, 203),
         (bugs.cancel_between_two_results_leaves_a_call_unanswered, Line.PROMPTS, 10),
         (bugs.fenced_reply_is_acknowledged, Line.ACKS, 102),
-        (bugs.cache_misses_a_retry_elsewhere, Line.ACKS, 105),
+        (bugs.cache_misses_a_retry_elsewhere, Line.ACKS, 110),
         (bugs.tool_starts_while_its_call_is_committed, Line.TOOLS, 7),
         (bugs.retry_runs_the_call_that_was_cut_short, Line.TOOLS, 230),
         (bugs.reconciling_ends_before_a_late_commit_lands, Line.ENDS, 22),
@@ -26,6 +26,8 @@ SEARCH = 1500
         (bugs.turn_that_dies_in_the_queue_is_interrupted, Line.ANSWERS, 56),
         (bugs.later_beats_overlook_format_1, Line.FORMAT, 3),
         (bugs.turn_waits_beside_format_1, Line.FORMAT, 3),
+        (bugs.cache_misses_a_replacement, Line.EDITS, 9),
+        (bugs.note_of_tools_misses_a_second_replacement, Line.EDITS, 9),
     ],
 )
 @pytest.mark.slow

@@ -48,6 +48,8 @@ class World:
 
     def __init__(self, seed):
         self.random = random.Random(seed)
+        # A replaced turn ends early, so the other seeds are better at finding the other bugs.
+        self.has_edits = seed % 5 == 4
         # The nursery that outlives each process.
         self.tasks = None
         self.setup = Setup.draw(self.random.choice)
