@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from runtime.values.messages import PromptMessage, Role, TurnStatus, is_empty
+from runtime.values.messages import HEARD_STATUSES, PromptMessage, Role, TurnStatus, is_empty
 from runtime.values.records import PastTurn
 
 UNKNOWN_OUTCOME = "The outcome of this call is unknown: it may or may not have taken effect."
@@ -33,7 +33,7 @@ def clean_backwards(turns: Sequence[PastTurn], refused: bool = False) -> Iterato
         refused = turn.refused or withheld
         if withheld:
             yield CleanTurn(turn.number, _tool_names(turn.messages), withheld=True)
-        elif turn.status is TurnStatus.COMPLETED or turn.status is TurnStatus.CANCELLED:
+        elif turn.status in HEARD_STATUSES:
             yield CleanTurn(turn.number, well_formed(turn.messages))
         else:
             yield CleanTurn(turn.number, well_formed(_side_effects(turn.messages)))

@@ -6,7 +6,14 @@ from enum import StrEnum
 
 from runtime.memory.cleaning import CleanTurn
 from runtime.memory.composer import Composer, PromptSettings
-from runtime.values.messages import PromptMessage, Role, TurnStatus, is_empty, is_placeholder
+from runtime.values.messages import (
+    HEARD_STATUSES,
+    PromptMessage,
+    Role,
+    TurnStatus,
+    is_empty,
+    is_placeholder,
+)
 from runtime.values.records import Marks, PastTurn
 
 
@@ -122,7 +129,7 @@ def _reasons_left_out(
             yield message, Reason.WITHHELD
         elif turn.status is TurnStatus.FAILED:
             yield message, Reason.ERROR
-        elif turn.status not in (TurnStatus.COMPLETED, TurnStatus.CANCELLED):
+        elif turn.status not in HEARD_STATUSES:
             yield message, Reason.UNFINISHED
         elif message.role is Role.SYSTEM:
             yield message, Reason.STORED_SYSTEM

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from runtime.memory.cleaning import clean_backwards
 from runtime.memory.recall import Passage
-from runtime.values.messages import Role, TurnStatus, is_blank, plain_text
+from runtime.values.messages import HEARD_STATUSES, Role, is_blank, plain_text
 from runtime.values.progress import past_of
 from runtime.values.records import StoredTurn
 
 MAX_CHARS = 800
-_SEARCHABLE = (TurnStatus.COMPLETED, TurnStatus.CANCELLED)
 
 
 def passages_of(session_id: int, turns: Sequence[StoredTurn]) -> list[Passage]:
@@ -27,7 +26,7 @@ def passages_of(session_id: int, turns: Sequence[StoredTurn]) -> list[Passage]:
             row.content.author,
         )
         for turn, clean in zip(turns, reversed(cleaned), strict=True)
-        if turn.record.status in _SEARCHABLE and not clean.withheld
+        if turn.record.status in HEARD_STATUSES and not clean.withheld
         for row in turn.messages
         if row.content.role in (Role.USER, Role.ASSISTANT)
         for part, text in enumerate(_split(plain_text(row.content)))

@@ -14,6 +14,7 @@ from typing import Any, Literal, Protocol, Self
 
 from runtime import (
     ClosedError,
+    ConflictError,
     EndEvent,
     Event,
     Reply,
@@ -154,6 +155,8 @@ class ObservedReply:
                     raise self._leave(409, "waiting", "A tool call waits for a decision.")
                 case EndEvent():
                     self.end = event
+                    if turn is not None and (later := turn.merged_into):
+                        raise ConflictError(f"The turn was merged. Read turn {later} instead.")
                     self.reply = await self.stream.result()
 
     @property

@@ -31,11 +31,12 @@ from runtime.server.route import report
 from runtime.server.service import Service
 from runtime.server.sessions import SESSION, Question
 from runtime.server.streaming import EventStream, first_of, frame, media
-from runtime.server.views import AnyTurnView, Body, CallView, PendingView, TurnView, view_of
+from runtime.server.views import AnyTurnView, Body, CallView, PendingView, view_of
 
 
 class NewTurn(Question):
-    on_busy: Literal["queue", "reject", "interrupt"] = "queue"
+    on_busy: Literal["queue", "reject", "interrupt", "merge"] = "queue"
+    quiet: float | None = Field(None, description="With `merge`, seconds to wait for more.")
     replace: Annotated[int, Field(ge=1)] | None = Field(
         None, description="Send it in place of that turn and all after it."
     )
@@ -60,7 +61,12 @@ async def start_turn(
     operation = caller.question("turns", conversation, body.text, request_id)
     files = await caller.attachments(body)
     turn = await caller.service.start(
-        operation, attachments=files, author=body.author, on_busy=body.on_busy, replace=body.replace
+        operation,
+        attachments=files,
+        author=body.author,
+        on_busy=body.on_busy,
+        quiet=body.quiet,
+        replace=body.replace,
     )
     return await _started(turn, caller, response)
 
@@ -88,11 +94,11 @@ async def read_turn(caller: Admitted, conversation: str, number: int) -> AnyTurn
     return await view_of(await caller.session(conversation).turn(number), caller.service.reveal)
 
 
-async def cancel_turn(caller: Admitted, conversation: str, number: int) -> TurnView:
+async def cancel_turn(caller: Admitted, conversation: str, number: int) -> AnyTurnView:
     """Cancel the turn if it is open, and answer once it has ended."""
     turn = await caller.session(conversation).turn(number)
     await turn.cancel()
-    return await TurnView.of(turn)
+    return await view_of(turn, caller.service.reveal)
 
 
 async def stream_events(
@@ -172,7 +178,7 @@ async def _describe(turn: Turn, event: Event, reveal: Container[str]) -> tuple[s
         case RestartEvent():
             return "restart", {}
         case EndEvent():
-            return "end", (await TurnView.of(turn)).model_dump(mode="json")
+            return "end", (await view_of(turn, reveal)).model_dump(mode="json")
         case _:
             assert_never(event)
 

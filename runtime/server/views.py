@@ -193,7 +193,7 @@ class ReplyView(BaseModel):
 
 
 class TurnView(BaseModel):
-    """A turn that has ended has a `reply` or an `error`."""
+    """A turn that has ended has a `reply` or an `error`, unless it was merged."""
 
     number: int
     status: TurnStatus
@@ -203,7 +203,7 @@ class TurnView(BaseModel):
     @classmethod
     async def of(cls, turn: Turn) -> Self:
         reply = problem = None
-        if not turn.status.is_open:
+        if not (turn.status.is_open or turn.merged_into):
             try:
                 reply = ReplyView.model_validate(await turn.result(), from_attributes=True)
             except Exception as error:
@@ -217,12 +217,20 @@ class WaitingTurnView(TurnView):
     pending: list[PendingView]
 
 
-AnyTurnView = WaitingTurnView | TurnView
+class MergedTurnView(TurnView):
+    """A turn that gave way names the later one that answers for it."""
+
+    merged_into: int
+
+
+AnyTurnView = WaitingTurnView | MergedTurnView | TurnView
 
 
 async def view_of(turn: Turn, reveal: Container[str]) -> AnyTurnView:
     calls = await pending_now(turn)
     view = await TurnView.of(turn)
+    if turn.merged_into:
+        return MergedTurnView(**dict(view), merged_into=turn.merged_into)
     if view.status is not TurnStatus.WAITING:
         return view
     return WaitingTurnView(**dict(view), pending=[PendingView.of(each, reveal) for each in calls])

@@ -246,6 +246,7 @@ class RunningTurn:
         try:
             await journal.wait_for_rows()
             await journal.store_draft()
+            self._slots.give_way_if_asked()
             journal.begin_message()
             if self.typed_output is None:
                 self._answer = await self._ask_and_heal(model, (), journal.log)

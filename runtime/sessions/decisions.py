@@ -79,7 +79,7 @@ async def _decide(
         call = _find_call(turn, decision)
         if _was_decided(turn, decision):
             return
-        pending = [each.id for each in pending_calls(turn)]
+        pending = {each.id: each.by for each in pending_calls(turn)}
         if decision.call_id not in pending:
             failure = turn.record.failure
             raise ConflictError(
@@ -102,8 +102,8 @@ async def _decide(
             note=Note(NoteKind.DECISION, data),
             result=_result(call, decision),
         )
-        if len(pending) > 1:
-            receipt = services.submit(write)
+        if left := [by for call_id, by in pending.items() if call_id != decision.call_id]:
+            receipt = services.submit(replace(write, awaits_user="host" not in left))
         elif _belongs_to_another_app(turn, services.resume) and decision.agent is None:
             receipt = services.submit(replace(write, suspend=True))
         else:

@@ -33,8 +33,10 @@ def left_open() -> ClosedError:
     )
 
 
-def to_outcome(turn: TurnRecord, text: str) -> Reply | Exception:
-    """What a caller gets from a turn that has ended. `text` is its last reply."""
+def to_outcome(turn: TurnRecord, text: str) -> Reply | Exception | None:
+    """What a turn that has ended gives by itself. `text` is its last reply."""
+    if turn.status is TurnStatus.MERGED:
+        return None
     if turn.status is TurnStatus.COMPLETED:
         return Reply(text, turn.finish_reason or "stop", turn.usage, turn.number)
     if turn.status is TurnStatus.CANCELLED:

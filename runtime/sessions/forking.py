@@ -15,7 +15,7 @@ from runtime.storage.base import damaged
 from runtime.storage.live_turns import read_live
 from runtime.storage.restore import Fork, name_is_taken, size_of_turns
 from runtime.values.keys import SessionKey
-from runtime.values.messages import NO_USAGE
+from runtime.values.messages import NO_USAGE, TurnStatus
 from runtime.values.records import Marks, NoteRecord, SessionRecord, StoredTurn, Summary, now
 
 _PAGE = 500
@@ -43,6 +43,7 @@ async def fork(services: Services, origin: SessionKey, key: SessionKey, before: 
             numbers.append(turn.record.number)
             turns.append(_copy_of(turn, numbers))
             size += size_of_turns([turn])
+            needs_format_2 |= turn.record.status is TurnStatus.MERGED
             needs_format_2 |= any(isinstance(r, NoteRecord) or r.content.parts for r in turn.rows)
             for ref in (ref for row in turn.messages for ref in row.content.attachments):
                 size += 0 if ref.id in blob_sizes else ref.size
@@ -52,6 +53,7 @@ async def fork(services: Services, origin: SessionKey, key: SessionKey, before: 
                 f"The fork would hold more than {limit} bytes. "
                 "Fork it before an earlier turn, or raise Limits.max_fork_bytes."
             )
+    turns = [_with_merge_renumbered(turn, numbers) for turn in turns]
     found = {blob_id: await reader.blob(session.id, blob_id) for blob_id in blob_sizes}
     effects = await _inherited_effects(services, session, marks, last)
 
@@ -84,6 +86,15 @@ def _copy_of(turn: StoredTurn, numbers: Sequence[int]) -> StoredTurn:
         number=number, request_id=None, usage=NO_USAGE, replaces=None, fit=fit, adopter=None
     )
     return StoredTurn(record, rows)
+
+
+def _with_merge_renumbered(turn: StoredTurn, numbers: Sequence[int]) -> StoredTurn:
+    """If the turn that answers for it is left behind, it is cancelled. Prompts still get it."""
+    if (later := turn.record.merged_into) is None:
+        return turn
+    if numbers[(number := bisect_right(numbers, later)) - 1] == later:
+        return turn._replace(record=turn.record._replace(merged_into=number))
+    return turn._replace(record=turn.record._replace(status=TurnStatus.CANCELLED, merged_into=None))
 
 
 def _marks_for(marks: Marks, numbers: Sequence[int]) -> Marks:

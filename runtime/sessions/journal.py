@@ -27,6 +27,10 @@ from runtime.values.progress import PLACELESS_NOTES, Note, NoteKind, kept_of
 from runtime.values.records import Kept, StoredTurn, TurnRecord, now
 
 
+class TurnMerged(TurnSuspended):
+    """Ends the body of a turn that gives way to a later one."""
+
+
 class TurnJournal:
     """`earlier` is the turn as stored, if an earlier run got past its question."""
 
@@ -53,6 +57,8 @@ class TurnJournal:
         # Why the body must end, once it must.
         self.stop: Exception | None = None
         self.is_handing_over = False
+        # Whether a later turn is to make the next model call, in place of this one.
+        self.gives_way = record.merged_into is not None
         # The steps and tool calls that have started and not finished.
         self.running = 0
         self._services = services
@@ -81,6 +87,12 @@ class TurnJournal:
         if self.is_handing_over and not self.running:
             self.stop = self.stop or TurnSuspended()
         self.check_open()
+
+    def give_way_if_asked(self) -> None:
+        """Call this before a model call. It cuts short neither running work nor a reply."""
+        if self.gives_way and not (self.running or self.log.shown):
+            self.stop = self.stop or TurnMerged()
+            self.check_open()
 
     async def wait_if_handing_over(self) -> None:
         """A framework cancels its other calls when one raises, so those must finish first."""

@@ -149,7 +149,7 @@ class TurnLog:
         self.seal()
         self._more.notify()
 
-    def finish(self, attempt: int, status: TurnStatus, outcome: Reply | Exception) -> None:
+    def finish(self, attempt: int, status: TurnStatus, outcome: Reply | Exception | None) -> None:
         reply, error = (outcome, None) if isinstance(outcome, Reply) else (None, outcome)
         self.end = EndEvent(Position(self.turn, attempt, END), status, reply, error)
         self.is_left = False

@@ -39,6 +39,10 @@ class TurnSlots:
     def is_inside_one(self) -> bool:
         return _latest.get() in self.held
 
+    def give_way_if_asked(self) -> None:
+        if not self.held:
+            self.journal.give_way_if_asked()
+
     def report_usage(self, usage: Usage, model: str) -> None:
         if not (isinstance(usage, Usage) and isinstance(model, str)):
             raise InvalidInputError("Usage must be a Usage, and a model's name a str.")
@@ -69,6 +73,7 @@ class TurnSlot:
             slots.journal.check_open()
             return self  # Waiting for a second slot would deadlock once the pool is full.
         slots.journal.begin_step()
+        slots.give_way_if_asked()
         async with AsyncExitStack() as stack:
             slots.waiting += 1
             try:

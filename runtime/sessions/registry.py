@@ -100,10 +100,12 @@ class SessionRegistry:
             services.peers.check_may_store_attachments()
         if request.replacement:
             services.peers.check_format_2("A turn cannot be replaced")
+        if merges := request.on_busy is OnBusy.MERGE:
+            services.peers.check_format_2("Turns cannot be merged")
         max_open = services.limits.max_pending_per_session
         runs = self._runs_of.get(key) or _SessionRuns()
-        # A request with an id may be a repeat, which takes no room, so storage decides on those.
-        if request.request_id is None:
+        # A repeat takes no room, and a merge takes another turn's, so storage decides on those.
+        if request.request_id is None and not merges:
             # An interruption cancels what fills the session, so it gets in when that is just full.
             interrupts = request.on_busy is OnBusy.INTERRUPT or request.replacement is not None
             room = max(max_open, MAX_INTERRUPTED) + 1 if interrupts else max_open
@@ -264,6 +266,7 @@ class SessionRegistry:
         self._services.check_thread()
         self.is_closing = True
         for run in self.runs.values():
+            run.end_quiet()
             if run.accepted and run.record.resume is not None:
                 run.hand_over()
 

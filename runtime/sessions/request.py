@@ -34,6 +34,8 @@ logger = logging.getLogger("runtime")
 
 # A hung `Resume.context` would otherwise hold its place among the adopted turns for ever.
 _CONTEXT_TIMEOUT = 60.0
+# A turn holds its place among the open turns while it waits for quiet.
+MAX_QUIET = 60
 
 
 class TurnOptions(TypedDict, total=False):
@@ -43,7 +45,8 @@ class TurnOptions(TypedDict, total=False):
     author: str | None
     request_id: str | None
     priority: Priority | str
-    on_busy: Literal["queue", "reject", "interrupt"]
+    on_busy: Literal["queue", "reject", "interrupt", "merge"]
+    quiet: float | None
     context: Any
     agent: AnyAgent | None
     instructions: str | None
@@ -76,6 +79,7 @@ class TurnRequest:
     # it once they are stored, so that a turn which waits holds none.
     blobs: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)
     replacement: Replacement | None = None
+    quiet: float = 0.0
 
     async def with_context(self, key: SessionKey) -> Self:
         """Return the request, with the context that `make_context` gives."""
@@ -185,6 +189,7 @@ class TurnRequest:
         if instructions is not None:
             instructions = check_text("instructions", instructions, limits.max_message_bytes)
         request_id = options.get("request_id")
+        on_busy = check_choice("on_busy", options.get("on_busy", OnBusy.QUEUE), OnBusy)
         return cls(
             question,
             agent,
@@ -192,15 +197,26 @@ class TurnRequest:
             metadata,
             check_choice("priority", options.get("priority", Priority.MEDIUM), Priority),
             None if request_id is None else check_part("request_id", request_id),
-            check_choice("on_busy", options.get("on_busy", OnBusy.QUEUE), OnBusy),
+            on_busy,
             options.get("context"),
             blocks,
             needs_context=options.get("context") is not None,
             blobs=blobs_of(attachments),
             replacement=replacement,
+            quiet=_check_quiet(options.get("quiet"), on_busy),
             output=typed_output(options.get("output")),
             sampling=_check_sampling(options.get("sampling"), limits.max_message_bytes),
         )
+
+
+def _check_quiet(quiet: object, on_busy: OnBusy) -> float:
+    if quiet is None:
+        return 0.0
+    if isinstance(quiet, bool) or not (isinstance(quiet, int | float) and 0 <= quiet <= MAX_QUIET):
+        raise InvalidInputError(f"quiet must be a number of seconds from 0 to {MAX_QUIET}.")
+    if on_busy is not OnBusy.MERGE:
+        raise InvalidInputError('quiet waits for messages to merge, so it needs on_busy="merge".')
+    return quiet
 
 
 def _check_sampling(sampling: object, max_bytes: int) -> Mapping[str, Any] | None:

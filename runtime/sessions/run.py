@@ -24,6 +24,8 @@ Invariants:
 Races:
 
 - A stop can come while the reply is already whole. The reply wins, and the turn completes.
+- A later turn can ask this one to give way at any time. It does so before its next model call, and
+  if it needs none it ends as usual.
 - Several stops can come together. The first reason stands.
 - A stop can come while a step is being committed. The run waits for that commit before it ends,
   so that it knows which messages the turn has.
@@ -34,6 +36,7 @@ Races:
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -51,7 +54,7 @@ from runtime.recall.finder import Finder
 from runtime.sessions import endings
 from runtime.sessions.cache import SessionCache
 from runtime.sessions.context import RunningTurn
-from runtime.sessions.journal import TurnJournal
+from runtime.sessions.journal import TurnJournal, TurnMerged
 from runtime.sessions.log import TurnLog, rows_with_events
 from runtime.sessions.replacing import with_effects
 from runtime.sessions.request import TurnRequest
@@ -61,6 +64,7 @@ from runtime.sessions.writer import TurnWriter
 from runtime.storage.group_commit import Receipt
 from runtime.storage.memory_writes import KeepEffects
 from runtime.storage.resume_writes import CountAttempt, Suspend
+from runtime.storage.writes import Inspect
 from runtime.values.keys import SessionKey
 from runtime.values.messages import (
     NO_USAGE,
@@ -82,7 +86,11 @@ logger = logging.getLogger("runtime")
 blocked_claims: ContextVar[tuple[Claim, ...]] = ContextVar("blocked_claims", default=())
 
 
-_Ending = tuple[TurnStatus, Reply | Exception]
+_Ending = tuple[TurnStatus, Reply | Exception | None]
+
+_FINAL_STOPS = (TurnStatus.CANCELLED, TurnStatus.MERGED)
+# A burst is held back for this many times its `quiet` at most.
+_MAX_QUIET_PERIODS = 5
 
 
 class TurnRun:
@@ -121,6 +129,7 @@ class TurnRun:
         # Whether this run's attempt is among the turn's `deaths`, in advance.
         self._is_counted = False
         self._has_earlier_rows = False
+        self._quiet = request.quiet
         self._writer = TurnWriter(services)
 
     async def run(self) -> None:
@@ -162,8 +171,10 @@ class TurnRun:
         try:
             with self._scope, contain_cancellation():
                 await checkpoint_if_cancelled()
-                while self.record.status is not TurnStatus.RUNNING:
-                    await self._changed.wait()
+                if self._quiet:
+                    await self._wait_for_quiet()
+                else:
+                    await self._wait_until_first()
                 if self._can_resume and not self._is_counted:
                     await self._count_attempt()
                 agent = await self._services.agent_of_turn(self.key, self.request)
@@ -172,6 +183,8 @@ class TurnRun:
                 )
                 self._turn = await self._prepare(agent)
                 return await self._turn.run_body()
+        except TurnMerged:
+            self.stop(TurnStatus.MERGED)
         except (SessionRuntimeError, TurnSuspended) as error:
             return error
         except Exception as error:
@@ -180,6 +193,24 @@ class TurnRun:
         finally:
             blocked_claims.reset(token)
         return None
+
+    async def _wait_until_first(self) -> None:
+        while self.record.status is not TurnStatus.RUNNING:
+            await self._changed.wait()
+
+    async def _wait_for_quiet(self) -> None:
+        """Hold the turn back in case more comes. The time that it is queued counts too."""
+        since, came_at = anyio.current_time(), now()
+        await self._wait_until_first()
+        # Only now have the earlier turns given way, and passed on when their burst began.
+        burst_age = max(came_at - (self.record.burst_at or came_at), 0) / 1e6
+        deadline = since + min(self._quiet, _MAX_QUIET_PERIODS * self._quiet - burst_age)
+        with anyio.CancelScope(deadline=deadline):
+            while self._quiet and not self.record.merged_into:
+                await self._changed.wait()
+        # Another process may have taken a message whose notice has not reached us yet.
+        with suppress(StorageError):
+            await self._services.submit(Inspect(self.key)).wait()
 
     async def _count_attempt(self) -> None:
         receipt = self._services.submit(CountAttempt(self.key, self.claim))
@@ -240,7 +271,7 @@ class TurnRun:
         )
 
     def _must_suspend(self, result: Completion | Exception | None) -> bool:
-        if isinstance(result, Completion) or self._stopped_as is TurnStatus.CANCELLED:
+        if isinstance(result, Completion) or self._stopped_as in _FINAL_STOPS:
             return False
         if isinstance(result, TurnSuspended) or self._stopped_as is TurnStatus.QUEUED:
             return True
@@ -281,14 +312,15 @@ class TurnRun:
             return TurnStatus.CANCELLED, endings.deleted()
         if self._can_resume or self._stopped_as is TurnStatus.QUEUED:
             return None  # Another run may have carried it on, so its readers must ask storage.
-        # Our own write may have landed unheard, and an interruption ends a queued turn itself.
-        if self._writer.has_failed or self._turn is None:
+        # Our own write may have landed unheard, and a later turn can end this one itself.
+        if self._writer.has_failed or self._turn is None or self.record.burst_at:
             number = self.record.number
             for stored in await self._services.turn_reads.of(self.key).turns(
                 self.session.id, number, number
             ):
                 record = stored.record
                 if record.attempt == self.record.attempt and not record.status.is_open:
+                    self.record = record
                     if record.status is TurnStatus.FAILED and isinstance(result, Exception):
                         return record.status, result
                     text = last_said([row.content for row in stored.messages])
@@ -334,6 +366,7 @@ class TurnRun:
         record = await self._writer.store_last(end)
         if record is None:
             return await self._ending_without_claim(result)
+        self.record, status = record, record.status
         if status is TurnStatus.FAILED and isinstance(result, Exception):
             return status, result
         text = last_said([*turn.journal.transcript, message]) if turn and message else ""
@@ -354,10 +387,23 @@ class TurnRun:
                 self.stop(TurnStatus.CANCELLED)
             elif open_turns[0].status is TurnStatus.WAITING and self._can_wait_in_storage:
                 self.stop(TurnStatus.QUEUED)
+            elif record.merged_into:
+                self._give_way()
             self._changed.notify()
         elif self.accepted:
             self._deleted |= session is None or session.id != self.session.id
             self.stop(TurnStatus.INTERRUPTED)
+
+    def _give_way(self) -> None:
+        """Stop now if that cuts nothing short, or else before the next model call."""
+        if (turn := self._turn) is None:
+            # With more rows, the body may first have a round of calls to finish.
+            is_idle = self.record.size == 1
+        else:
+            turn.journal.gives_way = True
+            is_idle = turn.only_awaits_slots and not self.log.shown
+        if is_idle:
+            self.stop(TurnStatus.MERGED)
 
     @property
     def _can_wait_in_storage(self) -> bool:
@@ -368,6 +414,11 @@ class TurnRun:
         if self._stopped_as is None:
             self._stopped_as = status
             self._scope.cancel()
+
+    def end_quiet(self) -> None:
+        """The runtime is closing, and its grace is for answering."""
+        self._quiet = 0.0
+        self._changed.notify()
 
     def interrupt(self) -> None:
         """The runtime's grace is over."""

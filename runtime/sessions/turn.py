@@ -12,6 +12,7 @@ from runtime.agent.agent import Agent, Handler
 from runtime.agent.output import is_json, typed_output
 from runtime.errors import ClosedError, InvalidInputError, StorageError
 from runtime.pool.dispatcher import Dispatcher
+from runtime.sessions import endings
 from runtime.sessions.decisions import Decision
 from runtime.sessions.follower import TurnFollower
 from runtime.sessions.log import TurnLog
@@ -20,7 +21,7 @@ from runtime.sessions.readers import EventReader, Feed, TextReader
 from runtime.sessions.recipients import Recipient
 from runtime.sessions.request import TurnRequest, check_agent
 from runtime.sessions.run import TurnRun
-from runtime.sessions.source import TurnSource
+from runtime.sessions.source import TurnSource, feed_of
 from runtime.sessions.stateless import StatelessRun
 from runtime.validation import check_text
 from runtime.values.events import EndEvent, Event, PendingCall, Position
@@ -114,6 +115,9 @@ class ReplyStream:
         """Wait for the whole reply. Cancelling this wait cancels nothing else."""
         self._check_may_wait()
         await self._watch().wait_for_end()
+        return self._reply()
+
+    def _reply(self) -> Reply:
         end = self._feed.log.end
         assert end is not None
         if (reply := self._own_end(end).reply) is None:
@@ -161,14 +165,35 @@ class Turn(ReplyStream):
         """Whether delivering the reply is another's job, as far as this handle has heard."""
         return self._recipient is None or not self._recipient.delivers(self._feed.feed.record)
 
+    @property
+    def merged_into(self) -> int | None:
+        """If it has ended as `merged`, the later turn that answers for it."""
+        return self._feed.feed.record.merged_into if self.status is TurnStatus.MERGED else None
+
     def _own_end(self, end: EndEvent) -> EndEvent:
         if end.reply is None or not self.is_repeat:
             return end
         return replace(end, reply=replace(end.reply, is_repeat=True))
 
     async def result(self) -> Reply:
-        """Wait for the whole reply. Cancelling this wait cancels nothing else."""
-        reply, request, feed = await super().result(), self._request, self._feed.feed
+        """Wait for the whole reply. Cancelling this wait cancels nothing else.
+
+        A merged turn has the reply, or the error, of the turn that answers for it.
+        """
+        turn = self
+        while True:
+            turn._check_may_wait()
+            await turn._watch().wait_for_end()
+            if (number := turn.merged_into) is None:
+                return await turn._typed(turn._reply())
+            session = turn._feed.feed.session
+            reader = self._parts.services.reader(session.key)
+            if not (found := await reader.turns(session.id, number, number)):
+                raise endings.deleted()
+            turn = Turn(self._parts, feed_of(self._parts, session, found[0]), self._request)
+
+    async def _typed(self, reply: Reply) -> Reply:
+        request, feed = self._request, self._feed.feed
         if reply.output is not None:
             return reply
         # Storage keeps only the JSON, so a reply from an earlier run has no value yet.

@@ -156,6 +156,9 @@ def encode_turn(turn: TurnRecord) -> Row:
         "adopter": turn.adopter,
         "fit": json.dumps(turn.fit._asdict()) if turn.fit else None,
         "replaces": turn.replaces,
+        "burst_at": turn.burst_at,
+        "merged_into": turn.merged_into,
+        "awaits_user": turn.awaits_user or None,
     }
 
 
@@ -181,6 +184,9 @@ def decode_turn(row: Row) -> TurnRecord:
         adopter=row.get("adopter"),
         fit=Fit(**json.loads(row["fit"])) if row.get("fit") else None,
         replaces=row.get("replaces"),
+        burst_at=row.get("burst_at"),
+        merged_into=row.get("merged_into"),
+        awaits_user=bool(row.get("awaits_user")),
     )
 
 

@@ -2,7 +2,8 @@
 
     running or queued ──Suspend──▶ suspended ──Adopt──▶ running
     running ──Suspend(wait)──▶ waiting ──the last Decide──▶ running
-                                  └──Expire──▶ cancelled
+                                  ├──Expire──▶ cancelled
+                                  └──an Accept with `merge`, if it awaits its user──▶ ended
 
 `Release`, in `writes.py`, suspends the turn of a run that is gone.
 """
@@ -65,9 +66,17 @@ class Suspend(Write[TurnRecord | None]):
         turn = turn._replace(status=TurnStatus.WAITING, claim=None, deaths=0, wake_at=self.wake_at)
         if self.state is not None:
             turn = ledger.note(turn, *self.state, self.at)
-        turn = ledger.note(turn, *self.wait, self.at)
-        ledger.advance(self.at)
-        return turn
+        awaits_user = all(call["by"] == "user" for call in self.wait.data["calls"])
+        return _wait(ledger, ledger.note(turn, *self.wait, self.at), awaits_user, self.at)
+
+
+def _wait(ledger: Ledger, turn: TurnRecord, awaits_user: bool, at: int) -> TurnRecord:
+    """Leave the turn waiting, unless only its user could decide, and has written again."""
+    if awaits_user and turn.merged_into:
+        return end_turn(ledger, turn, TurnStatus.MERGED, at)
+    turn = ledger.put(turn._replace(awaits_user=awaits_user))
+    ledger.advance(at)
+    return turn
 
 
 def _first_open(ledger: Ledger, session_id: int, number: int) -> TurnRecord | None:
@@ -147,6 +156,8 @@ class Decide(Write[TurnRecord | None]):
     options: str | None = None
     # Or, in a runtime of another name, it leaves the turn for its own app to adopt.
     suspend: bool = False
+    # Whether the calls that are left are all the user's to decide.
+    awaits_user: bool = False
 
     def with_claim(self, claim: Claim) -> Self:
         return replace(self, claim=claim)
@@ -160,14 +171,13 @@ class Decide(Write[TurnRecord | None]):
         turn = _first_open(ledger, self.session_id, self.number)
         if turn is None or turn.status is not TurnStatus.WAITING or turn.size != self.size:
             return None
-        turn = ledger.note(turn, *self.note, self.at)
+        turn = ledger.note(turn._replace(awaits_user=False), *self.note, self.at)
         if self.result is not None:
             turn = ledger.add(turn, self.result, self.at)
         if self.suspend:
             return suspend_turn(ledger, turn._replace(wake_at=None), self.at, restart=False)
         if self.claim is None:
-            ledger.advance(self.at)
-            return turn
+            return _wait(ledger, turn, self.awaits_user, self.at)
         turn = turn._replace(resume=self.resume, options=self.options)
         return _run_again(ledger, turn, self.claim, self.at)
 

@@ -30,11 +30,15 @@ from runtime.values.replaced import MAX_SPANS
 # How many turns past its limit a session may have while their processes are cancelling them.
 MAX_INTERRUPTED = 8
 
+_ANSWERED = (TurnStatus.COMPLETED, TurnStatus.MERGED)
+_NOT_DECIDED = Failure("The turn was cancelled, because its user wrote again and did not decide.")
+
 
 class OnBusy(StrEnum):
     QUEUE = "queue"
     REJECT = "reject"
     INTERRUPT = "interrupt"
+    MERGE = "merge"
 
 
 def note_size(note: Note | None) -> int:
@@ -109,7 +113,7 @@ class Accept(Write[TurnRecord]):
     def apply(self, ledger: Ledger) -> TurnRecord:
         self._release_orphans(ledger)
         earlier = self._earlier_request(ledger)
-        if earlier and (earlier.status.is_open or earlier.status is TurnStatus.COMPLETED):
+        if earlier and (earlier.status.is_open or earlier.status in _ANSWERED):
             return earlier
         if self.replacement and not earlier:
             self._make_way(ledger, self.replacement)
@@ -122,6 +126,8 @@ class Accept(Write[TurnRecord]):
             turn = self._store_question(ledger)
         attempt = earlier.attempt + 1 if earlier else 1
         ledger.put(turn._replace(status=TurnStatus.QUEUED, attempt=attempt, claim=self.claim))
+        if self.on_busy is OnBusy.MERGE:
+            self._merge_into(ledger, turn.number)
         ledger.advance(self.at)
         turn = ledger.turns[turn.number]
         if self.resume is None:
@@ -181,8 +187,28 @@ class Accept(Write[TurnRecord]):
             self._interrupt(ledger, open_turns)
         elif open_turns and self.on_busy is OnBusy.REJECT:
             raise SessionBusyError("The session has an open turn. Wait for it, or let this queue.")
-        elif len(open_turns) >= self.max_open:
+        elif sum(not self._displaces(turn) for turn in open_turns) >= self.max_open:
             raise session_busy(self.max_open)
+
+    def _displaces(self, turn: TurnRecord) -> bool:
+        """Whether that open turn gives way to this one, and so leaves room for it."""
+        if self.on_busy is not OnBusy.MERGE or turn.cancel_requested:
+            return False
+        return turn.burst_at is not None or turn.awaits_user
+
+    def _merge_into(self, ledger: Ledger, number: int) -> None:
+        """End the turns that give way and have nothing to finish, and tell the others to."""
+        displaced = [turn for turn in ledger.open_turns()[:-1] if self._displaces(turn)]
+        ledger.put(ledger.turns[number]._replace(burst_at=self.at))
+        for turn in reversed(displaced):  # So that none is started just to give way.
+            # One with more rows than its question may hold an approved call that has yet to run.
+            is_untouched = turn.status is TurnStatus.QUEUED and turn.size == 1
+            if turn.burst_at is None:
+                end_turn(ledger, turn, TurnStatus.CANCELLED, self.at, failure=_NOT_DECIDED)
+            elif is_untouched or turn.awaits_user:
+                end_turn(ledger, turn._replace(merged_into=number), TurnStatus.MERGED, self.at)
+            else:
+                ledger.put(turn._replace(merged_into=number))
 
     def _interrupt(self, ledger: Ledger, open_turns: Sequence[TurnRecord]) -> None:
         # A queued turn has no text to keep, so it ends here, and interruptions cannot pile up.
@@ -316,6 +342,13 @@ def end_turn(
     finish_reason: str | None = None,
     failure: Failure | None = None,
 ) -> TurnRecord:
+    if turn.merged_into and status is TurnStatus.INTERRUPTED:
+        status, failure = TurnStatus.MERGED, None  # Otherwise no prompt would have its question.
+    elif status is TurnStatus.MERGED and not turn.merged_into:
+        status = TurnStatus.INTERRUPTED  # A failover has lost the later turn.
+    merged_into = turn.merged_into if status is TurnStatus.MERGED else None
+    if (later := ledger.turns.get(merged_into or 0)) and later.burst_at and turn.burst_at:
+        ledger.put(later._replace(burst_at=min(later.burst_at, turn.burst_at)))
     turn = ledger.put(
         turn._replace(
             status=status,
@@ -328,6 +361,9 @@ def end_turn(
             options=None,
             deaths=0,
             wake_at=None,
+            burst_at=None,
+            merged_into=merged_into,
+            awaits_user=False,
         )
     )
     ledger.advance(at)

@@ -56,7 +56,9 @@ class ExportedSession(NamedTuple):
         return writes
 
     def needs_format_2(self) -> bool:
-        if self.session.effects or any(turn.record.replaces for turn in self.turns):
+        if self.session.effects or any(
+            turn.record.replaces or turn.record.merged_into for turn in self.turns
+        ):
             return True
         rows = (row for turn in self.turns for row in turn.rows)
         return any(isinstance(row, NoteRecord) or row.content.parts for row in rows)

@@ -213,6 +213,7 @@ class TurnLine(ExportModel):
     notes: list[ExportedNote] = []
     fit: ExportedFit | None = None
     replaces: Annotated[Count, Field(ge=1)] | None = None
+    merged_into: Count | None = None
 
     @field_validator("status")
     @classmethod
@@ -234,6 +235,15 @@ class TurnLine(ExportModel):
     def _replaces_an_earlier_turn(self) -> Self:
         if self.replaces and self.replaces >= self.number:
             raise ValueError("A turn can replace only an earlier one")
+        return self
+
+    @model_validator(mode="after")
+    def _is_merged_into_a_later_turn(self) -> Self:
+        later = self.merged_into
+        if (self.status is TurnStatus.MERGED) != (later is not None):
+            raise ValueError("A turn has merged_into exactly if its status is 'merged'")
+        if later is not None and later <= self.number:
+            raise ValueError("A turn can be merged only into a later one")
         return self
 
     def _size(self) -> int:
@@ -260,6 +270,7 @@ class TurnLine(ExportModel):
             notes=[ExportedNote.of(note) for note in turn.notes],
             fit=ExportedFit(**record.fit._asdict()) if record.fit else None,
             replaces=record.replaces,
+            merged_into=record.merged_into,
         )
 
     def to_turn(self) -> StoredTurn:
@@ -277,6 +288,7 @@ class TurnLine(ExportModel):
             metadata=encode_metadata(self.metadata, sys.maxsize),
             fit=Fit(**dict(self.fit)) if self.fit else None,
             replaces=self.replaces,
+            merged_into=self.merged_into,
         )
         notes, messages = {note.seq: note for note in self.notes}, iter(self.messages)
         rows = [

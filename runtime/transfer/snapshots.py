@@ -69,6 +69,8 @@ async def _take_snapshot(storage: Storage, key: SessionKey) -> Snapshot | None:
 def _as_exported(turn: StoredTurn) -> StoredTurn:
     """Leave out whatever lets a turn run, so that its tools cannot run in two copies."""
     record = turn.record._replace(resume=None, options=None, deaths=0, wake_at=None, adopter=None)
+    record = record._replace(burst_at=None, awaits_user=False)
     if record.status.is_open:
         record = record._replace(status=TurnStatus.INTERRUPTED, claim=None, cancel_requested=False)
+        record = record._replace(merged_into=None)
     return StoredTurn(record, turn.rows)

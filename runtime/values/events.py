@@ -131,7 +131,7 @@ class RestartEvent:
 
 @dataclass(frozen=True, slots=True)
 class EndEvent:
-    """The last event. A completed turn has a `reply`, and any other an `error`."""
+    """The last event. A completed turn has a `reply`, a merged one neither, others an `error`."""
 
     position: Position
     status: TurnStatus

@@ -32,6 +32,7 @@ class TurnStatus(StrEnum):
     CANCELLED = "cancelled"
     INTERRUPTED = "interrupted"
     WAITING = "waiting"
+    MERGED = "merged"
 
     @property
     def is_open(self) -> bool:
@@ -40,6 +41,8 @@ class TurnStatus(StrEnum):
 
 
 _OPEN_STATUSES = frozenset({TurnStatus.QUEUED, TurnStatus.RUNNING, TurnStatus.WAITING})
+# Later prompts get all that was said in a turn which ended as one of these.
+HEARD_STATUSES = frozenset({TurnStatus.COMPLETED, TurnStatus.CANCELLED, TurnStatus.MERGED})
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,6 +30,7 @@ from runtime.values.records import (
 )
 
 NOT_RUN = "This call was not run, because its turn ended first."
+OVERTAKEN = "This call was denied, so it did not run. The reason: the user wrote again."
 
 
 class NoteKind(StrEnum):
@@ -132,10 +133,12 @@ def past_of(turn: StoredTurn) -> PastTurn:
     """What later prompts get of a turn. A call that surely never ran is said not to have run."""
     messages = tuple(row.content for row in turn.messages)
     # An interrupted turn may be an imported copy, whose original can still run the call.
-    if turn.record.status in (TurnStatus.CANCELLED, TurnStatus.FAILED):
+    if turn.record.status in (TurnStatus.CANCELLED, TurnStatus.FAILED, TurnStatus.MERGED):
+        progress = progress_of(turn)
+        why = OVERTAKEN if turn.record.merged_into and progress.has_waited else NOT_RUN
         messages += tuple(
-            PromptMessage(Role.TOOL, NOT_RUN, tool_call_id=call.id, is_error=True)
-            for _, call, state in progress_of(turn).open_calls
+            PromptMessage(Role.TOOL, why, tool_call_id=call.id, is_error=True)
+            for _, call, state in progress.open_calls
             if state in (CallState.NOT_STARTED, CallState.APPROVED)
         )
     return PastTurn.of(turn.record, messages, kept_of(turn))

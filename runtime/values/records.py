@@ -125,6 +125,12 @@ class TurnRecord(NamedTuple):
     fit: Fit | None = None
     # It stands in place of that turn, and of all between the two.
     replaces: int | None = None
+    # Set while a turn that was sent with `merge` is open: when its burst's first message came.
+    burst_at: int | None = None
+    # The later turn that answers for it. An open turn that has this gives way at its next chance.
+    merged_into: int | None = None
+    # It is waiting, and only for decisions that its user may make.
+    awaits_user: bool = False
 
     @property
     def is_suspended(self) -> bool:

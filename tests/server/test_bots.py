@@ -1,5 +1,9 @@
 """Speakers, redelivery and bursts over HTTP."""
 
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import anyio
 import pytest
 
 from runtime.testing import ScriptedModel
@@ -31,3 +35,26 @@ async def test_every_route_keeps_the_author_and_marks_a_repeat():
         assert texts(model.prompts[-1])[-1] == '"Gus": d'
         refused = await server.http.post(f"{CHAT}/turns", json={"text": "e", "author": " "})
         assert refused.status_code == 400
+
+
+async def test_a_merged_turn_names_the_turn_that_answers_for_it():
+    ended, go = [], anyio.Event()
+
+    @contextmanager
+    def observer(operation):
+        yield SimpleNamespace(first_text=lambda: None, end=ended.append)
+
+    async with serving(ScriptedModel([[go, "Ok."]]), observers=[observer]) as server:
+        http, path = server.http, f"{CHAT}/turns"
+        await http.post(path, json={"text": "a", "on_busy": "merge", "quiet": 60})
+        await http.post(path, json={"text": "b", "on_busy": "merge"})
+        assert '"merged_into":2' in (await http.get(f"{path}/1/events")).text
+        merged = {"number": 1, "status": "merged", "reply": None, "error": None, "merged_into": 2}
+        assert (await http.get(f"{path}/1")).json() == merged
+        assert (await http.post(f"{path}/1/cancel")).json() == merged
+        go.set()
+        assert "Ok." in (await http.get(f"{path}/2/events")).text
+        for body in ({"quiet": 1}, {"on_busy": "merge", "quiet": 61}):
+            assert (await http.post(path, json={"text": "c", **body})).status_code == 400
+    outcomes = [(each.status, each.reply is None) for each in ended if each.status]
+    assert sorted(outcomes) == [("completed", False), ("merged", True)]

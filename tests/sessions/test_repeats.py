@@ -8,14 +8,12 @@ from runtime.storage.in_memory import MemoryStorage
 from runtime.testing import ScriptedModel
 from tests.kit import Connection, call, crashing, session, texts
 
-pytestmark = pytest.mark.anyio
-on_trio = pytest.mark.parametrize("anyio_backend", ["trio"])
-
 
 def says(text, role="user"):
     return [{"role": role, "content": text}]
 
 
+@pytest.mark.anyio
 async def test_only_the_call_that_began_the_turn_is_no_repeat(storage):
     go = anyio.Event()
     async with open_runtime(Agent(ScriptedModel([[go, "Hi."]])), storage=storage) as rt:
@@ -30,7 +28,7 @@ async def test_only_the_call_that_began_the_turn_is_no_repeat(storage):
         assert [each.reply.is_repeat for each in ends] == [False, True]
 
 
-@on_trio
+@pytest.mark.trio
 async def test_a_repeat_that_carries_on_a_dead_turn_delivers_it(autojump_clock):
     storage, stuck = MemoryStorage(), ScriptedModel([[1000, "Never."]])
     async with crashing(Agent(stuck), storage) as rt:
@@ -40,7 +38,7 @@ async def test_a_repeat_that_carries_on_a_dead_turn_delivers_it(autojump_clock):
         assert [(await each.result()).is_repeat for each in turns] == [False, True]
 
 
-@on_trio
+@pytest.mark.trio
 @pytest.mark.parametrize("has_on_resume", [True, False])
 async def test_on_resume_takes_over_from_a_sender_that_still_listens(autojump_clock, has_on_resume):
     async def pay() -> str:
@@ -63,6 +61,7 @@ async def test_on_resume_takes_over_from_a_sender_that_still_listens(autojump_cl
     assert heard == [False] * has_on_resume
 
 
+@pytest.mark.anyio
 async def test_an_append_is_stored_once(database):
     async with open_runtime(Agent(ScriptedModel("Ok.")), storage=database) as rt:
         chat = session(rt)
@@ -78,6 +77,7 @@ async def test_an_append_is_stored_once(database):
             await chat.send("a", request_id="1")
 
 
+@pytest.mark.anyio
 @pytest.mark.parametrize("request_id", ["r", None])
 async def test_a_question_that_was_saved_and_then_asked_keeps_its_id(request_id):
     async with open_runtime(Agent(ScriptedModel("Ok.")), storage="memory://") as rt:
@@ -89,6 +89,7 @@ async def test_a_question_that_was_saved_and_then_asked_keeps_its_id(request_id)
         assert texts(await chat.history()) == ["q", "Ok."]
 
 
+@pytest.mark.anyio
 async def test_a_result_is_not_parted_from_its_call():
     async with open_runtime(Agent(ScriptedModel()), storage="memory://") as rt:
         await session(rt).append(says("q"), request_id="1")
@@ -96,6 +97,7 @@ async def test_a_result_is_not_parted_from_its_call():
             await session(rt).append(says("done", "tool"), request_id="2")
 
 
+@pytest.mark.anyio
 async def test_an_append_has_no_id_beside_format_1():
     async with open_runtime(Agent(ScriptedModel()), storage=Connection(MemoryStorage(), 1)) as rt:
         with pytest.raises(ConflictError, match="earlier release"):

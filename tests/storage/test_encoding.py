@@ -86,6 +86,9 @@ def turn(random, number):
         "deaths": random.randrange(4),
         "wake_at": random.choice([0, random.randrange(2**52)]),
         "adopter": random.getrandbits(63),
+        "burst_at": random.randrange(2**52),
+        "merged_into": number + 1,
+        "awaits_user": True,
         "replaces": number - 1 or None,
         "fit": Fit(
             "0a1b2c3d", random.randrange(9), random.choice([None, 900]), random.randrange(9)
@@ -98,6 +101,7 @@ def turn(random, number):
     optional = some_of(random, optional)
     if not status.is_open:
         optional.pop("cancel_requested", None)
+        optional["merged_into"] = number + 1 if status == "merged" else None
     rows = tuple(row(random, number, seq) for seq in range(random.randint(1, 4)))
     claim = Claim(random.getrandbits(63), number) if is_claimed else None
     return StoredTurn(TurnRecord(number, status, size=len(rows), claim=claim, **optional), rows)
@@ -125,10 +129,11 @@ async def test_an_export_keeps_every_row_and_nothing_that_would_let_a_turn_run()
     assert await dump(copy) == data
     session = (await take_snapshot(copy, KEY)).session
     cleared = {"claim": None, "resume": None, "options": None, "deaths": 0, "wake_at": None}
-    cleared |= {"adopter": None}
+    cleared |= {"adopter": None, "burst_at": None, "awaits_user": False}
     for before, after in zip(turns, await copy.turns(session.id, 1, len(turns)), strict=True):
         status = TurnStatus.INTERRUPTED if before.record.status.is_open else before.record.status
         record = before.record._replace(status=status, cancel_requested=False, **cleared)
+        record = record if status == "merged" else record._replace(merged_into=None)
         assert after == (record, before.rows)
 
 

@@ -85,6 +85,9 @@ turns = Table(
     Column("adopter", BigInteger),
     Column("fit", TEXT),
     Column("replaces", Integer),
+    Column("burst_at", BigInteger),
+    Column("merged_into", Integer),
+    Column("awaits_user", Boolean),
     CheckConstraint(
         "(status IN ('queued', 'running')) = (process IS NOT NULL)", name="runtime_turns_owned"
     ),

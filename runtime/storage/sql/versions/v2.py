@@ -57,6 +57,9 @@ def upgrade(op: Operations) -> None:
             "adopter": sa.BigInteger,
             "fit": TEXT,
             "replaces": sa.Integer,
+            "burst_at": sa.BigInteger,
+            "merged_into": sa.Integer,
+            "awaits_user": sa.Boolean,
         },
         # After the turns, which is the order in which a query that joins the two locks them.
         "runtime_sessions": {"replaced": TEXT, "effects": sa.Integer},
