@@ -8,7 +8,7 @@ no recalled text are stored twice. So does all of a turn that kept nothing.
 from base64 import b64decode, b64encode
 from typing import Any, NamedTuple
 
-from agents import ItemHelpers
+from agents import ItemHelpers, Tool
 from agents.models.fake_id import FAKE_RESPONSES_ID
 from openai.types.responses import ResponseFunctionToolCall
 
@@ -67,7 +67,39 @@ def as_output(item: Item) -> Item:
     return {**item, **fields, "content": content}
 
 
-async def input_of(turn: TurnContext) -> list[Any]:
+class PastCallIds:
+    """The SDK keeps only the latest call with an id, and some servers reuse theirs in every turn.
+
+    So the SDK sees the calls of earlier turns under aliases. A request has the provider's own ids
+    again, except where two would be the same.
+    """
+
+    def __init__(self) -> None:
+        self._originals: dict[str, str] = {}
+
+    def hide(self, items: list[Item]) -> list[Item]:
+        """`items` are one response and the results of its calls."""
+        aliases: dict[Any, str] = {}
+        for call_id in calls_in(items):
+            aliases[call_id] = f"past_call_{len(self._originals)}"
+            self._originals[aliases[call_id]] = call_id
+        return _renamed(items, aliases)
+
+    def restore(self, items: list[Item]) -> list[Item]:
+        taken = {item.get("call_id") for item in items}
+        originals = {}
+        for alias, call_id in self._originals.items():
+            if call_id not in taken:
+                taken.add(call_id)
+                originals[alias] = call_id
+        return _renamed(items, originals)
+
+
+def _renamed(items: list[Item], ids: dict[Any, str]) -> list[Item]:
+    return [{**i, "call_id": ids[i["call_id"]]} if i.get("call_id") in ids else i for i in items]
+
+
+async def input_of(turn: TurnContext, past_ids: PastCallIds) -> list[Any]:
     """Return the earlier turns, and this one's question."""
     items: list[Item] = []
     for source in turn.turns:
@@ -75,10 +107,11 @@ async def input_of(turn: TurnContext) -> list[Any]:
             if message.role is Role.USER:
                 items.append({"role": "user", "content": await content_of(turn, message)})
         for exchange in exchanges_of(source) if source.number != turn.number else ():
-            items += exchange.items
-            for call_id, result in exchange.results.items():
-                output = await content_of(turn, result)
-                items.append({"type": "function_call_output", "call_id": call_id, "output": output})
+            outputs = [
+                {"type": "function_call_output", "call_id": k, "output": await content_of(turn, m)}
+                for k, m in exchange.results.items()
+            ]
+            items += past_ids.hide(exchange.items + outputs)
     return items
 
 
@@ -106,11 +139,22 @@ async def to_tool_output(turn: TurnContext, result: PromptMessage) -> Any:
     return [{**part, "type": part["type"].removeprefix("input_")} for part in content]
 
 
-def to_result(value: Any) -> Any:
+def to_result(tool: Tool, value: Any) -> Any:
     """Return what the model sees of a tool's output, as `TurnContext.finish_call` takes it."""
+    if isinstance(value, str):
+        return value
     call = ResponseFunctionToolCall(type="function_call", call_id="", name="", arguments="")
-    output: Any = ItemHelpers.tool_call_output_item(call, value)["output"]
-    return output if isinstance(output, str) else [_from_part(part) for part in output]
+    output: Any = ItemHelpers.tool_call_output_item(
+        call,
+        value,
+        output_json_schema=getattr(tool, "output_json_schema", None),
+        output_type_adapter=getattr(tool, "_output_type_adapter", None),
+    )["output"]
+    if isinstance(output, str):
+        return output
+    parts = [_from_part(part) for part in output]
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n".join(texts) if texts == parts else parts
 
 
 def _from_part(part: Item) -> Attachment | str:

@@ -2,17 +2,20 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 import openai
-from agents import Model, ModelProvider, ModelResponse, ModelSettings
+from agents import Model, ModelProvider, ModelResponse, ModelSettings, ModelTimeoutError, RunConfig
 from agents import Usage as SdkUsage
 from openai.types.responses import ResponseUsage
 
 from runtime import ModelError, RateLimit, TurnContext, Usage
 from runtime.adapters.base import model_error
+from runtime.model import Endpoint
 
-MODEL_ERRORS = (openai.APIStatusError, openai.APIConnectionError)
+MODEL_ERRORS = (openai.APIError, ModelTimeoutError)
+_KIND_OF_CODE = {"insufficient_quota": "quota", "context_length_exceeded": "context_length"}
 # `Model` has defaults for these, which would hide those of the model inside.
 _PASSED_ON = (
     "get_default_model_settings",
@@ -23,9 +26,10 @@ _PASSED_ON = (
 
 
 class Slots:
-    """The slots of one run, and the usage that they have reported."""
+    """The slots of one run, and the usage that they have reported. `name` is the adapter's."""
 
-    def __init__(self, turn: TurnContext, rate_limit: RateLimit | None) -> None:
+    def __init__(self, turn: TurnContext, rate_limit: RateLimit | None, name: str) -> None:
+        self._name = name
         self._turn = turn
         self._rate_limit = rate_limit
         self._reported = Usage()
@@ -34,7 +38,9 @@ class Slots:
     async def hold(self, model: Model) -> AsyncIterator[Callable[[Any], None]]:
         """Give a function that reports the call's usage."""
         name = str(getattr(model, "model", type(model).__name__))
-        async with self._turn.model_slot(name, rate_limit=self._rate_limit) as slot:
+        base_url = getattr(getattr(model, "_client", model), "base_url", None)
+        endpoint = Endpoint(str(base_url or ""), name)
+        async with self._turn.model_slot(endpoint, rate_limit=self._rate_limit) as slot:
 
             def report(used: SdkUsage | ResponseUsage) -> None:
                 slot.report_usage(usage := _to_usage(used))
@@ -47,12 +53,14 @@ class Slots:
                 await slot.__aexit__(ModelError, to_model_error(name, error), None)
                 raise
 
-    def report_the_rest(self, used: SdkUsage, name: str) -> None:
+    def report_the_rest(self, used: SdkUsage) -> None:
         """Count the calls of nested agents that had no slot."""
         total, reported = _to_usage(used), self._reported
         inputs = max(total.input_tokens - reported.input_tokens, 0)
         outputs = max(total.output_tokens - reported.output_tokens, 0)
-        self._turn.report_usage(Usage(inputs, outputs), name)
+        if inputs or outputs:
+            self._turn.report_usage(rest := Usage(inputs, outputs), self._name)
+            self._reported += rest
 
 
 class ModelInSlot(Model):
@@ -94,7 +102,16 @@ class ModelInSlot(Model):
                     yield event
 
 
-class WrappingProvider(ModelProvider):
+def with_models(config: RunConfig, wrap: Callable[[Model], Model]) -> RunConfig:
+    """Return a copy of `config` whose model, and whose provider's models, are wrapped."""
+    return replace(
+        config,
+        model=wrap(config.model) if isinstance(config.model, Model) else config.model,
+        model_provider=_WrappingProvider(config.model_provider, wrap),
+    )
+
+
+class _WrappingProvider(ModelProvider):
     def __init__(self, inner: ModelProvider, wrap: Callable[[Model], Model]) -> None:
         self._inner = inner
         self._wrap = wrap
@@ -105,10 +122,17 @@ class WrappingProvider(ModelProvider):
 
 def _to_usage(usage: SdkUsage | ResponseUsage) -> Usage:
     cached = getattr(usage.input_tokens_details, "cached_tokens", None)
-    return Usage(usage.input_tokens, usage.output_tokens, cached or 0)
+    return Usage(usage.input_tokens or 0, usage.output_tokens or 0, cached or 0)
 
 
-def to_model_error(name: str, error: openai.APIError) -> ModelError:
-    if not isinstance(error, openai.APIStatusError):
+def to_model_error(name: str, error: openai.APIError | ModelTimeoutError) -> ModelError:
+    if isinstance(error, openai.APITimeoutError | ModelTimeoutError):
+        return ModelError(f"The call to {name} timed out.", kind="timeout")
+    if isinstance(error, openai.APIConnectionError):
         return model_error(name, None)
-    return model_error(name, error.status_code, error.response.headers.get("retry-after"))
+    if isinstance(error, openai.APIStatusError):
+        usual = model_error(name, error.status_code, error.response.headers.get("retry-after"))
+    else:
+        usual = ModelError(f"The model {name} sent an error in its stream.", kind="unavailable")
+    kind = _KIND_OF_CODE.get(str(error.code))
+    return ModelError(str(usual), kind=kind, status=usual.status) if kind else usual
