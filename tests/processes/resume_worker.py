@@ -18,7 +18,9 @@ import anyio
 from runtime import (
     Agent,
     EndEvent,
+    Handler,
     Limits,
+    OutcomeUnknownError,
     Resume,
     Role,
     SessionRuntimeError,
@@ -79,6 +81,20 @@ class Shop:
             Tool(self.refund, approval=True),
         ]
         self.agent = Agent(ScriptedModel(self._script), tools=tools, max_parallel_tools=1)
+        self.handler = Handler(self._body)
+
+    async def _body(self, turn):
+        async def act(name):
+            await self._act(turn, name, name)
+            return os.getpid()
+
+        reserved_by = await turn.step("reserve", act, "reserve")
+        await turn.step("quote", act, "quote", repeatable=True)
+        try:
+            await turn.step("charge", act, "charge")
+        except OutcomeUnknownError:
+            return f"Reserved by {reserved_by}, perhaps charged"
+        return f"Reserved by {reserved_by}, charged"
 
     async def _reach(self, point):
         self.reached[point].set()
@@ -233,14 +249,17 @@ async def _no_turns(*_, **__):
     return []
 
 
-async def _serve(pipe, url, journal, *, holds=(), draft="", resume=True, adopts=True, redis=None):
+async def _serve(
+    pipe, url, journal, *, holds=(), draft="", resume=True, adopts=True, redis=None, handler=False
+):
     shop, deliveries = Shop(journal, holds, draft), Deliveries()
     resume = resume and Resume(on_resume=deliveries.deliver, max_attempts=MAX_ATTEMPTS)
     options = {"limits": _LIMITS, "resume": resume, "redis": redis}
     async with open_storage(url) as storage:
         if not adopts:
             storage.unclaimed = _no_turns
-        async with open_runtime(shop.agent, storage=storage, **options) as rt:
+        agent = shop.handler if handler else shop.agent
+        async with open_runtime(agent, storage=storage, **options) as rt:
             worker = Worker(rt, storage, shop, deliveries)
             pipe.send((None, None))
             while order := await anyio.to_thread.run_sync(pipe.recv, abandon_on_cancel=True):

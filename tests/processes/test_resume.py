@@ -48,6 +48,25 @@ def test_after_kill_9_in_a_tool_three_turns_complete_in_order_and_it_ran_once(
     survivor.close()
 
 
+def test_after_kill_9_in_a_handlers_step_only_a_repeatable_one_runs_again(start_process, journal):
+    doomed = {
+        step: start_process(handler=True, holds=[step], adopts=False)
+        for step in ("quote", "charge")
+    }
+    for step, process in doomed.items():
+        process.start(step, "Buy")
+        process.wait_until_at(step)
+    for process in doomed.values():
+        process.kill()
+
+    survivor = start_process(handler=True)
+    assert survivor.result("quote") == f"Reserved by {doomed['quote'].pid}, charged"
+    assert journal.of("quote") == ["reserve", "quote", "quote", "charge"]
+    assert survivor.result("charge") == f"Reserved by {doomed['charge'].pid}, perhaps charged"
+    assert journal.of("charge") == ["reserve", "quote", "charge"]
+    survivor.close()
+
+
 def talk_until_commit(start_process, name, moment, number):
     # It adopts nothing, so each session is left just as its own process's death left it.
     process = start_process(holds=["Cancel"], adopts=False)
