@@ -8,6 +8,8 @@ from runtime.errors import ErrorKind, ModelError
 from runtime.values.model import Response
 
 _PIECE_BYTES = 64 * 1024
+# These window bits take a gzip or a zlib header.
+_WINDOW_BITS = zlib.MAX_WBITS | 32
 
 
 class GzipResponse:
@@ -17,13 +19,15 @@ class GzipResponse:
         self.status = response.status
         self.headers = response.headers
         self._response = response
-        # These window bits take a gzip or a zlib header.
-        self._decoder = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        self._decoder = zlib.decompressobj(_WINDOW_BITS)
 
     async def read(self) -> bytes:
         while True:
             await checkpoint()  # A small body can expand into many pieces.
-            compressed = self._decoder.unconsumed_tail or await self._response.read()
+            left = self._decoder.unconsumed_tail
+            if self._decoder.eof:  # A gateway may compress each event as a member of its own.
+                left, self._decoder = self._decoder.unused_data, zlib.decompressobj(_WINDOW_BITS)
+            compressed = left or await self._response.read()
             try:
                 piece = self._decoder.decompress(compressed, _PIECE_BYTES)
             except zlib.error as error:

@@ -198,3 +198,12 @@ async def test_an_answer_in_gzip_is_read_in_any_pieces():
         assert (await ask(Canned(pieces, 200, packed), MODEL)).message.text == text
     assert "No luck" in str(await failure(400, gzip.compress(b'{"error": "No luck"}'), packed))
     assert "damaged" in str(await failure(200, b"plain", packed))
+
+
+async def test_each_member_of_a_gzip_answer_is_read_and_nothing_piles_up_after_one():
+    packed = {"content-encoding": "gzip"}
+    first, last = gzip.compress(delta(content="One, ")), gzip.compress(delta("stop", content="two"))
+    for pieces in ([first, last], [first + last], [first + last[:1], last[1:]]):
+        assert (await ask(Canned(pieces, 200, packed), MODEL)).message.text == "One, two"
+    with pytest.raises(ModelError, match="damaged"):
+        await ask(Canned([first, *[b"junk"] * 1000], 200, packed), MODEL)
