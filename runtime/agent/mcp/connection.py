@@ -75,6 +75,8 @@ class Connection:
         place = self._calls.request(key.tenant, key.user)
         try:
             await place.granted.wait()
+            if self.failure is not None:  # It failed during the wait, so nothing was sent.
+                raise UnavailableError(self.failure)
             return await self._client.call(name, arguments)
         except (UnavailableError, LostError) as error:
             self._fail(str(error))

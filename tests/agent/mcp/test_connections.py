@@ -58,6 +58,22 @@ async def test_a_program_that_is_killed_costs_its_own_call_and_is_started_again(
 
 
 @pytest.mark.slow
+async def test_a_call_that_waited_its_turn_on_a_connection_that_died_is_sent_on_the_next(
+    monkeypatch,
+):
+    monkeypatch.setattr("runtime.agent.mcp.connection._MAX_CALLS_OF_TENANT", 1)
+    async with open_runtime(agent_with(McpServer(DESK)), storage="memory://") as rt:
+        pid = int(await say(rt, "pid"))
+        await session(rt, "hung").start("hang")
+        await say(rt, "await_hang", "other")
+        waiting = await session(rt).start("count")
+        [connection] = rt._services.mcp._local._loans
+        await until(lambda: connection._calls._waiting)
+        os.kill(pid, signal.SIGKILL)
+        assert (await waiting.result()).text == "1"
+
+
+@pytest.mark.slow
 async def test_http_servers_of_both_eras_survive_a_kill_an_outage_and_a_restart(own_desk):
     def factory(key):
         return agent_with(McpServer(f"{own_desk.url}/{key.tenant}"))
