@@ -28,7 +28,9 @@ class Caller:
         return self.service.scope(self.identity).session(conversation)
 
     async def attachments(self, body: BodyWithUploads) -> list[Attachment] | None:
-        return await self.service.decode(body.decode) if body.attachments else None
+        if not body.attachments:
+            return None
+        return await self.service.decode(self.identity.tenant, body.decode)
 
     def question(
         self,

@@ -112,7 +112,9 @@ async def _decode(
         for at, each in enumerate(body.messages)
         if each.files() and (is_stateless or at == last or each.role in ("system", "developer"))
     ]
-    return await caller.service.decode(partial(body.decode, places)) if places else {}
+    if not places:
+        return {}
+    return await caller.service.decode(caller.identity.tenant, partial(body.decode, places))
 
 
 def _conversation(caller: Caller, header: str) -> str:

@@ -22,6 +22,7 @@ from contextlib import (
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
@@ -78,6 +79,10 @@ class Service:
     _watchers: TaskGroup = field(init=False)
     # One thread, since decoding is bound by the GIL, and more would only take it from the loop.
     _decoder: anyio.CapacityLimiter | None = field(default=None, init=False)
+    # Each tenant has one request in the decoder's queue, so tenants are served in rotation.
+    _uploads: WeakValueDictionary[str, anyio.Lock] = field(
+        default_factory=WeakValueDictionary, init=False
+    )
     _check: StorageCheck | None = field(default=None, init=False)
     _requests: set[object] = field(default_factory=set, init=False)
     # The turns whose observers are being told of them.
@@ -155,9 +160,11 @@ class Service:
     def scope(self, identity: Identity) -> Scope:
         return self.runtime.scope(identity.tenant, identity.user, identity.source)
 
-    async def decode(self, work: Callable[[], _Decoded]) -> _Decoded:
+    async def decode(self, tenant: str, work: Callable[[], _Decoded]) -> _Decoded:
         """Decode a request's attachments off the loop."""
-        return await anyio.to_thread.run_sync(work, limiter=self._decoder)
+        lock = self._uploads.setdefault(tenant, anyio.Lock())
+        async with lock:
+            return await anyio.to_thread.run_sync(work, limiter=self._decoder)
 
     async def agent_for(self, identity: Identity, conversation: str | None) -> Agent | Handler:
         if isinstance(self.agent, Agent | Handler):

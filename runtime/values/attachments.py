@@ -7,6 +7,7 @@ import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from itertools import islice
 from typing import Self
 
 import imagesize  # type: ignore[import-untyped]
@@ -39,11 +40,18 @@ _MIN_IMAGE_TOKENS = 85
 _MAX_IMAGE_TOKENS = 2_500
 # A page of a PDF is given to the model twice: as its text, and as a picture.
 _TOKENS_PER_PAGE = 2_500
+# These fill the largest contexts. A file of a few kilobytes can claim any number.
+_MAX_PAGES = 400
 
 _PAGE = re.compile(rb"/Type\s{0,8}/Page\b")
-_OBJECT_STREAM = re.compile(rb"/ObjStm\b.{0,200}?stream\r?\n", re.DOTALL)
+_OBJECT_STREAM = re.compile(rb"/ObjStm")
+_STREAM_START = re.compile(rb"stream\r?\n")
 _MAX_OBJECT_STREAMS = 500
 _MAX_INFLATED_BYTES = 4 * 1024 * 1024
+# Times the file's size, so that many small files cost no more than one large one.
+_MAX_INFLATION = 32
+# A JPEG takes about three for each segment before its size, and a segment can have 64 kB.
+_MAX_HEADER_READS = 2_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,9 +190,19 @@ def _check_name(name: object) -> str | None:
     return mend_surrogates(name) or None
 
 
+class _Header(io.BytesIO):
+    """Ends after a number of reads. A file of nothing but empty segments would take seconds."""
+
+    _reads = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self._reads += 1
+        return super().read(size) if self._reads <= _MAX_HEADER_READS else b""
+
+
 def _image_tokens(data: bytes) -> int:
     try:
-        width, height = imagesize.get(io.BytesIO(data))
+        width, height = imagesize.get(_Header(data), exif_rotation=False)
     except ValueError:
         width = height = 0
     if width <= 0 or height <= 0:
@@ -197,14 +215,20 @@ def _count_pages(pdf: bytes) -> int:
 
     A parser would be exact, but its time on a stranger's upload has no bound.
     """
-    pages, room = len(_PAGE.findall(pdf)), _MAX_INFLATED_BYTES
-    for _, found in zip(range(_MAX_OBJECT_STREAMS), _OBJECT_STREAM.finditer(pdf), strict=False):
-        compressed = memoryview(pdf)[found.end() : found.end() + 65_536]
+    pages, room = _pages_in(pdf), min(_MAX_INFLATED_BYTES, _MAX_INFLATION * len(pdf))
+    for found in islice(_OBJECT_STREAM.finditer(pdf), _MAX_OBJECT_STREAMS):
+        if not (start := _STREAM_START.search(pdf, found.end(), found.end() + 208)):
+            continue
+        compressed = memoryview(pdf)[start.end() : start.end() + 65_536]
         try:
             objects = zlib.decompressobj().decompress(compressed, room)
         except zlib.error:
-            continue
-        pages += len(_PAGE.findall(objects))
-        if (room := room - len(objects)) <= 0:
+            break  # It may have used up all the room before it failed.
+        pages += _pages_in(objects)
+        if (room := room - len(objects)) <= 0 or pages >= _MAX_PAGES:
             break
-    return max(pages, 1)
+    return min(max(pages, 1), _MAX_PAGES)
+
+
+def _pages_in(objects: bytes) -> int:
+    return sum(1 for _ in islice(_PAGE.finditer(objects), _MAX_PAGES))

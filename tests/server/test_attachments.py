@@ -4,11 +4,14 @@ import base64
 import json
 import threading
 from contextlib import nullcontext
+from functools import partial
 from unittest.mock import Mock
 
+import anyio
 import pytest
 
 from runtime import Agent, Attachment, Limits
+from runtime.server import ChatApi
 from runtime.testing import ScriptedModel, ToolCall
 from tests.files import image, pdf
 from tests.server.kit import CHAT, COMPLETIONS, GATEWAY, asking, bearer, serving
@@ -69,6 +72,22 @@ async def test_openais_parts_are_decoded_off_the_loop_and_kept_from_observers(he
     assert model.prompts[0].attachments == {PHOTO.id: PHOTO.data, REPORT.id: REPORT.data}
     assert [model.prompts[0].messages[0].text] == seen == ["Look."]
     assert threading.current_thread() not in threads
+
+
+async def test_one_tenants_uploads_do_not_queue_ahead_of_anothers():
+    order, may_go_on = [], threading.Event()
+
+    def work(tenant):
+        may_go_on.wait()
+        order.append(tenant)
+
+    service = ChatApi(Agent(ScriptedModel()), identity=lambda: None, storage="memory://")._service
+    async with service.running(), anyio.create_task_group() as tasks:
+        for tenant in ["flood"] * 5 + ["quiet"]:
+            tasks.start_soon(service.decode, tenant, partial(work, tenant))
+            await anyio.wait_all_tasks_blocked()
+        may_go_on.set()
+    assert order.index("quiet") == 1
 
 
 async def test_a_file_that_cannot_be_taken_is_refused_with_the_cause():

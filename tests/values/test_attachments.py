@@ -1,5 +1,6 @@
 import struct
 import zlib
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -29,6 +30,44 @@ def test_a_pdf_is_estimated_by_its_pages_even_if_they_are_compressed():
     packed = b"%PDF-1.5\n<</Type/ObjStm/Filter/FlateDecode>>\nstream\n" + zlib.compress(pdf(3))
     for data in (pdf(3), packed):
         assert Attachment(data, "application/pdf").ref.tokens == 7500
+
+
+def packed_pdf(*streams):
+    return b"%PDF-1.5\n" + b"".join(b"<</Type/ObjStm>>\nstream\n" + each for each in streams)
+
+
+def test_the_pages_that_a_pdf_claims_count_only_up_to_a_bound():
+    assert Attachment(pdf(5000), "application/pdf").ref.tokens == 1_000_000
+
+
+@pytest.mark.parametrize("checksum_fits", [True, False])
+def test_a_small_pdf_is_inflated_only_a_little(checksum_fits, monkeypatch):
+    allowed, make = [], zlib.decompressobj
+
+    def decompress(data, most):
+        allowed.append(most)
+        return make().decompress(data, most)
+
+    monkeypatch.setattr(zlib, "decompressobj", lambda: Mock(decompress=decompress))
+    bomb = zlib.compress(bytes(10**5))
+    data = packed_pdf(bomb) if checksum_fits else packed_pdf(*[bomb[:-4] + b"none"] * 100)
+    assert Attachment(data, "application/pdf").ref.tokens == 2500
+    assert sum(allowed) <= 32 * len(data)
+
+
+def test_the_search_for_compressed_pages_gives_up():
+    data = b"%PDF-" + b"/ObjStm " * 1000 + packed_pdf(zlib.compress(pdf(3)))
+    assert Attachment(data, "application/pdf").ref.tokens == 2500
+
+
+def test_the_search_for_an_images_size_passes_metadata_but_gives_up():
+    def with_segments(count, size):
+        segment = b"\xff\xe2" + struct.pack(">H", size + 2) + bytes(size)
+        return Attachment(JPEG[:2] + segment * count + JPEG[2:], "image/jpeg")
+
+    assert with_segments(150, 65_000).ref.tokens == 1000
+    with pytest.raises(InvalidInputError, match="damaged"):
+        with_segments(20_000, 0)
 
 
 def test_the_id_follows_from_the_bytes_alone():
