@@ -3,13 +3,13 @@
 import base64
 import logging
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
 from runtime.scheduler.rates import estimate_tokens
 from runtime.values.attachments import Attachment, detect_media_type
-from runtime.values.messages import leave_out_attachments
+from runtime.values.messages import PromptMessage, leave_out_attachments
 from runtime.values.model import LlmCall, Model, Prompt
 
 logger = logging.getLogger("runtime")
@@ -19,6 +19,14 @@ ReadBlob = Callable[[str], Awaitable[bytes | None]]
 
 # A JSON string or a data URL that begins as the base64 of an image or a PDF does.
 _ENCODED_FILE = re.compile(r'(?<=[",])(?:iVBORw0K|/9j/|R0lGOD|UklGR|JVBERi)[A-Za-z0-9+/]+=*')
+# A file's estimate is its sender's word, and a call's charge delays every tenant of its model. So
+# no more than this is charged in advance. The usage that the server reports settles the rest.
+_MAX_FILE_CHARGE = 250_000
+
+
+def charge_for_files(messages: Iterable[PromptMessage]) -> int:
+    tokens = sum(ref.tokens for message in messages for ref in message.attachments)
+    return min(tokens, _MAX_FILE_CHARGE)
 
 
 def has_attachments(prompt: Prompt) -> bool:
@@ -47,8 +55,7 @@ def estimate_prompt(model: Model, prompt: Prompt) -> int:
     """The tokens to charge for a prompt whose attachments have not been read yet."""
     bare = tuple(leave_out_attachments(each, range(len(each.parts))) for each in prompt.messages)
     call = LlmCall("", model.render(replace(prompt, messages=bare, attachments={})))
-    files = sum(ref.tokens for message in prompt.messages for ref in message.attachments)
-    return estimate_tokens(model, call) + files
+    return estimate_tokens(model, call) + charge_for_files(prompt.messages)
 
 
 def estimate_rendered(model: Model, call: LlmCall) -> int:
@@ -64,4 +71,4 @@ def estimate_rendered(model: Model, call: LlmCall) -> int:
         return found[0]
 
     text = _ENCODED_FILE.sub(take_out, call.text)
-    return estimate_tokens(model, replace(call, text=text)) + files
+    return estimate_tokens(model, replace(call, text=text)) + min(files, _MAX_FILE_CHARGE)

@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Any, Literal, NoReturn, Protocol, Self
 
 from runtime.agent.approval import DEFAULT_EXPIRY
+from runtime.errors import ModelError
 from runtime.values.fallback import Fallback
 from runtime.values.keys import SessionKey
 from runtime.values.limits import RateLimit
@@ -131,7 +132,18 @@ class TurnContext(Protocol):
         """
 
     async def attachment(self, ref: AttachmentRef) -> bytes | None:
-        """Return the bytes of one of a message's `attachments`, or None if they are gone."""
+        """Return the bytes of one of a message's `attachments`, or None if they are gone.
+
+        Past 1 MiB, and outside a slot, the turn waits for its tenant's share of memory.
+        """
+
+    def shorten_history(self, error: ModelError) -> bool:
+        """Cut the history of `messages` and `turns`, after your own client got `error` for them.
+
+        If it returns True, build the prompt and try again. Kept values that were not stored yet are
+        dropped, as for a retry. If the body then returns, later turns start with the smaller size.
+        It returns False if less history cannot help, or if the reply has begun.
+        """
 
     def text(self, piece: str) -> None:
         """Add to the reply. Readers get it at once, or with an `output` type once it is valid."""

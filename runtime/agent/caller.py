@@ -70,7 +70,8 @@ class _EndpointCalls:
 class ModelCallResources:
     """What all the model calls and tool calls of a runtime share.
 
-    `threads` is how many of one tenant's sync tools may run at once.
+    `threads` is how many of one tenant's sync tools may run at once, and how many of its
+    handlers may hold large attachments.
     """
 
     def __init__(
@@ -81,6 +82,7 @@ class ModelCallResources:
         self.limits = limits
         self.threads = ToolThreads(threads)
         self.renderers = Places(capacity=2, max_of_tenant=1)
+        self.file_holders = Places(capacity=2 * threads, max_of_tenant=threads)
         self.health = EndpointHealth()
         self._calls: WeakValueDictionary[Endpoint, _EndpointCalls] = WeakValueDictionary()
 

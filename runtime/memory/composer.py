@@ -124,9 +124,12 @@ class Composer:
         heading = arrange((*self._settings.system[:2], self._effects, self.recap.text), ())
         return heading[0].text if heading else ""
 
-    def tokens_for(self, current: Sequence[PromptMessage]) -> int:
+    def text_tokens_for(self, current: Sequence[PromptMessage]) -> int:
+        """Count the prompt without its attachments."""
         self._make_room_for(current)
-        return self._fixed_tokens() + self._history_tokens()
+        history = (message for turn in self.turns[self.start :] for message in turn.messages)
+        files = sum(ref.tokens for each in (*history, *self._current) for ref in each.attachments)
+        return self._fixed_tokens() + self._history_tokens() - files
 
     def _make_room_for(self, current: Sequence[PromptMessage]) -> Sequence[PromptMessage]:
         """Cut the history to fit, and return what is sent of `current`."""

@@ -13,6 +13,7 @@ from typing import Any, Literal, NoReturn
 
 from runtime.agent.agent import AnyAgent, Handler, may_wait
 from runtime.agent.approval import DEFAULT_EXPIRY, Approval, DecisionRequest
+from runtime.agent.attachments import charge_for_files
 from runtime.agent.body import ModelSlot, PromptTurn, RoundCall
 from runtime.agent.caller import ReplySink
 from runtime.agent.loop import run_tool_loop
@@ -21,6 +22,7 @@ from runtime.agent.tool import error_result, to_result
 from runtime.errors import ErrorKind, InvalidInputError, ModelError, too_long
 from runtime.memory.cleaning import UNKNOWN_OUTCOME
 from runtime.memory.composer import Composer
+from runtime.sessions.handler_files import HandlerFiles
 from runtime.sessions.journal import TurnJournal
 from runtime.sessions.model_slots import Target, TurnSlot, TurnSlots
 from runtime.sessions.request import TurnRequest
@@ -85,6 +87,7 @@ class RunningTurn:
         self._composer = composer
         self._caller = services.caller_for(session.key, session.id, request.priority)
         self._slots = TurnSlots(self._caller, journal)
+        self._files: HandlerFiles | None = None
         self._rounds = ToolRounds(
             services,
             journal,
@@ -96,6 +99,8 @@ class RunningTurn:
         # The answer of the latest `ask`, as long as it is exactly the text that was written.
         self._answer: Completion | None = None
         self._is_asking = False
+        # Whether the body is trying the history that `shorten_history` left.
+        self._has_shortened = False
         # The text of a typed reply, which is shown only once it is valid.
         self._unchecked: list[str] = []
         self._unchecked_chars = 0
@@ -119,9 +124,13 @@ class RunningTurn:
                 if journal.stop is None:
                     raise
             journal.check_open()
+            if self._has_shortened:
+                self._composer.healing.succeeded()
             return await self._reply(value)
         finally:
             journal.close()
+            if self._files is not None:
+                self._files.release()
             await self._slots.release_all()
 
     async def _reply(self, value: object) -> Completion:
@@ -186,7 +195,24 @@ class RunningTurn:
         ]
 
     async def attachment(self, ref: AttachmentRef) -> bytes | None:
-        return await self._caller.read_blob(ref.id)
+        self.journal.check_open()
+        # Slots are bounded too, and those who hold the places may be waiting for this slot.
+        if self._slots.held:
+            return await self._caller.read_blob(ref.id)
+        self._files = self._files or HandlerFiles(self._caller)
+        return await self._files.read(ref)
+
+    def shorten_history(self, error: ModelError) -> bool:
+        self._check_not_asking()
+        if not isinstance(error, ModelError):
+            raise InvalidInputError("Pass the ModelError with which the prompt was refused.")
+        journal = self.journal
+        has_written = journal.log.draft() is not None or bool(self._unchecked)
+        self._has_shortened = not has_written and self._composer.shrink(error)
+        if self._has_shortened:
+            logger.warning("Turn %d of %r tries less history: %s", self.number, self.key, error)
+            journal.kept = journal.stored_values
+        return self._has_shortened
 
     # The reply.
 
@@ -292,7 +318,8 @@ class RunningTurn:
             raise InvalidInputError("rate_limit must be a RateLimit.")
         check_count("tokens", tokens)
         if tokens is None:
-            tokens = self._composer.tokens_for(self.journal.transcript)
+            tokens = self._composer.text_tokens_for(self.journal.transcript)
+            tokens += charge_for_files(self.messages)
         endpoint = Endpoint("", model) if isinstance(model, str) else model
         return TurnSlot(self._slots, Target(endpoint, rate_limit), tokens)
 

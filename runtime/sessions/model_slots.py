@@ -66,8 +66,12 @@ class TurnSlot:
         self._token = object()
         self._permit: Permit | None = None
         self._used = NO_USAGE
+        self._was_entered = False
 
     async def __aenter__(self) -> Self:
+        if self._was_entered:  # Two entries would share one token, and one would never be released.
+            raise InvalidInputError("A slot is entered once. Call model_slot() for each call.")
+        self._was_entered = True
         slots, caller = self._slots, self._slots.caller
         if slots.is_inside_one:
             slots.journal.check_open()

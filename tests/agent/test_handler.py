@@ -248,6 +248,45 @@ async def test_slots_are_bounded_nest_and_are_never_leaked():
     assert peak == 1
 
 
+async def test_a_slot_that_two_tasks_enter_is_refused_and_not_leaked():
+    async def body(turn):
+        slot, refusals = turn.model_slot(), []
+
+        async def use():
+            try:
+                async with slot:
+                    await anyio.wait_all_tasks_blocked()
+            except InvalidInputError as error:
+                refusals.append(str(error))
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(use)
+            tasks.start_soon(use)
+        return "".join(refusals) or "Both entered."
+
+    async with running(body, limits=Limits(max_concurrency=2)) as rt:
+        for _ in range(3):
+            assert "model_slot() for each call" in (await session(rt).send("Go")).text
+
+
+async def test_a_body_with_its_own_client_can_shorten_the_history_and_later_turns_keep_that():
+    sizes = []
+
+    async def body(turn):
+        while len(turn.messages) > 5:
+            sizes.append(len(turn.messages))
+            turn.keep("tries", 1)
+            error = ModelError("Too long.", kind="context_length")
+            assert turn.shorten_history(error)
+            assert turn.kept("tries") == []
+        return "ok"
+
+    async with running(body, memory=SlidingWindow(100)) as rt:
+        for _ in range(8):
+            await session(rt).send("word " * 200)
+    assert sizes == [7]
+
+
 async def test_cancelling_keeps_the_text_so_far_and_closes_the_context():
     contexts = []
 

@@ -10,11 +10,13 @@ from runtime import (
     Agent,
     Attachment,
     ConflictError,
+    Handler,
     InvalidInputError,
     Limits,
     LlmCall,
     ModelError,
     NotFoundError,
+    OverloadedError,
     RateLimit,
     Recall,
     RollingSummary,
@@ -180,6 +182,65 @@ async def test_a_rate_limit_is_charged_the_estimate(monkeypatch):
     as_task = [model.calls[0], LlmCall("s", json.dumps({"url": data_url(photo)}))]
     for tokens in (*charged, *(estimate_rendered(model, each) for each in as_task)):
         assert photo.ref.tokens < tokens < photo.ref.tokens + 150
+
+
+@pytest.mark.parametrize("has_own_client", [False, True])
+async def test_the_pages_that_a_file_claims_cannot_use_up_a_shared_rate(
+    has_own_client, monkeypatch
+):
+    async def body(turn):
+        async with turn.model_slot():
+            return "ok"
+
+    model, charged = ScriptedModel("ok"), []
+    files = [Attachment(pdf(400 + more), "application/pdf") for more in range(3)]
+    agent = Handler(body) if has_own_client else Agent(model)
+    async with open_runtime(agent, storage="memory://") as rt:
+        limits = rt._services.resources.limits
+        acquire = limits.acquire
+        monkeypatch.setattr(
+            limits, "acquire", lambda *a, **k: charged.append(a[1]) or acquire(*a, **k)
+        )
+        await session(rt).send("look", attachments=files)
+    charged += [estimate_rendered(model, each) for each in model.calls]
+    assert {tokens // 1000 for tokens in charged} == {250}
+
+
+async def test_few_of_a_tenants_handlers_hold_large_files_at_once():
+    large, holders, may_end = image(side=700), [], anyio.Event()
+
+    async def body(turn):
+        await turn.attachment(turn.messages[-1].attachments[0])
+        holders.append(turn.question)
+        if turn.question == "flood":
+            await may_end.wait()
+        return "ok"
+
+    limits = Limits(max_concurrency=2)
+    async with open_runtime(Handler(body), storage="memory://", limits=limits) as rt:
+        turns = [await session(rt, str(n)).start("flood", attachments=[large]) for n in range(5)]
+        await session(rt).send("small", attachments=[image()])
+        await session(rt, tenant="quiet").send("quiet", attachments=[large])
+        at_once = holders.count("flood")
+        may_end.set()
+        assert [(await turn.result()).text for turn in turns] == ["ok"] * 5
+    assert at_once <= 2
+
+
+async def test_a_handler_that_gets_no_room_for_large_files_says_so(monkeypatch):
+    monkeypatch.setattr("runtime.sessions.handler_files._MAX_WAIT", 0)
+    large = image(side=700)
+
+    async def body(turn):
+        await turn.attachment(turn.messages[-1].attachments[0])
+        if turn.question == "outer":
+            with pytest.raises(OverloadedError, match="max_concurrency"):
+                await session(rt, "other").send("inner", attachments=[large])
+        return "ok"
+
+    limits = Limits(max_concurrency=1)
+    async with open_runtime(Handler(body), storage="memory://", limits=limits) as rt:
+        assert (await session(rt).send("outer", attachments=[large])).text == "ok"
 
 
 async def test_digests_summaries_and_recall_get_a_placeholder():

@@ -76,7 +76,16 @@ class PydanticAI(Adapter):
         super().__init__(**options)
 
     async def _run(self, turn: TurnContext) -> Any:
-        run = _AgentRun(self, turn)
+        while True:
+            run = _AgentRun(self, turn)
+            try:
+                return await self._run_agent(turn, run)
+            except ModelError as error:
+                # The error of a tool's own model says nothing about the session's history.
+                if run.has_tool_crashed or not turn.shorten_history(error):
+                    raise
+
+    async def _run_agent(self, turn: TurnContext, run: "_AgentRun") -> Any:
         question = None if turn.calls else await content_of(turn, turn.turns[-1].messages[0])
         usage = RunUsage()
         try:
@@ -109,6 +118,7 @@ class _AgentRun(AbstractCapability[Any]):
         self.turn = turn
         self.output_tools: set[str] = set()
         self.reported = Usage()
+        self.has_tool_crashed = False
         self.approved = {call.id for call in turn.calls if call.state == "approved"}
         # The calls that started in this run, and then asked for approval or an answer.
         self._deferred: set[str] = set()
@@ -214,7 +224,9 @@ class _AgentRun(AbstractCapability[Any]):
             self._deferred.add(call_id)
             raise
         except Exception as error:
-            text = str(error) if isinstance(error, _TOLD_TO_THE_MODEL) else TOOL_FAILED
+            is_told = isinstance(error, _TOLD_TO_THE_MODEL)
+            self.has_tool_crashed |= not is_told
+            text = str(error) if is_told else TOOL_FAILED
             await turn.finish_call(call_id, text, is_error=True)
             raise
         await turn.finish_call(call_id, to_result(value))
