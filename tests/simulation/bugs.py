@@ -7,6 +7,7 @@ import trio
 from runtime.memory import cleaning
 from runtime.sessions import cache
 from runtime.sessions.journal import TurnJournal
+from runtime.sessions.recipients import Sender
 from runtime.sessions.reconciler import Reconciler
 from runtime.sessions.rounds import ToolRounds
 from runtime.sessions.run import TurnRun
@@ -168,3 +169,11 @@ def note_of_tools_misses_a_second_replacement(patch):
         return iter(()) if earlier else since(replaced, earlier)
 
     patch.setattr(Replaced, "since", only_once)
+
+
+def turn_gives_way_in_the_middle_of_a_tool(patch):
+    patch.setattr(TurnRun, "_give_way", lambda run: run.stop(TurnStatus.MERGED))
+
+
+def sender_delivers_a_turn_that_was_adopted(patch):
+    patch.setattr(Sender, "delivers", lambda sender, turn: sender.attempt is not None)

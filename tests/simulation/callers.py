@@ -26,6 +26,7 @@ from tests.simulation.records import (
     INSTRUCTIONS,
     Ack,
     Deletion,
+    Delivery,
     Verdict,
     label_of,
     owner_of,
@@ -131,21 +132,36 @@ class Caller:
         return (await connect(self._world, self._name))[1]
 
     async def _hear(self, result, question, turn=None, read=None):
+        """If the turn was merged, `result` gives the outcome of another."""
+        records, number = self._world.records, turn and turn.number
         try:
             reply = await result
         except TurnCancelledError:
             # Of a saved question and its turn, only the number says which was cancelled.
-            if turn or question not in self._world.records.saved:
-                self._ack(question, turn, TurnStatus.CANCELLED)
+            if turn or question not in (*records.saved, *records.merging):
+                is_merged = turn and turn.merged_into
+                self._ack(
+                    question, number, TurnStatus.MERGED if is_merged else TurnStatus.CANCELLED
+                )
+            return
+        # A turn that no model ran was appended, and can still grow.
+        if not (question or reply.usage.output_tokens):
+            return
+        records.deliveries.append(Delivery(question, reply.turn, reply.text, reply.is_repeat))
+        if turn and turn.merged_into:
+            self._world.note("merged", question)
+            self._ack(question, number, TurnStatus.MERGED, read=read)
+        elif turn or question not in records.merging:
+            self._ack(question, reply.turn, TurnStatus.COMPLETED, reply.text, read)
+            return
         else:
-            # A turn that no model ran was appended, and can still grow.
-            if question or reply.usage.output_tokens:
-                self._ack(question, reply.turn, TurnStatus.COMPLETED, reply.text, read)
+            self._ack(question)
+        self._ack(None, reply.turn, TurnStatus.COMPLETED, reply.text)
 
     async def follow(self, turn, question=None, screen=None):
         screen = screen or Screen()
         await screen.read(turn)
-        await self._hear(turn.result(), question, turn.number, screen.words)
+        await self._hear(turn.result(), question, turn, screen.words)
 
     async def _follow_anywhere(self, turn, question):
         """Read on in another process, from the last position, when this one fails."""
@@ -168,6 +184,9 @@ class Caller:
         records, options = self._world.records, {"on_busy": on_busy}
         if on_busy == "interrupt":
             records.interrupting.append(question)
+        elif on_busy == "merge":
+            records.merging.append(question)
+            options["quiet"] = self._world.random.choice((None, 0.1, 0.5))
         if self._sends == "context":
             records.with_context.append(question)
             options |= {"context": question, "metadata": {"context": question}}
@@ -186,7 +205,9 @@ class Caller:
     async def _ask(self, question, request_id=None, replace=None):
         world = self._world
         process, chat = await connect(world, self._name)
-        on_busy = world.random.choice(("queue",) * 10 + ("reject", "interrupt"))
+        on_busy = world.random.choice(
+            ("queue",) * 10 + ("reject", "interrupt") + ("merge",) * 30 * world.has_bursts
+        )
         options = {"request_id": request_id, **self._options(process, question, on_busy)}
         options["replace"] = replace
         patience = world.random.choice((0, 0.1, 0.5)) if world.happens("leave", 0.1) else inf
@@ -209,7 +230,7 @@ class Caller:
                 if request_id is None:
                     await self._follow_anywhere(turn, question)
                 else:
-                    await self._hear(turn.result(), question, turn.number)
+                    await self._hear(turn.result(), question, turn)
 
     async def ask(self, question=None):
         question = question or self._word("q")

@@ -20,6 +20,7 @@ class Line(StrEnum):
     ANSWERS = "every accepted turn that can resume gets its answer"
     FORMAT = "nothing is stored that a live process of format 1 cannot read"
     EDITS = "no later prompt holds a replaced turn, and each lists the tools that it ran"
+    BURSTS = "a reply is delivered once at most, and giving way cuts no tool short"
 
 
 class Violation(NamedTuple):
@@ -36,6 +37,7 @@ def check(records):
         Line.ANSWERS: _unanswered(records),
         Line.FORMAT: _unreadable(records),
         Line.EDITS: _bad_edits(records),
+        Line.BURSTS: _bad_bursts(records),
     }
     return [Violation(line, detail) for line, details in found.items() for detail in details]
 
@@ -186,7 +188,7 @@ def _expected(turns, current, refused):
         status = turn[0].status
         answered = status is TurnStatus.COMPLETED and turn[-1].role is Role.ASSISTANT
         suspect = turn[0].text in refused or (suspect and not answered)
-        if status not in (TurnStatus.COMPLETED, TurnStatus.CANCELLED):
+        if status not in (TurnStatus.COMPLETED, TurnStatus.CANCELLED, TurnStatus.MERGED):
             steps = [each for each in turn if each.tool_calls or each.role is Role.TOOL]
             turn = [turn[0], *steps] if steps else []
         expected[:0] = [(each, answered or not suspect) for each in _said(turn)]
@@ -238,6 +240,31 @@ def _bad_edits(records):
         texts += [each.text for each in replaced if each.role is Role.TOOL]
         if strays := sorted(listed - set(words(" ".join(texts)))):
             yield f"{where} lists {strays}, which no tool of a replaced turn gives."
+
+
+def _bad_bursts(records):
+    posted = Counter(each.reply for each in records.deliveries if not each.is_repeat)
+    yield from (f"{reply} was delivered {n} times." for reply, n in posted.items() if n > 1)
+    for history in records.histories.values():
+        turns = _turns(history)
+        for number, turn in turns.items():
+            question, is_merged = turn[0].text, turn[0].status is TurnStatus.MERGED
+            got = [each for each in records.deliveries if each.question == question]
+            is_wrong = any((each.turn > number) != is_merged or each.turn < number for each in got)
+            # A question that was saved, or repeated after a deletion, can have had two turns.
+            if is_wrong and question not in records.saved and not records.deletions:
+                yield f"{question} is {turn[0].status}, and its callers got {got}."
+            if not is_merged:
+                continue
+            if question not in records.merging or not _has_later(turns, number, records.merging):
+                yield f"{question} gave way, though it or all after it were not sent with merge."
+            cut = [c.id for each in turn for c in each.tool_calls if c.id in records.cut_short]
+            if cut and not _lost_attempts(records, _session_id(turn), number):
+                yield f"{question} gave way in the middle of {cut}."
+
+
+def _has_later(turns, number, questions):
+    return any(turn[0].text in questions for n, turn in turns.items() if n > number)
 
 
 def _bad_tool_runs(records):
@@ -350,11 +377,14 @@ def _has_answer_or_excuse(records, name, turns, number):
             decided = {each.call_id for each in records.verdicts if each.won}
             calls = [call for message in turn for call in message.tool_calls]
             return any(call.name in (PAY, PICK) and call.id not in decided for call in calls)
+        case TurnStatus.MERGED:
+            return True  # The turn that it gave way to is judged by itself.
+        case TurnStatus.CANCELLED if "wrote again" in error:
+            return _has_later(turns, number, records.merging)
         case TurnStatus.CANCELLED if turn[0].replaced_by:
             return True
         case TurnStatus.CANCELLED:
-            later = (each[0].text for n, each in turns.items() if n > number)
-            is_interrupted = any(each in records.interrupting for each in later)
+            is_interrupted = _has_later(turns, number, records.interrupting)
             return is_interrupted or not {question, (name, number)}.isdisjoint(records.cancelled)
         case TurnStatus.INTERRUPTED if "given up" in error:
             return _lost_attempts(records, _session_id(turn), number) >= records.max_attempts
@@ -388,5 +418,7 @@ def _unreadable(records):
             or turn.deaths
             or turn.wake_at
             or turn.replaces
+            or turn.burst_at
+            or turn.merged_into
         ):
             yield f"Format 1 would misread {turn}."

@@ -5,6 +5,8 @@ import zlib
 from contextvars import ContextVar
 from datetime import timedelta
 
+import trio
+
 from runtime import (
     Agent,
     Approval,
@@ -45,7 +47,11 @@ async def _run_tool(name, job, ctx):
     world.in_flight += 1
     try:
         world.maybe_strike(process)
-        await world.dawdle(0, 0, 0.1, 0.5)
+        try:
+            await world.dawdle(*((0, 0.5, 1.5) if world.has_bursts else (0, 0, 0.1, 0.5)))
+        except trio.Cancelled:
+            world.records.cut_short += [ctx.call_id] * process.is_up
+            raise
         if world.happens("stuck tool", 0.03):
             await world.dawdle(60)
         if world.happens("failed tool", 0.05):

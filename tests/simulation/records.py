@@ -57,11 +57,20 @@ class Ack(NamedTuple):
     ended: float
     text: str | None = None
     turn: int | None = None
-    # Only `COMPLETED` and `CANCELLED` are final.
+    # Only `COMPLETED`, `CANCELLED` and `MERGED` are final.
     status: TurnStatus | None = None
     reply: str | None = None
     # The words that a reader of the events was left with, once it had applied each restart.
     read: list[str] | None = None
+
+
+class Delivery(NamedTuple):
+    """A caller got a reply, which is that of a later turn if its own was merged."""
+
+    question: str | None
+    turn: int
+    reply: str
+    is_repeat: bool
 
 
 class Deletion(NamedTuple):
@@ -135,6 +144,11 @@ class Records:
     not_resumable: list[str] = field(default_factory=list)
     # Questions that were sent with `on_busy="interrupt"`.
     interrupting: list[str] = field(default_factory=list)
+    # Questions that were sent with `on_busy="merge"`.
+    merging: list[str] = field(default_factory=list)
+    deliveries: list[Delivery] = field(default_factory=list)
+    # The ids of calls that were cancelled while they ran, in a process that was not closing.
+    cut_short: list[str] = field(default_factory=list)
     # Questions whose callers left, and the (session, number) of turns that a caller cancelled.
     cancelled: list[str | tuple[str, int]] = field(default_factory=list)
     # Questions for which a model call failed.

@@ -28,6 +28,8 @@ SEARCH = 1500
         (bugs.turn_waits_beside_format_1, Line.FORMAT, 3),
         (bugs.cache_misses_a_replacement, Line.EDITS, 9),
         (bugs.note_of_tools_misses_a_second_replacement, Line.EDITS, 9),
+        (bugs.turn_gives_way_in_the_middle_of_a_tool, Line.BURSTS, 358),
+        (bugs.sender_delivers_a_turn_that_was_adopted, Line.BURSTS, 4),
     ],
 )
 @pytest.mark.slow

@@ -14,7 +14,7 @@ MIX = {
     *("slow storage", "failed commit", "uncertain commit", "late commit", "failed read"),
     *("crash", "restart", "pause", "outage", "RequestCancel", "RunMovedCut", "ProposeSummary"),
     *("adopted", "handed_over", "given_up", "on_resume", "reconnect", "look", "kill", "format 1"),
-    *("waited", "decided", "outvoted", "expired", "pay", "replace", "KeepEffects"),
+    *("waited", "decided", "outvoted", "expired", "pay", "replace", "KeepEffects", "merged"),
 }
 
 

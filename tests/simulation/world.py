@@ -50,6 +50,7 @@ class World:
         self.random = random.Random(seed)
         # A replaced turn ends early, so the other seeds are better at finding the other bugs.
         self.has_edits = seed % 5 == 4
+        self.has_bursts = seed % 10 in (4, 8)
         # The nursery that outlives each process.
         self.tasks = None
         self.setup = Setup.draw(self.random.choice)
