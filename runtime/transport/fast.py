@@ -34,6 +34,8 @@ from runtime.values.model import PushingResponse
 
 # A server may send at most this many bytes in a row that are not body, such as headers.
 _MAX_OVERHEAD = 100 * 1024
+# With more than this waiting for its reader, we stop reading, and TCP slows the server down.
+_MAX_UNREAD = 256 * 1024
 # A write is encrypted in one go, so a long request is sliced to let other streams be read.
 _WRITE_BYTES = 256 * 1024
 
@@ -56,6 +58,7 @@ class _ResponseParser(asyncio.Protocol):
         self.body: list[bytes] = []
         self.on_body = self.body.append
         self.is_broken = False
+        self._unread = 0
         self._httptools: Any = httptools.HttpResponseParser(self)
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
@@ -71,6 +74,14 @@ class _ResponseParser(asyncio.Protocol):
     def more(self) -> "asyncio.Future[None]":
         self._waiter = self._loop.create_future()
         return self._waiter
+
+    def take_body(self) -> bytes:
+        """Return the part of the body that has come since the last call."""
+        if self._unread > _MAX_UNREAD and not self.is_broken:
+            self.wire.resume_reading()
+        data, self._unread = b"".join(self.body), 0
+        self.body.clear()
+        return data
 
     async def push_to(self, take: Callable[[bytes, float], None]) -> None:
         """Return when the response has ended or the connection has broken."""
@@ -101,9 +112,10 @@ class _ResponseParser(asyncio.Protocol):
         if self._overhead > _MAX_OVERHEAD:
             self.close()
         # A waiter that is done has been cancelled or has failed, though its task has yet to run.
-        if waiter is None or waiter.done():
+        if take is None or waiter is None or waiter.done():
+            self._keep_unread(len(data) if body else 0)
             return
-        if take is not None and body:
+        if body:
             data = b"".join(body)
             body.clear()
             try:
@@ -111,8 +123,15 @@ class _ResponseParser(asyncio.Protocol):
             except Exception as error:
                 self._failure = error
                 self._wake()
-        if take is None or self.has_ended or self.is_broken:
+        if self.has_ended or self.is_broken:
             self._wake()
+
+    def _keep_unread(self, size: int) -> None:
+        self._unread += size
+        if self._unread > _MAX_UNREAD and not self.is_broken:
+            # Not the TLS transport: if that is paused, uvloop drops what it holds at a hang-up.
+            self.wire.pause_reading()
+        self._wake()
 
     def eof_received(self) -> None:
         is_framed = "content-length" in self.headers or "transfer-encoding" in self.headers
@@ -215,8 +234,7 @@ class _FastConnection(PushingResponse):
     async def read(self) -> bytes:
         parser = self._parser
         assert parser is not None
-        body = parser.body
-        while not body:
+        while not parser.body:
             if parser.has_ended:
                 # If the server answered before it had read the whole request, the rest is still
                 # in our buffer, and the connection cannot be reused.
@@ -229,9 +247,7 @@ class _FastConnection(PushingResponse):
             if parser.is_broken:
                 raise network_error(NetworkFault.CUT, self._peer, "no whole HTTP answer came")
             await parser.more()
-        data = b"".join(body)
-        body.clear()
-        return data
+        return parser.take_body()
 
     async def push_to(self, take: Callable[[bytes, float], None]) -> None:
         parser = self._parser

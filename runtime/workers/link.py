@@ -4,9 +4,10 @@
 
 - The reader gives each piece straight to its call's sink. A call's own task sleeps from its start
   to its outcome.
-- The writer sends requests in slices, one of each in rotation, so a request of megabytes holds up
-  neither the loop nor a short request. A request waits in its caller's own string, so the slots
-  bound what waits.
+- The writer sends requests in slices, the shortest request first. So requests of megabytes, however
+  many, hold up neither the loop nor a short one. A long one still gets through, since rendering a
+  request takes the loop longer than sending it. A request waits in its caller's own string, so the
+  slots bound what waits.
 - The watchdog kills a process that has calls and answers nothing. It counts its own checks, and not
   seconds, so that a host which was itself held up does not blame the worker.
 
@@ -21,6 +22,7 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from heapq import heappop, heappush
 from itertools import count
 from weakref import WeakSet
 
@@ -85,7 +87,8 @@ class WorkerLink:
         self._options = max_idle, fast
         self._max_silence = max_silence
         self._numbers = count(1)
-        self._unsent: dict[int, _Call] = {}  # The one whose slice is next comes first.
+        # A heap of requests' lengths and numbers. The writer drops those whose call has ended.
+        self._unsent: list[tuple[int, int]] = []
         self._urgent: list[Message] = []
         self._silent_checks = 0
         self._earlier_cpu_seconds = 0.0
@@ -97,7 +100,8 @@ class WorkerLink:
         """Make one attempt in the worker. Return None if it cannot load the model."""
         await checkpoint_if_cancelled()
         number = next(self._numbers)
-        call = self.calls[number] = self._unsent[number] = _Call(model, request, sink)
+        call = self.calls[number] = _Call(model, request, sink)
+        heappush(self._unsent, (len(request.text), number))
         self._has_work.notify()
         try:
             await call.ended.wait()
@@ -215,7 +219,6 @@ class WorkerLink:
                 self._abandon(number, error)
 
     def _end(self, number: int, outcome: Completion | Exception | None) -> None:
-        self._unsent.pop(number, None)
         call = self.calls.pop(number)
         call.outcome = outcome
         call.ended.set()
@@ -229,6 +232,7 @@ class WorkerLink:
 
     def _fail_calls(self, why: str) -> None:
         self._urgent.clear()
+        self._unsent.clear()
         for number in list(self.calls):
             text = f"The worker process of this model call {why}."
             self._end(number, ModelError(text, kind=ErrorKind.UNAVAILABLE))
@@ -238,7 +242,8 @@ class WorkerLink:
             while True:
                 while not (self._urgent or self._unsent):
                     await self._has_work.wait()
-                await channel.send(self._next_frame())
+                if frame := self._next_frame():
+                    await channel.send(frame)
                 if self._unsent:
                     await checkpoint()
 
@@ -246,16 +251,18 @@ class WorkerLink:
         messages, self._urgent = self._urgent, []
         room = _SLICE_CHARS
         while self._unsent and room > 0:
-            number = next(iter(self._unsent))
-            call = self._unsent.pop(number)
+            _, number = self._unsent[0]
+            if (call := self.calls.get(number)) is None:
+                heappop(self._unsent)
+                continue
             request, start = call.request, call.sent_chars
             call.sent_chars += _SLICE_CHARS
             text = request.text[start : call.sent_chars]
             room -= len(text)
             if call.sent_chars < len(request.text):
-                self._unsent[number] = call
                 messages.append((number, PART, text))
             else:
+                heappop(self._unsent)
                 payload = call.model, request.session_id, call.sink.max_bytes, text
                 messages.append((number, START, payload))
         return messages

@@ -50,6 +50,8 @@ _BUSY_FROM = 8
 # Opening a connection or ending a call takes several steps of the loop. This many run before each
 # pause, or every step would wait for a tick of its own.
 _STEPS_BEFORE_PAUSE = 4
+# Adding a piece to a message copies its text, so past this length the piece starts another.
+_MAX_JOINED_CHARS = 4096
 
 
 def serve(descriptor: int, max_idle: int, fast: bool) -> None:
@@ -139,9 +141,9 @@ class _Call:
         self._room -= len(piece)
         if self._room < 0:
             raise too_long(self.max_bytes)
-        outbox = self._outbox
-        if self._batch is outbox.batch and self._last[1] == kind:
-            self._last[2] += piece
+        outbox, last = self._outbox, self._last
+        if self._batch is outbox.batch and last[1] == kind and len(last[2]) < _MAX_JOINED_CHARS:
+            last[2] += piece
         else:
             self._batch, self._last = outbox.batch, [self._number, kind, piece]
             outbox.add(self._last)

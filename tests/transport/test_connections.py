@@ -2,6 +2,7 @@ import asyncio
 import base64
 import gc
 import logging
+import select
 import shutil
 import socket
 import ssl
@@ -358,3 +359,26 @@ async def test_a_request_of_many_slices_arrives_whole(transport):
         ):
             assert answer.status == 200
     assert server.requests[0][2] == body
+
+
+@pytest.mark.parametrize("is_secure", [False, True])
+async def test_a_body_that_nobody_reads_holds_the_server_up(connections, tls, is_secure):
+    piece, most, sent, has_stalled = b"x" * 4096, 2**26, 0, threading.Event()
+
+    def flood(peer):
+        nonlocal sent
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
+        peer.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+        while sent < most and select.select([], [peer], [], 0.1)[1]:
+            peer.sendall(piece)
+            sent += len(piece)
+        has_stalled.set()
+
+    with RawServer(flood, tls=tls if is_secure else None) as server:
+        async with connections.post(server.url, {}, b"", connect_timeout=60) as answer:
+            await anyio.to_thread.run_sync(has_stalled.wait, abandon_on_cancel=True)
+            assert sent < most
+            received = 0
+            while data := await answer.read():
+                received += len(data)
+    assert received == sent

@@ -43,6 +43,10 @@ class Obedient:
             case "flood":
                 while True:
                     sink.text("x" * 1000)
+            case "burst":
+                text = "0123456789" * 10_000
+                for digit in text:
+                    sink.text(digit)
             case "mix":
                 for piece in "ab", "CD", "ef":
                     for letter in piece:
