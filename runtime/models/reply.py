@@ -34,16 +34,16 @@ _STRUCTURE = re.compile(r'[{}"]|\\.?', re.DOTALL)
 class ByteBudget:
     """The bytes that all parts of one reply may hold together."""
 
-    __slots__ = ("_max_bytes", "used")
+    __slots__ = ("max_bytes", "used")
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
         self.used = 0
 
     def spend(self, size: int) -> None:
         self.used += size
-        if self.used > self._max_bytes:
-            raise too_long(self._max_bytes)
+        if self.used > self.max_bytes:
+            raise too_long(self.max_bytes)
 
 
 class TextBuffer:
@@ -67,7 +67,10 @@ class TextBuffer:
             piece = mend_surrogates(piece)
             size = utf8_size(piece)
         if size:
-            self._budget.spend(size)
+            budget = self._budget  # This is `spend`, without a call for every token.
+            budget.used += size
+            if budget.used > budget.max_bytes:
+                raise too_long(budget.max_bytes)
             self._pieces.append(piece)
             self._emit(piece)
 

@@ -50,9 +50,9 @@ class SseDecoder:
                 case [name, data, "", ""] if name[:7] == "event: " and data[:6] == "data: ":
                     self._first_line = False
                     return [(name[7:] or "message", data[6:], self._id)]
-                case lines if _are_data_events(lines):
-                    self._first_line, last_id = False, self._id
-                    return [("message", line[6:], last_id) for line in lines[:-1:2]]
+                case lines if simple := _simple_events(lines, self._id):
+                    self._first_line = False
+                    return simple
         if not chunk:
             return []
 
@@ -112,8 +112,15 @@ class SseDecoder:
             )
 
 
-def _are_data_events(lines: list[str]) -> bool:
-    """Whether lines of data and blank lines alternate, and nothing is left unfinished."""
-    if len(lines) < 3 or len(lines) % 2 == 0 or lines[-1] or any(lines[1::2]):
-        return False
-    return all(line[:6] == "data: " for line in lines[:-1:2])
+def _simple_events(lines: list[str], last_id: str) -> list[Event] | None:
+    """Return None unless each event is whole, and is one line of data with or without a type."""
+    events, at, end = [], 0, len(lines) - 1
+    while at < end:
+        name = ""
+        if lines[at][:7] == "event: ":
+            name, at = lines[at][7:], at + 1
+        if at + 1 >= end or lines[at][:6] != "data: " or lines[at + 1]:
+            return None
+        events.append((name or "message", lines[at][6:], last_id))
+        at += 2
+    return None if lines[end] else events

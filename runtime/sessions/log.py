@@ -1,6 +1,6 @@
 """A turn's events, kept once. Readers follow with cursors, so a slow one holds nothing up."""
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from anyio.lowlevel import checkpoint
@@ -71,6 +71,7 @@ class TurnLog:
         "items",
         "max_bytes",
         "turn",
+        "wait_for_more",
     )
 
     def __init__(self, max_bytes: int, turn: int = 0) -> None:
@@ -85,6 +86,7 @@ class TurnLog:
         self._room = max_bytes
         self._draft = 0
         self._more = Wakeup()
+        self.wait_for_more = self._more.wait  # Bound here, to save a call for every token.
         self._ended = Wakeup()
 
     def begin(self, attempt: int, message: int) -> None:
@@ -164,10 +166,6 @@ class TurnLog:
     @property
     def is_closed(self) -> bool:
         return self.end is not None or self.is_left
-
-    def wait_for_more(self) -> Awaitable[object]:
-        """Await this at once."""
-        return self._more.wait()
 
     async def wait_for_end(self) -> None:
         """Return when the log has ended, or has been left."""

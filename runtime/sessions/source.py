@@ -24,17 +24,17 @@ def feed_of(parts: Parts, session: SessionRecord, turn: StoredTurn) -> TurnRun |
 class TurnSource:
     """Moves from a run that has left its turn to a follower, and from there to a run of ours."""
 
-    __slots__ = ("_parts", "feed", "lost_storage")
+    __slots__ = ("_parts", "feed", "log", "lost_storage")
 
     def __init__(self, parts: Parts, feed: TurnRun | TurnFollower) -> None:
         self._parts = parts
-        self.feed = feed
+        self._move_to(feed)
         # Whether a reader has been given a `StorageError`, though the turn may well go on.
         self.lost_storage = False
 
-    @property
-    def log(self) -> TurnLog:
-        return self.feed.log
+    def _move_to(self, feed: TurnRun | TurnFollower) -> None:
+        self.feed = feed
+        self.log: TurnLog = feed.log  # Not a property, since a reader asks for every token.
 
     @property
     def outlives_process(self) -> bool:
@@ -90,7 +90,7 @@ class TurnSource:
             if self.feed is not feed:
                 return  # Another reader has moved us meanwhile.
             if found:
-                self.feed = feed_of(parts, feed.session, found[0])
+                self._move_to(feed_of(parts, feed.session, found[0]))
             elif feed.log.end is None:
                 feed.record = feed.record._replace(status=TurnStatus.CANCELLED)
                 feed.log.finish(feed.record.attempt, TurnStatus.CANCELLED, endings.deleted())
@@ -100,7 +100,7 @@ class TurnSource:
         claim = self.feed.record.claim
         run = self._parts.registry.runs.get(claim) if claim and self.log.end is None else None
         if run and run.has_whole_log:
-            self.feed = run
+            self._move_to(run)
 
     async def cancel(self) -> None:
         """Cancel the turn if it is open, and wait until it has ended."""

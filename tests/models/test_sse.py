@@ -68,6 +68,8 @@ def plain_reading(stream):
 PIECES = [b"data: a\n\n", b"data: a\rb\n\n", b"data:", b"event:e", b"id:7", b"\r", b"\n", b"\xc3"]
 PIECES += [b"event: e\ndata: a\n\n", b"event: \ndata: \n\n", b"data: a\n\ndata: b\n\n"]
 PIECES += [b"data: a\n\ndata: b\n", b"data: a\n\n\n", b"data: a\ndata: b\n\n"]
+PIECES += [b"event: e\ndata: a\n\n" * 2 + b"data: b\n\n", b"data: a\n\nevent: e\n"]
+PIECES += [b"event: e\n\ndata: a\n\n", b"data: a\n\ndata: b", b"event: e\nevent: f\ndata: a\n\n"]
 
 
 @given(st.lists(st.sampled_from([*PIECES, b"\xa9", b":", b"", BOM]), max_size=30))

@@ -74,6 +74,8 @@ class MessagesReader(BaseReader):
         kind = event.get("type", name)
         if kind == "error" or event.get("error"):
             raise ReportedError(event)
+        if kind == "content_block_delta" and self._take_plain_text(event):
+            return True
         before = self._reply.budget.used, self.is_whole
         try:
             self._take(kind, event)
@@ -101,6 +103,20 @@ class MessagesReader(BaseReader):
         fresh, written, cached, output = self._counts.values()
         usage = Usage(fresh + written + cached, output, cached)
         return Completion(message, self._finish_reason, usage)
+
+    def _take_plain_text(self, event: dict[str, Any]) -> bool:
+        """Nearly every event is one more piece of a text block. Return whether this one was."""
+        try:
+            index, piece = event["index"], event["delta"]["text"]
+            block = self._by_index[index]
+        except (KeyError, TypeError):
+            return False
+        is_text = type(index) is int and type(piece) is str and block.type == "text"
+        if not (is_text and piece and self._reply.tags.is_past):
+            return False
+        self._reply.text.add(piece)
+        block.pieces.append(piece)
+        return True
 
     def _take(self, kind: Any, event: dict[str, Any]) -> None:
         if kind == "content_block_delta":

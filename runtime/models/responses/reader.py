@@ -68,6 +68,14 @@ class ResponsesReader(BaseReader):
         kind = event.get("type", name)
         if kind == "error" or event.get("error"):
             raise ReportedError(event)
+        if kind in _TEXT_DELTAS and self._open_text and self._reply.tags.is_past:
+            # Nearly every event is one more piece of the open message.
+            piece = event.get("delta")
+            if piece and type(piece) is str:
+                self._open_content.append(piece)
+                self._reply.text.add(piece)
+                self._open_text.append(piece)
+                return True
         # The start of silent reasoning is no progress, or it would end the longer first wait.
         is_alive, before = self._is_sign_of_life(), self._bytes_taken()
         try:
