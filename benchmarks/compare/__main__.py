@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.compare import report
 from benchmarks.compare.contenders import CONTENDERS, QUIET, ROOT, python_of
+from benchmarks.compare.plot import plot
 
 _RUN_TIMEOUT = 600
 # Past this many turns, the default memory would shorten the history, and the server refuse it.
@@ -35,6 +36,7 @@ def parser():
         help="bare aiohttp is always run too",
     )
     add("--rounds", type=count, default=3, help="each runs every row once")
+    add("--peer-rounds", type=count, default=1, help="how many of them run the frameworks too")
     add("--sessions", type=count, default=100)
     add("--earlier-turns", type=count, default=4, help="of each session, before the clock starts")
     add("--turns", type=count, default=2)
@@ -48,6 +50,7 @@ def parser():
         help="the HTTP client of the frameworks' `openai` package",
     )
     add("--json", metavar="FILE", help="write the settings and every run here, after each round")
+    add("--plot", metavar="FILE", help="write an SVG bar plot here")
     return options
 
 
@@ -86,6 +89,8 @@ def measure(python, settings):
 def run_round(number, pythons, settings, results):
     # Every other round runs backwards, so that a drift in speed favours nobody.
     for name in pythons if number % 2 else reversed(pythons):
+        if CONTENDERS[name].is_peer and number > settings["peer_rounds"]:
+            continue
         run = measure(pythons[name], settings | CONTENDERS[name].stream | {"contender": name})
         results[name].append(run)
         print(
@@ -99,8 +104,9 @@ def main():
     options = parser()
     args = options.parse_args()
     settings = dict(vars(args))
-    if (file := settings.pop("json")) and not Path(file).parent.is_dir():
-        options.error(f"The folder of {file} does not exist.")
+    for file in settings.pop("json"), settings.pop("plot"):
+        if file and not Path(file).parent.is_dir():
+            options.error(f"The folder of {file} does not exist.")
     if args.earlier_turns + args.turns > _MAX_TURNS:
         options.error(f"--earlier-turns and --turns must add up to {_MAX_TURNS} at most.")
     if args.chunks < 2:
@@ -115,9 +121,11 @@ def main():
         tls = make_certificate(folder)
         for number in range(1, args.rounds + 1):
             run_round(number, pythons, settings | tls, results)
-            if file:
-                Path(file).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+            if args.json:
+                Path(args.json).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
     print(report.markdown(record))
+    if args.plot:
+        Path(args.plot).write_text(plot(record), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from benchmarks.compare.plot import plot
 
 _HEAD = (
     "Row",
+    "Rounds",
     "CPU a turn, ms: loop / all",
     "Loop, times bare",
     "All, times bare",
@@ -22,12 +23,10 @@ _HEAD = (
 
 def markdown(record):
     results = record["results"]
-    rounds = len(next(iter(results.values())))
     rows = [_HEAD, ["---"] * len(_HEAD), *(_row(name, results) for name in results)]
     return "\n".join(
         [
-            f"Median (least to most) of {rounds} round(s) on {record['settings']['loop']}. "
-            f"{record['machine']}.\n",
+            f"Median (least to most) on {record['settings']['loop']}. {record['machine']}.\n",
             *(f"| {' | '.join(row)} |" for row in rows),
             "",
             *(_versions(name, runs[0]) for name, runs in results.items()),
@@ -43,13 +42,14 @@ def _row(name, results):
 
     def against_bare(key, compare, digits):
         """Compare within each round, since the machine's speed drifts between them."""
-        pairs = zip(runs, results[contender.base], strict=True)
+        pairs = zip(runs, results[contender.base][: len(runs)], strict=True)
         values = [compare(run[key], bare[key]) for run, bare in pairs]
         middle, least, most = (f"{pick(values):,.{digits}f}" for pick in (median, min, max))
         return middle if least == most else f"{middle} ({least} to {most})"
 
     return [
         contender.label,
+        str(len(runs)),
         medians("loop_ms", "cpu_ms"),
         against_bare("loop_ms", truediv, 2),
         against_bare("cpu_ms", truediv, 2),

@@ -1,5 +1,6 @@
 """One run of one contender, in a fresh process. It prints its measurement as JSON."""
 
+import gc
 import json
 import sys
 import time
@@ -58,6 +59,7 @@ async def timed(args, ask):
     # The earlier turns also pay for lazy imports and handshakes, which are not the cost of a turn.
     await converse_all(range(args.earlier_turns), 0)
     shown.clear()
+    gc.collect()  # The imports make a full collection due, which would fall in some rows only.
     before = clocks()
     turns = range(args.earlier_turns, args.earlier_turns + args.turns)
     await converse_all(turns, args.chunks * args.chunk_delay)
