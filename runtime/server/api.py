@@ -20,7 +20,7 @@ from runtime import (
 )
 from runtime.server import attachments, decisions, gateway, openai, search, sessions, turns
 from runtime.server.body_limit import BodyLimit, room_for_files
-from runtime.server.caller import admission
+from runtime.server.caller import WithOptions, admission, with_options
 from runtime.server.errors import ErrorBody
 from runtime.server.observing import Observer
 from runtime.server.route import route_class
@@ -28,11 +28,26 @@ from runtime.server.sampling import with_sampling
 from runtime.server.service import Service
 
 Private = Literal["system", "tools", "reasoning"]
+Routes = Literal["sessions", "gateway", "openai"]
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": ErrorBody, "description": "Refused. A 429 has `Retry-After`."},
     "5XX": {"model": ErrorBody, "description": "Failed. A 503 has `Retry-After`."},
 }
+
+
+def _add_routes(router: APIRouter, routes: Collection[Routes], options: WithOptions) -> None:
+    if "sessions" in routes:
+        sessions.add_routes(router, options)
+        search.add_routes(router)
+        turns.add_routes(router, options)
+        decisions.add_routes(router, options)
+    if "gateway" in routes:
+        gateway.add_routes(router, options)
+    if "openai" in routes:
+        openai.add_routes(router, options)
+    if "sessions" in routes:
+        attachments.add_routes(router)
 
 
 class ChatApi:
@@ -44,6 +59,10 @@ class ChatApi:
 
     Args:
         identity: A FastAPI dependency that returns the caller's `Identity`, or raises.
+        routes: Which groups of routes `router` has: any of "sessions", "gateway" and "openai".
+        options: A FastAPI dependency that returns a dict with any of a turn's `context`,
+            `instructions` and `metadata`. It runs where a turn starts or is decided on.
+        client_tools: Whether a turn is given the tools that its front end declares.
         reveal: What users may see besides questions and replies: any of "system", "tools" and
             "reasoning".
         tune: Returns a copy of an agent with a request's sampling options applied. It is called
@@ -72,6 +91,9 @@ class ChatApi:
         resume: bool | Resume = False,
         large_attachments: bool = False,
         call_workers: int = 0,
+        routes: Collection[Routes] = ("sessions", "gateway", "openai"),
+        options: Callable[..., Any] | None = None,
+        client_tools: bool = False,
     ) -> None:
         if not callable(identity):
             raise InvalidInputError("identity must be a dependency that returns an Identity.")
@@ -83,6 +105,12 @@ class ChatApi:
             raise InvalidInputError("max_body_bytes must be a whole number, 1 or more.")
         if type(large_attachments) is not bool:
             raise InvalidInputError("large_attachments must be True or False.")
+        if not (isinstance(routes, Collection) and all(r in get_args(Routes) for r in routes)):
+            raise InvalidInputError(f"routes must be a list of any of {get_args(Routes)}.")
+        if options is not None and not callable(options):
+            raise InvalidInputError("options must be a dependency that returns a dict.")
+        if type(client_tools) is not bool:
+            raise InvalidInputError("client_tools must be True or False.")
         opener = partial(
             open_runtime,
             agent,
@@ -102,6 +130,7 @@ class ChatApi:
             observers=tuple(observers),
             reveal=frozenset(reveal),
             tune=tune,
+            client_tools=client_tools,
         )
         file_room = room_for_files(limits or Limits()) if large_attachments else 0
         self.router = APIRouter(
@@ -110,8 +139,7 @@ class ChatApi:
             responses=_ERRORS,
         )
         """The routes of conversations. Each of them requires an identity."""
-        for module in (sessions, search, turns, decisions, gateway, openai, attachments):
-            module.add_routes(self.router)
+        _add_routes(self.router, routes, with_options(options))
         self.probes = APIRouter(route_class=route_class(BodyLimit(max_body_bytes)))
         """The routes /health and /ready, which need no identity."""
         for name, probe in (("health", self._health), ("ready", self._ready)):

@@ -1,11 +1,11 @@
 """The dependencies of a route: who is calling, and their access to the service."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
-from fastapi import Depends, Header, Request
+from fastapi import Depends, Header, Request, params
 
 from runtime import Agent, Attachment, Handler, InvalidInputError, Session
 from runtime.server.identity import BadIdentityError, Identity
@@ -15,12 +15,33 @@ from runtime.server.service import Service
 from runtime.server.views import BodyWithUploads
 
 _SCOPE_KEY = "runtime.server.caller"
+_HOST_OPTIONS = ("context", "instructions", "metadata")
+
+# What a route that starts a turn, or carries one on, lists as its `dependencies`.
+WithOptions = Sequence[params.Depends]
 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
     service: Service
     identity: Identity
+    # What the host's `options` dependency gave, on the routes that have it.
+    host_options: Mapping[str, Any] = field(default_factory=dict)
+
+    def options(self, **own: Any) -> dict[str, Any]:
+        """Return the options of a turn: the route's `own`, and the host's."""
+        host = self.host_options
+        options = {**host, **own}
+        if host.get("instructions"):
+            both = (host["instructions"], own.get("instructions"))
+            options["instructions"] = "\n\n".join(filter(None, both))
+        if host.get("metadata"):
+            options["metadata"] = {**(own.get("metadata") or {}), **host["metadata"]}
+        return options
+
+    @property
+    def context(self) -> Any:
+        return self.host_options.get("context")
 
     def session(self, conversation: str) -> Session:
         if conversation in (".", ".."):
@@ -62,6 +83,33 @@ def admission(service: Service, identify: Callable[..., Any]) -> Callable[..., A
         request.scope[_SCOPE_KEY] = Caller(service, identity)
 
     return admit
+
+
+def with_options(options: Callable[..., Any] | None) -> WithOptions:
+    if options is None:
+        return ()
+
+    async def configure(request: Request, given: Annotated[Any, Depends(options)]) -> None:
+        if caller := request.scope.get(_SCOPE_KEY):
+            request.scope[_SCOPE_KEY] = replace(caller, host_options=_check_host_options(given))
+
+    return [Depends(configure)]
+
+
+def _check_host_options(given: object) -> Mapping[str, Any]:
+    """A fault here is the host's, so it is a `TypeError`: logged, and answered with a 500."""
+    given = {} if given is None else given
+    if not (
+        isinstance(given, Mapping)
+        and all(name in _HOST_OPTIONS for name in given)
+        and isinstance(given.get("instructions"), str | None)
+        and isinstance(given.get("metadata"), Mapping | None)
+    ):
+        raise TypeError(
+            "The options dependency must return None, or a dict with any of context, "
+            "instructions (a str) and metadata (a mapping)."
+        )
+    return given
 
 
 def is_admitted(request: Request) -> bool:

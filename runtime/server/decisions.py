@@ -8,7 +8,7 @@ from fastapi import APIRouter
 from pydantic import AfterValidator
 
 from runtime import ClosedError, Turn, TurnStatus
-from runtime.server.caller import Admitted, Caller
+from runtime.server.caller import Admitted, Caller, WithOptions
 from runtime.server.sessions import SESSION
 from runtime.server.views import AnyTurnView, Body, view_of
 from runtime.server.waiting import pending_now
@@ -43,7 +43,11 @@ async def approve_call(
 ) -> AnyTurnView:
     """Let a call run, if it is the user's to decide."""
     return await _decide(
-        caller, conversation, number, body, lambda turn: turn.approve(body.id, as_user=True)
+        caller,
+        conversation,
+        number,
+        body,
+        lambda turn: turn.approve(body.id, context=caller.context, as_user=True),
     )
 
 
@@ -54,7 +58,7 @@ async def deny_call(caller: Admitted, conversation: str, number: int, body: Deni
         conversation,
         number,
         body,
-        lambda turn: turn.deny(body.id, body.reason, as_user=True),
+        lambda turn: turn.deny(body.id, body.reason, context=caller.context, as_user=True),
     )
 
 
@@ -64,7 +68,9 @@ async def answer_call(
     """Give the result of a call that the client ran."""
 
     async def answer(turn: Turn) -> None:
-        await turn.answer(body.id, body.result, is_error=body.is_error, as_user=True)
+        await turn.answer(
+            body.id, body.result, is_error=body.is_error, context=caller.context, as_user=True
+        )
 
     return await _decide(caller, conversation, number, body, answer)
 
@@ -87,8 +93,8 @@ async def _decide(
     return await view_of(turn, service.reveal)
 
 
-def add_routes(router: APIRouter) -> None:
+def add_routes(router: APIRouter, with_options: WithOptions) -> None:
     turn = f"{SESSION}/turns/{{number}}"
-    router.post(f"{turn}/approve")(approve_call)
-    router.post(f"{turn}/deny")(deny_call)
-    router.post(f"{turn}/answer")(answer_call)
+    router.post(f"{turn}/approve", dependencies=with_options)(approve_call)
+    router.post(f"{turn}/deny", dependencies=with_options)(deny_call)
+    router.post(f"{turn}/answer", dependencies=with_options)(answer_call)

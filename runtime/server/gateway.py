@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 
 from fastapi import APIRouter, Request, Response
 
-from runtime.server.caller import Admitted, RequestId, UntilSent
+from runtime.server.caller import Admitted, RequestId, UntilSent, WithOptions
 from runtime.server.errors import to_api_error
 from runtime.server.observing import ObservedReply
 from runtime.server.route import report
@@ -33,7 +33,8 @@ async def stream_reply(
     conversation = body.session_id or "default_session"
     operation = caller.question("gateway", conversation, body.query, request_id)
     files = await caller.attachments(body)
-    running = caller.service.run_attached(operation, attachments=files, author=body.author)
+    options = caller.options(attachments=files, author=body.author)
+    running = caller.service.run_attached(operation, **options)
     stack.enter_context(caller.service.streaming())
     observed_reply = await stack.enter_async_context(running)
     first = await while_connected(request.receive, lambda: anext(observed_reply, ""))
@@ -52,7 +53,10 @@ async def _pieces(first: str, observed_reply: ObservedReply) -> AsyncGenerator[b
         raise ReplyAborted(to_api_error(error).message) from None
 
 
-def add_routes(router: APIRouter) -> None:
+def add_routes(router: APIRouter, with_options: WithOptions) -> None:
     router.post(
-        "/api/v1/chat/stream", response_class=Response, responses={200: media("text/plain")}
+        "/api/v1/chat/stream",
+        response_class=Response,
+        responses={200: media("text/plain")},
+        dependencies=with_options,
     )(stream_reply)

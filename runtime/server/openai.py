@@ -10,7 +10,7 @@ from urllib.parse import unquote_to_bytes
 from fastapi import APIRouter, Header, Request, Response
 
 from runtime import Attachment, Reply
-from runtime.server.caller import Admitted, Caller, RequestId, UntilSent
+from runtime.server.caller import Admitted, Caller, RequestId, UntilSent, WithOptions
 from runtime.server.errors import FieldError, to_api_error
 from runtime.server.observing import ObservedReply, Operation
 from runtime.server.openai_shapes import (
@@ -60,6 +60,8 @@ async def create_completion(
             {**each, "content": [*files[at], {"text": each["content"]}]} if at in files else each
             for at, each in enumerate(messages)
         ]
+        if instructions := caller.host_options.get("instructions"):
+            options["messages"].insert(0, {"role": "system", "content": instructions})
     else:
         options["attachments"] = files.get(len(messages) - 1)
         options["author"] = body.messages[-1].author()
@@ -67,6 +69,7 @@ async def create_completion(
             raise FieldError("messages", f"With {_HEADER}, the last message must be the user's.")
         system = [each for each in messages if each["role"] in ("system", "developer")]
         options["instructions"] = "\n\n".join(each["content"] for each in system) or None
+        options = caller.options(**options)
         messages = [*system, messages[-1]]
     agent = await service.agent_for(caller.identity, conversation)
     if sampling := body.sampling():
@@ -153,10 +156,11 @@ async def _chunks(
     yield b"data: [DONE]\n\n"
 
 
-def add_routes(router: APIRouter) -> None:
+def add_routes(router: APIRouter, with_options: WithOptions) -> None:
     router.get("/v1/models")(list_models)
     router.post(
         "/v1/chat/completions",
         response_model=ChatCompletion,
+        dependencies=with_options,
         responses={200: media("text/event-stream")},
     )(create_completion)

@@ -68,6 +68,8 @@ class Service:
     observers: Sequence[Observer]
     reveal: frozenset[str]
     tune: Tune
+    # Whether a turn is given the tools that its client declares.
+    client_tools: bool
 
     ready: bool = field(default=False, init=False)
     # Whether the runtime was ended by an error, and not by a shutdown.

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from runtime import InvalidInputError, NotFoundError
-from runtime.server.caller import Admitted, RequestId
+from runtime.server.caller import Admitted, RequestId, WithOptions
 from runtime.server.observing import REPLAYED
 from runtime.server.views import (
     Body,
@@ -143,7 +143,10 @@ async def preview_prompt(caller: Admitted, conversation: str, body: Question) ->
     """The prompt that this question would send now, and the reasons. Nothing is stored."""
     session, reveal = caller.session(conversation), caller.service.reveal
     preview = await session.preview(
-        body.text, attachments=await caller.attachments(body), author=body.author
+        body.text,
+        attachments=await caller.attachments(body),
+        author=body.author,
+        instructions=caller.host_options.get("instructions"),
     )
     return PreviewView(
         messages=[PromptView.of(each, reveal) for each in preview.messages],
@@ -151,12 +154,12 @@ async def preview_prompt(caller: Admitted, conversation: str, body: Question) ->
     )
 
 
-def add_routes(router: APIRouter) -> None:
+def add_routes(router: APIRouter, with_options: WithOptions) -> None:
     router.get("/api/v1/sessions")(list_sessions)
     router.get(f"{SESSION}/messages")(list_messages)
     router.post(f"{SESSION}/messages", status_code=204)(append_message)
     router.get(f"{SESSION}/summary")(read_summary)
-    router.post(f"{SESSION}/preview")(preview_prompt)
+    router.post(f"{SESSION}/preview", dependencies=with_options)(preview_prompt)
     router.post(f"{SESSION}/fork", status_code=201)(fork_session)
     router.patch(SESSION, status_code=204)(rename_session)
     router.delete(SESSION, status_code=204)(delete_session)

@@ -18,7 +18,7 @@ from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 
 from runtime import Agent, Limits, Recall, RollingSummary, model_for
-from runtime.server.api import ChatApi, Private
+from runtime.server.api import ChatApi, Private, Routes
 from runtime.server.console import console_router
 from runtime.server.errors import to_response
 from runtime.server.gateway import ReplyAborted
@@ -98,6 +98,8 @@ def build_app(settings: Settings, on_failure: Callable[[], None] = lambda: None)
     chat = ChatApi(
         _agent(settings),
         identity=keys.identify,
+        routes=get_args(Routes),
+        client_tools=True,
         storage=settings.storage,
         redis=settings.redis,
         resume=settings.resume,

@@ -24,7 +24,7 @@ from runtime import (
     TurnStatus,
     WaitingEvent,
 )
-from runtime.server.caller import Admitted, Caller, RequestId, UntilSent
+from runtime.server.caller import Admitted, Caller, RequestId, UntilSent, WithOptions
 from runtime.server.errors import FieldError
 from runtime.server.observing import REPLAYED
 from runtime.server.route import report
@@ -60,14 +60,14 @@ async def start_turn(
     """Store the question and start its turn, which goes on whether or not anyone reads it."""
     operation = caller.question("turns", conversation, body.text, request_id)
     files = await caller.attachments(body)
-    turn = await caller.service.start(
-        operation,
+    options = caller.options(
         attachments=files,
         author=body.author,
         on_busy=body.on_busy,
         quiet=body.quiet,
         replace=body.replace,
     )
+    turn = await caller.service.start(operation, **options)
     return await _started(turn, caller, response)
 
 
@@ -80,7 +80,8 @@ async def regenerate_turn(
 ) -> AnyTurnView:
     """Start a turn that asks a stored question again, in place of its turn and all after it."""
     operation = replace(caller.question("turns", conversation, "", request_id), messages=())
-    turn = await caller.service.start(operation, turn=body.turn, on_busy=body.on_busy)
+    options = caller.options(turn=body.turn, on_busy=body.on_busy)
+    turn = await caller.service.start(operation, **options)
     return await _started(turn, caller, response)
 
 
@@ -183,10 +184,12 @@ async def _describe(turn: Turn, event: Event, reveal: Container[str]) -> tuple[s
             assert_never(event)
 
 
-def add_routes(router: APIRouter) -> None:
+def add_routes(router: APIRouter, with_options: WithOptions) -> None:
     turn = f"{SESSION}/turns/{{number}}"
-    router.post(f"{SESSION}/turns", status_code=202)(start_turn)
-    router.post(f"{SESSION}/regenerate", status_code=202)(regenerate_turn)
+    router.post(f"{SESSION}/turns", status_code=202, dependencies=with_options)(start_turn)
+    router.post(f"{SESSION}/regenerate", status_code=202, dependencies=with_options)(
+        regenerate_turn
+    )
     router.post(f"{turn}/cancel")(cancel_turn)
     router.get(
         f"{turn}/events",

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self, TypedDict
 import anyio
 
 from runtime.agent.agent import AnyAgent
+from runtime.agent.client_tools import Declarations, check_client_tools
 from runtime.agent.output import TypedOutput, typed_output
 from runtime.errors import InvalidInputError
 from runtime.memory.speakers import check_author
@@ -52,6 +53,7 @@ class TurnOptions(TypedDict, total=False):
     instructions: str | None
     metadata: Mapping[str, Any] | None
     sampling: Mapping[str, Any] | None
+    client_tools: Sequence[Mapping[str, Any]] | None
     output: Any
     replace: int | None
 
@@ -80,6 +82,7 @@ class TurnRequest:
     blobs: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)
     replacement: Replacement | None = None
     quiet: float = 0.0
+    client_tools: Declarations = ()
 
     async def with_context(self, key: SessionKey) -> Self:
         """Return the request, with the context that `make_context` gives."""
@@ -109,6 +112,7 @@ class TurnRequest:
             "needs_context": self.needs_context,
             "needs_agent": self.agent is not None or self.output is not None,
             "sampling": self.sampling,
+            "client_tools": self.client_tools,
         }
         return json.dumps({name: value for name, value in options.items() if value})
 
@@ -140,6 +144,7 @@ class TurnRequest:
             make_context=make_context,
             needs_context=context is not None or "needs_context" in options,
             sampling=options.get("sampling"),
+            client_tools=options.get("client_tools", ()),
         )
         if request.sampling and not can_tune:
             return request, "sampling"
@@ -206,6 +211,7 @@ class TurnRequest:
             quiet=_check_quiet(options.get("quiet"), on_busy),
             output=typed_output(options.get("output")),
             sampling=_check_sampling(options.get("sampling"), limits.max_message_bytes),
+            client_tools=check_client_tools(options.get("client_tools"), limits.max_message_bytes),
         )
 
 

@@ -45,6 +45,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from runtime.agent.agent import AnyAgent, frame_of, with_mcp_tools
 from runtime.agent.body import TurnSuspended
+from runtime.agent.client_tools import with_client_tools
 from runtime.concurrency.cancellation import contain_cancellation
 from runtime.concurrency.wakeup import Wakeup
 from runtime.errors import SessionRuntimeError, StorageError
@@ -178,9 +179,10 @@ class TurnRun:
                 if self._can_resume and not self._is_counted:
                     await self._count_attempt()
                 agent = await self._services.agent_of_turn(self.key, self.request)
-                agent = self._agent = await with_mcp_tools(
+                agent = await with_mcp_tools(
                     agent, self._services.mcp, self.key, insist=self.record.size > 1
                 )
+                agent = self._agent = with_client_tools(agent, self.request.client_tools)
                 self._turn = await self._prepare(agent)
                 return await self._turn.run_body()
         except TurnMerged:
