@@ -77,6 +77,7 @@ from runtime.values.messages import (
     Usage,
 )
 from runtime.values.model import LlmCall, Prompt
+from runtime.values.reminders import Reminder
 
 __all__ = [
     "Actor",
@@ -118,6 +119,7 @@ __all__ = [
     "RateLimit",
     "ReasoningEvent",
     "Recall",
+    "Reminder",
     "Reply",
     "ReplyStream",
     "RestartEvent",

@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from enum import StrEnum
 from importlib.util import find_spec
 from itertools import chain
@@ -31,6 +32,14 @@ def check_count(name: str, value: int | None, least: int = 0) -> None:
     """Refuse anything but None or an int of at least `least`."""
     if value is not None and (type(value) is not int or value < least):
         raise InvalidInputError(f"{name} must be an int of {least} or more, not {value!r}.")
+
+
+def check_time(name: str, value: datetime) -> datetime:
+    if not isinstance(value, datetime) or value.utcoffset() is None:
+        raise InvalidInputError(
+            f"{name} must be a datetime with a time zone, such as datetime.now(UTC)."
+        )
+    return value
 
 
 def takes_arguments(function: Callable[..., Any], count: int) -> bool:

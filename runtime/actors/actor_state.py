@@ -4,9 +4,9 @@ import anyio
 
 from runtime.actors.deadlocks import WaitNode
 from runtime.actors.mailbox import Mailbox
-from runtime.actors.schedules import NamedSchedule, Schedule
+from runtime.actors.schedules import NamedSchedule, ReminderQueue, Schedule
 from runtime.actors.supervisor_state import SupervisorState
-from runtime.actors.timer import NamedTimer, Timer
+from runtime.actors.timer import NamedTimer, ReminderTimer, Timer
 from runtime.errors import ClosedError
 
 
@@ -30,15 +30,19 @@ class ActorState:
         if self.mailbox.closed:
             raise ClosedError(self.closed_reason)
 
-    def add_timer(self, schedule: Schedule | NamedSchedule, message: object) -> Timer:
+    def add_timer(
+        self, schedule: Schedule | NamedSchedule | ReminderQueue, message: object
+    ) -> Timer:
         set_by_instance = self.waits.is_caller()
         if not set_by_instance:
             self.check_open()
-        timer = (
-            NamedTimer(self.supervisor, self.mailbox, schedule, message, self._forget_timer)
-            if isinstance(schedule, NamedSchedule)
-            else Timer(self.supervisor, self.mailbox, schedule, message, self._forget_timer)
-        )
+        timer: Timer
+        if isinstance(schedule, ReminderQueue):
+            timer = ReminderTimer(self.supervisor, self.mailbox, schedule, self._forget_timer)
+        elif isinstance(schedule, NamedSchedule):
+            timer = NamedTimer(self.supervisor, self.mailbox, schedule, message, self._forget_timer)
+        else:
+            timer = Timer(self.supervisor, self.mailbox, schedule, message, self._forget_timer)
         if self.mailbox.closed:
             # Raising here would crash an actor that is still handling its last messages.
             timer.cancel()

@@ -9,9 +9,10 @@ from anyio.lowlevel import checkpoint
 
 from runtime.actors.actor_state import ActorState
 from runtime.actors.mailbox import Envelope
-from runtime.actors.schedules import Cron, Interval, Once, with_name
+from runtime.actors.schedules import Cron, Interval, Once, ReminderQueue, with_name
 from runtime.actors.timer import Timer
 from runtime.errors import ConflictError, OverloadedError
+from runtime.values.keys import check_part
 
 M = TypeVar("M")
 A = TypeVar("A")
@@ -130,6 +131,16 @@ class ActorRef(Generic[M, A]):
         """
         schedule = with_name(Cron(expression, timezone), name, durable)
         return self._on_loop(partial(self._state.add_timer, schedule, message))
+
+    def take_reminders(self, queue: str = "default") -> Timer:
+        """Deliver each `Reminder` that `Session.remind` has put in `queue`, when it is due.
+
+        All actors that take a queue share it, in any process, and each gets one reminder at a
+        time. A reminder fires again if its process dies, or later if `receive` raises. Under a
+        supervisor that has no storage, this raises `InvalidInputError`.
+        """
+        reminders = ReminderQueue(check_part("queue", queue))
+        return self._on_loop(partial(self._state.add_timer, reminders, None))
 
     async def stop(self) -> None:
         """Stop the actor, and wait until it has ended.

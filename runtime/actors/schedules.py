@@ -115,6 +115,13 @@ class NamedSchedule:
     durable: bool
 
 
+@dataclass(frozen=True, slots=True)
+class ReminderQueue:
+    """The stored reminders that were set with this `queue`. Each is due at its own time."""
+
+    name: str
+
+
 def with_name(
     schedule: Interval | Cron, name: str | None, durable: bool
 ) -> Schedule | NamedSchedule:

@@ -16,7 +16,7 @@ from runtime.actors.ref import ActorRef
 from runtime.actors.restart import RestartPolicy
 from runtime.actors.runner import ActorRunner, GiveUpHook, Instance
 from runtime.actors.schedules import check_seconds
-from runtime.actors.supervisor_state import ScheduleLeases, SupervisorState
+from runtime.actors.supervisor_state import ReminderSource, ScheduleLeases, SupervisorState
 from runtime.concurrency.hosting import Host, hosted
 from runtime.errors import ClosedError, InvalidInputError
 
@@ -190,21 +190,25 @@ def open_supervisor(
     check_seconds("grace", grace, zero=False)
     if not callable(clock):
         raise InvalidInputError("clock must be a function that gives the Unix time.")
-    return hosted(partial(_serve, grace, clock, None))
+    return hosted(partial(_serve, grace, clock, None, None))
 
 
 def open_shared_supervisor(
-    leases: ScheduleLeases, clock: Callable[[], float]
+    leases: ScheduleLeases, reminders: ReminderSource, clock: Callable[[], float]
 ) -> AbstractAsyncContextManager[Supervisor]:
-    """Open a runtime's supervisor, which can share named schedules with other processes."""
-    return hosted(partial(_serve, _GRACE, clock, leases))
+    """Open a runtime's supervisor, which shares named schedules and reminders with its peers."""
+    return hosted(partial(_serve, _GRACE, clock, leases, reminders))
 
 
 async def _serve(
-    grace: float, clock: Callable[[], float], leases: ScheduleLeases | None, host: Host[Supervisor]
+    grace: float,
+    clock: Callable[[], float],
+    leases: ScheduleLeases | None,
+    reminders: ReminderSource | None,
+    host: Host[Supervisor],
 ) -> None:
     async with anyio.create_task_group() as tasks:
-        supervisor = Supervisor(SupervisorState(tasks, grace, clock, leases))
+        supervisor = Supervisor(SupervisorState(tasks, grace, clock, leases, reminders))
         await host.serve(supervisor)
         with host.grace(grace):
             await supervisor.close()

@@ -1,7 +1,7 @@
 """What a supervisor shares with its actors: the loop, task group, clock, leases and counters."""
 
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from contextvars import copy_context
 from typing import Any, Protocol, TypeVar
@@ -11,8 +11,12 @@ from anyio.abc import TaskGroup
 from anyio.lowlevel import current_token
 
 from runtime.errors import WrongThreadError
+from runtime.values.reminders import Reminder
 
 T = TypeVar("T")
+
+# It returns when the reminder has been handled, with the exception if there was one.
+DeliverReminder = Callable[[Reminder], Awaitable[Exception | None]]
 
 
 class ScheduleLease(Protocol):
@@ -40,6 +44,16 @@ class ScheduleLeases(Protocol):
         """Return the stored last tick, or None if the name has none."""
 
 
+class ReminderSource(Protocol):
+    """What `ActorRef.take_reminders` needs from storage."""
+
+    async def fire(self, queue: str, deliver: DeliverReminder) -> bool:
+        """Deliver some of the queue's due reminders, and return whether there were any.
+
+        It may raise `StorageError`, or the `ClosedError` that a delivery gave.
+        """
+
+
 class SupervisorState:
     """Built on the loop's thread, when the supervisor opens."""
 
@@ -49,7 +63,9 @@ class SupervisorState:
         grace: float,
         clock: Callable[[], float],
         leases: ScheduleLeases | None,
+        reminders: ReminderSource | None,
     ) -> None:
+        self.reminders = reminders
         self.leases = leases
         self.grace = grace
         self.clock = clock

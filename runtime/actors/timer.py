@@ -8,16 +8,18 @@ A `NamedTimer` shares its ticks with other processes. It holds a lease in storag
 handled, and storage records the last tick. Recording it before the tick is handled gives at most
 once, and recording it afterwards (`durable`) gives at least once. If the timer is cancelled while
 the actor handles its tick, its task lives on until `receive` ends, so that the lease is not
-released early.
+released early. A `ReminderTimer` does the same with the reminders that sessions have stored.
 """
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 
 import anyio
 
 from runtime.actors.mailbox import Envelope, Mailbox
-from runtime.actors.schedules import Cron, NamedSchedule, Once, Schedule
+from runtime.actors.schedules import Cron, Interval, NamedSchedule, Once, ReminderQueue, Schedule
 from runtime.actors.supervisor_state import SupervisorState
 from runtime.errors import ClosedError, InvalidInputError, StorageError
 
@@ -28,10 +30,12 @@ logger = logging.getLogger("runtime")
 _WALL_CLOCK_POLL = 60.0
 # How long a named timer waits after a storage error, or while another process has the lease.
 _RETRY_DELAY = 1.0
+# Any process can set a reminder, so storage is asked this often for those that are due.
+_REMINDER_POLL = 1.0
 
 
 class Timer:
-    """A running schedule, as returned by `ActorRef.after`, `ActorRef.every` and `ActorRef.cron`.
+    """A running schedule, from an `ActorRef`'s `after`, `every`, `cron` and `take_reminders`.
 
     A timer that an actor sets on itself ends with that instance. One that is set from outside
     survives restarts. All timers end when their actor stops.
@@ -100,7 +104,49 @@ class Timer:
             self._tick = None
 
 
-class NamedTimer(Timer):
+class _LeasedTimer(Timer, ABC):
+    """A timer that holds a lease in storage while its tick is handled."""
+
+    # What the log calls it.
+    _label: str
+
+    @abstractmethod
+    async def _next_tick(self) -> None: ...
+
+    async def _run(self) -> None:
+        failing = False
+        with self._scope:
+            while not self._ended:
+                try:
+                    await self._next_tick()
+                    failing = False
+                except StorageError as error:
+                    if not failing:
+                        logger.warning("%r waits for storage: %s", self._label, error)
+                    failing = True
+                    await anyio.sleep(_RETRY_DELAY)
+
+    async def _deliver_to_completion(self, message: object) -> Exception | None:
+        """Deliver a tick, and return its error: `ClosedError` if it was cut short or not posted."""
+        if self._ended:
+            return ClosedError("The timer has ended.")
+        self._tick = tick = Envelope(message)
+        self._mailbox.post(tick)
+        await tick.settled.wait()
+        self._tick = None
+        return tick.error
+
+    def _end(self) -> None:
+        tick = self._tick
+        if tick is not None and (tick.settled.is_set() or not self._mailbox.holds(tick)):
+            # The actor has taken the tick, so keep the lease until it has been handled.
+            self._ended = True
+            self._on_end(self)
+        else:
+            super()._end()
+
+
+class NamedTimer(_LeasedTimer):
     """A timer whose ticks each go to one of the processes that use its name."""
 
     def __init__(
@@ -118,25 +164,14 @@ class NamedTimer(Timer):
             )
         super().__init__(supervisor, mailbox, named.schedule, message, on_end)
         self._leases = supervisor.leases
-        self._lease_name = f"schedule:{named.name}"
+        self._label = self._lease_name = f"schedule:{named.name}"
         self._shared = named.schedule
         self._durable = named.durable
         self._now = supervisor.clock
         self._set_at = self._done = self._now()
 
-    async def _run(self) -> None:
-        next_tick = self._tick_at_least_once if self._durable else self._tick_at_most_once
-        failing = False
-        with self._scope:
-            while not self._ended:
-                try:
-                    await next_tick()
-                    failing = False
-                except StorageError as error:
-                    if not failing:
-                        logger.warning("%r waits for storage: %s", self._lease_name, error)
-                    failing = True
-                    await anyio.sleep(_RETRY_DELAY)
+    async def _next_tick(self) -> None:
+        await (self._tick_at_least_once() if self._durable else self._tick_at_most_once())
 
     async def _tick_at_most_once(self) -> None:
         """Record the tick before it is handled, so that it is never handled twice."""
@@ -146,7 +181,7 @@ class NamedTimer(Timer):
         due = self._shared.latest(due, self._now())
         async with self._leases.hold(self._lease_name, due) as lease:
             if lease is not None:
-                await self._deliver_to_completion()
+                await self._deliver_to_completion(self._message)
         self._done = max(due, self._now())
 
     async def _tick_at_least_once(self) -> None:
@@ -158,8 +193,10 @@ class NamedTimer(Timer):
             if lease is not None and await self._leases.last_tick(self._lease_name) == last:
                 if last is None:  # A new name has missed nothing. Its ticks count from here.
                     lease.done_through = due
-                elif await self._deliver_to_completion():
-                    lease.done_through = max(due, self._now())
+                else:
+                    error = await self._deliver_to_completion(self._message)
+                    if not (self._ended and isinstance(error, ClosedError)):
+                        lease.done_through = max(due, self._now())
         if lease is None:
             await anyio.sleep(_RETRY_DELAY)
 
@@ -167,21 +204,27 @@ class NamedTimer(Timer):
         while (left := due - self._now()) > 0:  # noqa: ASYNC110
             await anyio.sleep(min(left, _WALL_CLOCK_POLL))
 
-    async def _deliver_to_completion(self) -> bool:
-        """Deliver a tick. Return False if it was withdrawn, or was cut short by a stop."""
-        if self._ended:
-            return False
-        self._tick = tick = Envelope(self._message)
-        self._mailbox.post(tick)
-        await tick.settled.wait()
-        self._tick = None
-        return not (self._ended and isinstance(tick.error, ClosedError))
 
-    def _end(self) -> None:
-        tick = self._tick
-        if tick is not None and (tick.settled.is_set() or not self._mailbox.holds(tick)):
-            # The actor has taken the tick, so keep the lease until it has been handled.
-            self._ended = True
-            self._on_end(self)
-        else:
-            super()._end()
+class ReminderTimer(_LeasedTimer):
+    """A timer whose ticks are the stored reminders of one queue."""
+
+    def __init__(
+        self,
+        supervisor: SupervisorState,
+        mailbox: Mailbox,
+        queue: ReminderQueue,
+        on_end: Callable[[Timer], object],
+    ) -> None:
+        if supervisor.reminders is None:
+            raise InvalidInputError("Reminders need storage. Spawn their actor from `rt.actors`.")
+        super().__init__(supervisor, mailbox, Interval(_REMINDER_POLL), None, on_end)
+        self._reminders = supervisor.reminders
+        self._queue = queue.name
+        self._label = f"reminders:{queue.name}"
+
+    async def _next_tick(self) -> None:
+        with suppress(ClosedError):
+            if await self._reminders.fire(self._queue, self._deliver_to_completion):
+                return  # More may be due.
+        if not self._ended:
+            await self._wait_for_next(self._now())

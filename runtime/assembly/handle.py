@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from anyio.from_thread import BlockingPortal
 
@@ -17,8 +18,10 @@ from runtime.sessions.scope import Scope
 from runtime.storage.base import Scan
 from runtime.storage.group_commit import StorageStatistics
 from runtime.storage.writes import Inspect
+from runtime.validation import check_time
 from runtime.values.keys import SessionKey, check_part
 from runtime.values.messages import Usage
+from runtime.values.records import to_stamp
 from runtime.workers.calls import WorkerStatistics
 
 _PROBE = SessionKey("(readiness)", "(readiness)", "default", "(readiness)")
@@ -72,13 +75,24 @@ class Runtime:
         return Scope(self._parts, tenant, user, source)
 
     def session_keys(
-        self, tenant: str | None = None, user: str | None = None
+        self,
+        tenant: str | None = None,
+        user: str | None = None,
+        *,
+        updated_since: datetime | None = None,
     ) -> AsyncIterator[SessionKey]:
-        """Give the key of every stored session, in order. It is for jobs, not for requests."""
+        """Give the key of every stored session, in order. It is for jobs, not for requests.
+
+        With `updated_since`, give only those in which a turn began or ended then or later.
+        """
         if tenant is None and user is not None:
             raise InvalidInputError("user needs tenant, since each tenant names its own users.")
         owner = () if tenant is None else _owner(tenant, user)
-        return SessionKeys(SessionPages(self._services, Scan(owner)))
+        scan = Scan(owner)
+        if updated_since is not None:
+            since = to_stamp(check_time("updated_since", updated_since))
+            scan = scan._replace(updated_since=since)
+        return SessionKeys(SessionPages(self._services, scan))
 
     def waiting_turns(
         self, tenant: str, user: str | None = None, *, after: SessionKey | None = None

@@ -21,6 +21,7 @@ from runtime.errors import InvalidInputError
 from runtime.jobs.adopter import Adopter
 from runtime.jobs.indexer import Indexer
 from runtime.jobs.leases import open_leases
+from runtime.jobs.reminders import DueReminders
 from runtime.jobs.retention import Retention
 from runtime.jobs.summarizer import Summarizer
 from runtime.pool.dispatcher import open_dispatcher
@@ -118,7 +119,9 @@ async def _serve(
         _open_commits(storage, limits.max_silence) as (commits, first_beat),
         open_leases(storage, commits.process) as leases,
         BlockingPortal() as portal,
-        open_shared_supervisor(leases, lambda: now() / 1e6) as actors,
+        open_shared_supervisor(
+            leases, DueReminders(storage, commits, leases), lambda: now() / 1e6
+        ) as actors,
     ):
         resources = ModelCallResources(dispatcher, workers, limits.max_concurrency, call_limits)
         peers = Peers(first_beat)

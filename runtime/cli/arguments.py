@@ -2,6 +2,7 @@
 
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+from datetime import datetime
 
 from runtime.cli.bench_arguments import add_bench
 from runtime.cli.model_arguments import add_model
@@ -75,6 +76,21 @@ def parser() -> ArgumentParser:
     summarize.add_argument(
         "--jobs", type=_jobs, default=4, metavar="N", help=f"model calls at once; {_DEFAULT}"
     )
+    for unit in ("requests", "tokens"):
+        summarize.add_argument(
+            f"--{unit}-per-minute", type=_positive, metavar="N", help="default: no limit"
+        )
+    summarize.add_argument(
+        "--updated-since",
+        type=_time,
+        metavar="TIME",
+        help="only the sessions that were active since, such as 2027-03-01 or 2027-03-01T09:00Z",
+    )
+    summarize.add_argument(
+        "--whole",
+        action="store_true",
+        help="print a summary of each whole conversation, as a JSON object a line",
+    )
     summarize.add_argument("--max-tokens", type=_positive, metavar="N", help="caps each reply")
     summarize.add_argument("--prompt", type=_text, help="the instruction for summaries")
     for name, about in SUMMARY_SIZES.items():
@@ -144,6 +160,13 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError("Give a whole number, 1 or more.")
     return int(text)
+
+
+def _time(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text).astimezone()
+    except (ValueError, OverflowError):
+        raise ArgumentTypeError("Give a time such as 2027-03-01 or 2027-03-01T09:00Z.") from None
 
 
 def _jobs(text: str) -> int:

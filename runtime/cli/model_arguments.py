@@ -6,6 +6,7 @@ from typing import get_args
 from runtime.errors import InvalidInputError
 from runtime.models.apis import APIS, model_for
 from runtime.models.openai.base import ReasoningEffort
+from runtime.values.limits import RateLimit
 from runtime.values.model import Model
 
 # The options that mean nothing without --model.
@@ -34,13 +35,16 @@ def add_model(command: _ActionsContainer, *, required: bool) -> None:
     )
 
 
-def chosen_model(args: Namespace, *, max_tokens: int | None = None) -> Model:
+def chosen_model(
+    args: Namespace, *, max_tokens: int | None = None, rate_limit: RateLimit | None = None
+) -> Model:
     return model_for(
         args.api,
         args.model,
         base_url=args.base_url,
         reasoning_effort=args.reasoning_effort,
         max_tokens=max_tokens,
+        rate_limit=rate_limit,
     )
 
 

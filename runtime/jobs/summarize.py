@@ -5,6 +5,8 @@ piece at a time. Storage accepts each result only if the summary that it builds 
 latest. If it is not, the work begins again from the one that is.
 """
 
+from functools import partial
+
 from runtime.agent.caller import ModelCaller
 from runtime.errors import ErrorKind, ModelError
 from runtime.memory.budget import TokenCounter, estimate_tokens
@@ -53,12 +55,7 @@ async def summarize(
 
     Return False if the session was deleted meanwhile, or some of those turns were replaced.
     """
-
-    def is_same(current: SessionRecord | None) -> bool:
-        if current is None or current.id != session.id:
-            return False
-        return current.replaced.through(last) == session.replaced.through(last)
-
+    is_same = partial(_has_same_turns, session, last)
     caller = services.caller_for(session.key, session.id, Priority.LOW)
     piece_chars = memory.piece_chars
     while (
@@ -90,10 +87,52 @@ async def summarize(
                     break
                 stored = summary
         except ModelError as error:
-            if not error.may_be_history or piece_chars <= _SMALLEST_PIECE:
-                raise
-            piece_chars //= 2
+            piece_chars = _smaller_piece(piece_chars, error)
     return True
+
+
+async def summarize_rest(
+    services: Services, session: SessionRecord, memory: RollingSummary, model: Model | Fallback
+) -> str | None:
+    """Extend the latest summary by the turns up to the first open one, and store nothing.
+
+    Return None if the session was deleted meanwhile, or some of those turns were replaced.
+    """
+    reader = services.reader(session.key)
+    head = await reader.turns(session.id, session.head, session.head)
+    last = session.head - any(turn.record.status.is_open for turn in head)
+    done = (await reader.marks(session.id)).latest or _NO_SUMMARY
+    is_same = partial(_has_same_turns, session, max(last, done.through))
+    caller = services.caller_for(session.key, session.id, Priority.LOW)
+    piece_chars = memory.piece_chars
+    while done.through < last and (
+        span := await _read_span(services, session, done.through + 1, last)
+    ):
+        text = done.text
+        try:
+            for piece in split(span, piece_chars):
+                if not is_same(await reader.session(session.key)):
+                    return None
+                if piece.text:
+                    text = await _extend_summary(services, caller, memory, model, text, piece)
+                if piece.through is not None:
+                    done = Summary(piece.through, text)
+        except ModelError as error:
+            piece_chars = _smaller_piece(piece_chars, error)
+    return done.text if is_same(await reader.session(session.key)) else None
+
+
+def _has_same_turns(session: SessionRecord, last: int, current: SessionRecord | None) -> bool:
+    if current is None or current.id != session.id:
+        return False
+    return current.replaced.through(last) == session.replaced.through(last)
+
+
+def _smaller_piece(piece_chars: int, error: ModelError) -> int:
+    """Return the size to try next, or raise `error` if a smaller piece cannot help."""
+    if not error.may_be_history or piece_chars <= _SMALLEST_PIECE:
+        raise error
+    return piece_chars // 2
 
 
 async def _read_span(

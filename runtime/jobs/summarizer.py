@@ -15,7 +15,7 @@ from runtime.agent.agent import AnyAgent, has_summary_model
 from runtime.errors import InvalidInputError
 from runtime.jobs.leases import Leases
 from runtime.jobs.queue import JobQueue, QueuePolicy, RunResult
-from runtime.jobs.summarize import due_cut, summarize
+from runtime.jobs.summarize import due_cut, summarize, summarize_rest
 from runtime.jobs.sweep import SessionSweep
 from runtime.memory.kinds import RollingSummary
 from runtime.sessions.run_writes import RunMovedCut
@@ -80,6 +80,20 @@ class Summarizer:
         """Summarize all that has left the session's window, or raise what prevents it."""
         await self._queue.demand(_SummaryRequest(session, demanded=True))
 
+    async def whole(self, session: SessionRecord) -> str | None:
+        """Return a summary of all its turns that have ended, or None if it is deleted meanwhile."""
+        services, key = self._services, session.key
+        while True:
+            await self.demand(session)
+            memory = (await services.agent_for(key)).memory
+            if not isinstance(memory, RollingSummary) or memory.model is None:
+                raise _no_summary_model()
+            current = await services.reader(key).session(key)
+            if current is None or current.id != session.id:
+                return None
+            if (text := await summarize_rest(services, current, memory, memory.model)) is not None:
+                return text or None
+
     def _on_commit(self, write: Write[Any], outcome: WriteOutcome) -> None:
         if not (isinstance(write, RunMovedCut) and outcome.result and outcome.session):
             return
@@ -92,10 +106,7 @@ class Summarizer:
         memory = (request.agent or await services.agent_for(request.key)).memory
         if not isinstance(memory, RollingSummary) or memory.model is None:
             if request.demanded:
-                raise InvalidInputError(
-                    "No model writes this session's summaries. "
-                    "Give its Agent memory=RollingSummary(model=...)."
-                )
+                raise _no_summary_model()
             return RunResult.NOT_APPLICABLE
         last = None
         while True:
@@ -120,6 +131,12 @@ class Summarizer:
 
     async def _sweep(self) -> None:
         await self._sessions.run()
+
+
+def _no_summary_model() -> InvalidInputError:
+    return InvalidInputError(
+        "No model writes this session's summaries. Give its Agent memory=RollingSummary(model=...)."
+    )
 
 
 async def _select(behind: Sequence[SessionRecord], is_first: bool) -> list[_SummaryRequest]:

@@ -17,6 +17,9 @@ class SummaryJob(Protocol):
     async def demand(self, session: SessionRecord) -> None:
         """Summarize the session now, and return when that is done."""
 
+    async def whole(self, session: SessionRecord) -> str | None:
+        """Return a summary of all its turns that have ended."""
+
 
 class IndexingJob(Protocol):
     async def demand(self, key: SessionKey, embeddings: Embeddings) -> None:

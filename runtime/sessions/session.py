@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from datetime import datetime, timedelta
 from typing import Any, Unpack
 
 from anyio.lowlevel import checkpoint_if_cancelled
@@ -22,6 +23,7 @@ from runtime.sessions.forking import fork
 from runtime.sessions.parts import Parts
 from runtime.sessions.preview import preview
 from runtime.sessions.recipients import Sender
+from runtime.sessions.reminders import parse_reminder, to_reminder
 from runtime.sessions.replacing import StoredQuestion, find_question
 from runtime.sessions.request import TurnOptions, TurnRequest, check_agent
 from runtime.sessions.run import TurnRun, blocked_claims
@@ -29,12 +31,14 @@ from runtime.sessions.source import TurnSource, feed_of
 from runtime.sessions.transcript import to_messages_in_steps
 from runtime.sessions.turn import Turn, abandon_turn
 from runtime.storage.live_turns import read_live
+from runtime.storage.reminder_writes import CancelReminder, SetReminder
 from runtime.storage.session_writes import Append, Delete, Rename
 from runtime.validation import check_count, check_text
 from runtime.values.attachments import Attachment, detect_media_type, is_content_id
 from runtime.values.keys import SessionKey, check_part
 from runtime.values.messages import Message, Reply, TurnStatus
 from runtime.values.records import Claim, SessionRecord, StoredTurn, now
+from runtime.values.reminders import Reminder
 from runtime.values.replaced import NONE_REPLACED
 
 MAX_TITLE_LENGTH = 1000
@@ -277,10 +281,15 @@ class Session:
         latest = (await self._services.reader(self._key).marks(session.id)).latest
         return (latest.text or None) if latest else None
 
-    async def summarize(self) -> str | None:
-        """Summarize all that has left the verbatim window, and return the summary."""
+    async def summarize(self, *, whole: bool = False) -> str | None:
+        """Summarize all that has left the verbatim window, and return the summary.
+
+        With `whole`, extend it by the other turns that have ended. That result is not stored.
+        """
         if session := await self._services.reader(self._key).session(self._key):
             async with self._services.pool.slot_released():
+                if whole:
+                    return await self._parts.summarizer.whole(session)
                 await self._parts.summarizer.demand(session)
         return await self.summary()
 
@@ -290,6 +299,29 @@ class Session:
         recall = (check_agent(agent) or await self._services.agent_for(self._key)).recall
         if recall and recall.embeddings:
             await self._parts.indexer.demand(self._key, recall.embeddings)
+
+    async def remind(
+        self, name: str, when: timedelta | datetime, data: Any = None, *, queue: str = "default"
+    ) -> Reminder:
+        """Store a reminder about this session, in place of any that has that name.
+
+        `when` is a delay, or a time with its zone. Then an actor that takes `queue` gets the
+        `Reminder`, in any process: see `ActorRef.take_reminders`. `data` is a small JSON value.
+        """
+        record = parse_reminder(name, when, data, queue)
+        self._services.peers.check_format_2("A reminder cannot be set")
+        await self._services.submit(SetReminder(self._key, record)).wait()
+        return to_reminder(self._key, record)
+
+    async def cancel_reminder(self, name: str) -> bool:
+        """Remove a reminder, and return whether there was one. One that has fired goes on."""
+        write = CancelReminder(self._key, check_part("name", name))
+        return await self._services.submit(write).wait()
+
+    async def reminders(self) -> list[Reminder]:
+        """Return the reminders that have not been handled yet, the earliest first."""
+        session = await self._services.reader(self._key).session(self._key)
+        return [to_reminder(self._key, each) for each in session.reminders] if session else []
 
     async def rename(self, title: str) -> None:
         """Set the title that `Scope.sessions` shows."""

@@ -154,6 +154,7 @@ class Scan(NamedTuple):
     # Only the sessions that need a new summary, as their cut is past their latest one.
     behind: bool = False
     after_tenant: str | None = None
+    updated_since: int | None = None
 
     def matches(self, session: SessionRecord) -> bool:
         key = session.key
@@ -162,6 +163,7 @@ class Scan(NamedTuple):
             and (self.after is None or key > self.after)
             and (self.after_tenant is None or key.tenant > self.after_tenant)
             and (self.idle_before is None or session.updated_at < self.idle_before)
+            and (self.updated_since is None or session.updated_at >= self.updated_since)
             and (not self.behind or session.cut > session.latest_summary)
         )
 
@@ -364,6 +366,13 @@ class Storage(Reader):
     @abstractmethod
     async def overdue(self, now: int, limit: int) -> list[Unclaimed]:
         """List the entries of any queue whose `wake_at` is `now` or earlier, the earliest first."""
+
+    @abstractmethod
+    async def due_reminders(self, queue: str, now: int, limit: int) -> list[tuple[int, SessionKey]]:
+        """List the ids and keys of sessions with a reminder in `queue` that is due by `now`.
+
+        Tenants take turns: each one's earliest comes before any one's second.
+        """
 
     @property
     def wakes_waiters(self) -> bool:

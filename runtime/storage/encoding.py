@@ -30,6 +30,7 @@ from runtime.values.records import (
     TurnRecord,
     Unclaimed,
 )
+from runtime.values.reminders import dump_reminders, load_reminders
 from runtime.values.replaced import NONE_REPLACED, Replaced
 
 Row = Mapping[str, Any]
@@ -102,6 +103,7 @@ def encode_session(session: SessionRecord) -> Row:
         **_encode_usage(session.usage),
         "replaced": " ".join(map(str, session.replaced.bounds)) or None,
         "effects": session.effects or None,
+        "reminders": dump_reminders(session.reminders) if session.reminders else None,
     }
 
 
@@ -122,6 +124,7 @@ def decode_session(row: Row, key: SessionKey | None = None) -> SessionRecord:
         usage=_decode_usage(row),
         replaced=_decode_replaced(row["replaced"]) if row.get("replaced") else NONE_REPLACED,
         effects=row.get("effects") or 0,
+        reminders=load_reminders(row["reminders"]) if row.get("reminders") else (),
     )
 
 

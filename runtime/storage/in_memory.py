@@ -2,9 +2,10 @@
 
 import math
 from bisect import bisect_left, insort
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, islice
+from itertools import count, groupby, islice
 from typing import Any
 
 import anyio
@@ -120,6 +121,8 @@ class MemoryStorage(Storage):
         self._claims: dict[SessionKey, list[Claim]] = {}
         self._unclaimed = _UnclaimedIndex()
         self._sessions = _SessionIndex()
+        # For each session that has reminders, when each of its queues is next due.
+        self._reminders: dict[SessionKey, dict[str, int]] = {}
         # For each process, the time after which it may be forgotten.
         self._alive_until: dict[int, float] = {}
         self._silences: dict[int, float] = {}
@@ -159,6 +162,10 @@ class MemoryStorage(Storage):
             self._unclaimed.remove(removed)
         if added:
             self._unclaimed.add(added)
+        if entries := ledger.reminder_change():
+            self._reminders[ledger.key] = entries
+        elif entries is not None:
+            self._reminders.pop(ledger.key, None)
         self._sessions.replace(ledger.loaded, ledger.session)
         if ledger.dropped:
             del self._by_key[ledger.key], self._by_id[ledger.dropped.id]
@@ -279,6 +286,13 @@ class MemoryStorage(Storage):
     async def overdue(self, now: int, limit: int) -> list[Unclaimed]:
         await checkpoint()
         return self._unclaimed.overdue(now, limit)
+
+    async def due_reminders(self, queue: str, now: int, limit: int) -> list[tuple[int, SessionKey]]:
+        await checkpoint()
+        entries = ((own[queue], key) for key, own in self._reminders.items() if queue in own)
+        places: defaultdict[str, Iterator[int]] = defaultdict(count)
+        due = [(next(places[key.tenant]), at, key) for at, key in sorted(entries) if at <= now]
+        return [(self._by_key[key].record.id, key) for _, _, key in sorted(due)[:limit]]
 
     async def take_notices(self, process: int) -> set[SessionKey]:
         await checkpoint()

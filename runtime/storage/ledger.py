@@ -18,6 +18,7 @@ from runtime.values.records import (
     TurnRecord,
     Unclaimed,
 )
+from runtime.values.reminders import earliest_by_queue
 
 
 class SummaryKind(StrEnum):
@@ -95,6 +96,14 @@ class Ledger:
         before = _unclaimed(self.loaded, self.loaded_turns)
         after = _unclaimed(self.session, self.turns)
         return (None, None) if before == after else (before, after)
+
+    def reminder_change(self) -> dict[str, int] | None:
+        """All of its entries in the index of reminders, or None if the stored ones are right."""
+        before = self.loaded.reminders if self.loaded else ()
+        after = self.session.reminders if self.session else ()
+        if before == after and not (self.dropped and (before or self.dropped_damaged)):
+            return None
+        return earliest_by_queue(after)
 
     def last_turn(self) -> TurnRecord | None:
         return self.turns.get(self.session.last_turn) if self.session else None

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from runtime.errors import ConflictError
 from runtime.storage.base import Write
+from runtime.storage.reminder_writes import RestoreReminders
 from runtime.storage.restore import RestoreMarks, RestoreTurns
 from runtime.storage.session_writes import Rename
 from runtime.transfer.attachments import AttachmentLine, attachments_in, check_attachments_of
@@ -37,6 +38,11 @@ class ExportedSession(NamedTuple):
         if session.title is not None and session.title != title and (turns or title is None):
             writes.append(Rename(key, session.title))
 
+        # Without new turns the file may be the older one, and its reminders may have fired since.
+        if turns and session.reminders:
+            reminders = tuple(each.to_record() for each in session.reminders)
+            writes.append(RestoreReminders(key, reminders))
+
         marks = before = stored.marks if stored else NO_MARKS
         if any(
             turn.record.replaces for turn in (stored.turns if stored else [])[len(self.turns) :]
@@ -56,7 +62,7 @@ class ExportedSession(NamedTuple):
         return writes
 
     def needs_format_2(self) -> bool:
-        if self.session.effects or any(
+        if self.session.effects or self.session.reminders or any(
             turn.record.replaces or turn.record.merged_into for turn in self.turns
         ):
             return True

@@ -19,8 +19,8 @@ from pydantic import (
 
 from runtime.errors import ErrorKind
 from runtime.memory.effects import MAX_CALLS, Effect, Effects
-from runtime.validation import encode_metadata, mend_surrogates
-from runtime.values.keys import SessionKey
+from runtime.validation import encode_json, encode_metadata, mend_surrogates
+from runtime.values.keys import SessionKey, check_part
 from runtime.values.messages import (
     PromptMessage,
     Role,
@@ -43,6 +43,7 @@ from runtime.values.records import (
     to_datetime,
     to_stamp,
 )
+from runtime.values.reminders import MAX_DATA_BYTES, MAX_REMINDERS, ReminderRecord
 from runtime.values.replaced import Replaced
 
 FORMAT = "session-runtime"
@@ -337,6 +338,26 @@ class ExportedEffects(ExportModel):
         return Summary(1, Effects(Replaced(tuple(self.seen)), calls, self.dropped).dump())
 
 
+class ExportedReminder(ExportModel):
+    name: str
+    due: Time
+    data: Any = None
+    queue: str = "default"
+    failures: Count = 0
+
+    @classmethod
+    def of(cls, record: ReminderRecord) -> Self:
+        shown = {"due": to_datetime(record.due), "data": json.loads(record.data)}
+        return cls.model_validate(record._asdict() | shown)
+
+    def to_record(self) -> ReminderRecord:
+        name, queue = check_part("name", self.name), check_part("queue", self.queue)
+        data = encode_json(
+            "data", self.data, MAX_DATA_BYTES, allow_nan=False, separators=(",", ":")
+        )
+        return ReminderRecord(to_stamp(self.due), name, queue, data, self.failures)
+
+
 class SessionLine(ExportModel):
     type: Literal["session"]
     tenant: str
@@ -355,6 +376,14 @@ class SessionLine(ExportModel):
     summary_in_use: ExportedSummary | None = None
     latest_summary: ExportedSummary | None = None
     effects: ExportedEffects | None = None
+    reminders: Annotated[list[ExportedReminder], Field(max_length=MAX_REMINDERS)] = []
+
+    @field_validator("reminders")
+    @classmethod
+    def _can_be_stored(cls, reminders: list[ExportedReminder]) -> list[ExportedReminder]:
+        if len({each.to_record().name for each in reminders}) < len(reminders):
+            raise ValueError("Each reminder needs a name of its own")
+        return reminders
 
     @model_validator(mode="after")
     def _marks_are_in_range(self) -> Self:
@@ -385,6 +414,7 @@ class SessionLine(ExportModel):
             summary_in_use=ExportedSummary(**marks.in_use._asdict()) if marks.in_use else None,
             latest_summary=ExportedSummary(**marks.latest._asdict()) if marks.latest else None,
             effects=ExportedEffects.of(marks.effects) if marks.effects else None,
+            reminders=[ExportedReminder.of(each) for each in session.reminders],
         )
 
     def to_key(self) -> SessionKey:

@@ -9,6 +9,7 @@ from runtime.errors import ErrorKind
 from runtime.values.attachments import Attachment
 from runtime.values.keys import SessionKey
 from runtime.values.messages import NO_USAGE, PromptMessage, Role, TurnStatus, Usage
+from runtime.values.reminders import Reminders
 from runtime.values.replaced import NONE_REPLACED, Replaced
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -52,6 +53,7 @@ class SessionRecord(NamedTuple):
     replaced: Replaced = NONE_REPLACED
     # The version of its note of the tools that ran in replaced turns; 0 is none.
     effects: int = 0
+    reminders: Reminders = ()
 
 
 class Claim(NamedTuple):

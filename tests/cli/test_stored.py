@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from anyio.from_thread import start_blocking_portal
 
-from runtime import StorageError
+from runtime import RateLimit, StorageError
 from runtime.cli import main
+from runtime.models.apis import model_for
 from runtime.testing import HttpError, ScriptedServer, Stall
 from tests.kit import dialogue
 
@@ -142,6 +143,33 @@ def test_summarize_goes_past_a_failure_and_a_rerun_does_only_the_rest(cli, store
     with serving("Another.") as (server, _, summarize):
         assert "2 up to date" in cli(*summarize).out
     assert len(server.prompts) == 1
+
+
+def test_summarize_prints_whole_summaries_of_the_sessions_that_were_active(cli, store):
+    store("short", dialogue(2))
+    with serving("All of it.") as (server, _, summarize):
+        assert not cli(*summarize, "--whole", "--updated-since", "2999-01-01").out
+        assert "Give a time" in cli(*summarize, "--updated-since", "today", status=2).err
+        out, err = cli(*summarize, "--whole", "--updated-since", "2020-01-01T09:00Z")
+    key = {"tenant": "local", "user": "me", "source": "default", "conversation": "short"}
+    assert json.loads(out) == {**key, "summary": "All of it."}
+    assert "1 up to date" in err
+    assert ["a2" in prompt.messages[-1].text for prompt in server.prompts] == [True]
+
+
+def test_summarize_gives_its_rate_limits_to_the_model(cli, store, monkeypatch):
+    models = []
+
+    def watched(*arguments, **options):
+        models.append(model_for(*arguments, **options))
+        return models[-1]
+
+    store("a", dialogue(20))
+    monkeypatch.setattr("runtime.cli.model_arguments.model_for", watched)
+    with serving("A summary.") as (_, _, summarize):
+        printed = cli(*summarize, "--requests-per-minute", "60", "--tokens-per-minute", "90000")
+    assert "1 up to date" in printed.out
+    assert models[0].rate_limit == RateLimit(requests_per_minute=60, tokens_per_minute=90000)
 
 
 def test_summarize_takes_the_tenants_in_turn(cli, store):

@@ -1,10 +1,12 @@
 """Two runtimes share their jobs through a real database."""
 
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 import anyio
 import pytest
 
+from runtime import Agent, InvalidInputError, open_runtime
 from runtime.storage.urls import open_storage
 from runtime.testing import ScriptedModel
 from tests.actors.kit import Doer
@@ -49,3 +51,20 @@ async def test_no_tick_is_handled_twice(database, durable):
             ref.every(0.07, partial(tick, storage), name="job", durable=durable)
         await enough.wait()
     assert seen == sorted(set(seen))
+
+
+async def test_session_keys_can_be_only_those_that_were_active_since(database):
+    async def since(moment, *owner):
+        return [key.conversation async for key in rt.session_keys(*owner, updated_since=moment)]
+
+    async with open_runtime(Agent(ScriptedModel("a")), storage=database) as rt:
+        for name in "abc":
+            await session(rt, name).append(dialogue(1))
+        moment = datetime.now(UTC)
+        await session(rt, "c").send("Again.")
+        await session(rt, "a").append(dialogue(1))
+        await session(rt, "b").remind("later", timedelta(hours=1))
+        assert await since(moment) == ["a", "c"]
+        assert await since(moment, "nobody") == await since(moment + timedelta(days=1)) == []
+        with pytest.raises(InvalidInputError, match="time zone"):
+            await since(moment.replace(tzinfo=None))

@@ -291,7 +291,8 @@ class RedisStorage(Storage):
     async def scan(self, scan: Scan) -> list[SessionRecord]:
         low, high = _lex_range(*path_range(scan.owner, scan.after, scan.after_tenant))
         found: list[SessionRecord] = []
-        size = _PAGE if scan.idle_before is not None else min(scan.limit, _PAGE)
+        is_filtered = scan.idle_before is not None or scan.updated_since is not None
+        size = _PAGE if is_filtered else min(scan.limit, _PAGE)
         while len(found) < scan.limit:
             index = "behind" if scan.behind else "paths"
             paths, values = await self._run("range", index, low, high, size)
@@ -336,6 +337,10 @@ class RedisStorage(Storage):
 
     async def overdue(self, now: int, limit: int) -> list[Unclaimed]:
         return list(map(rows.read_unclaimed, await self._run("overdue", now, limit)))
+
+    async def due_reminders(self, queue: str, now: int, limit: int) -> list[tuple[int, SessionKey]]:
+        found = await self._run("due_reminders", queue, now, limit)
+        return [(int(session_id), to_key(path.decode())) for session_id, path in found]
 
     async def take_notices(self, process: int) -> set[SessionKey]:
         # Not repeated: the caller must hear that notices may have been lost.

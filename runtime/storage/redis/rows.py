@@ -135,6 +135,8 @@ def commands(ledger: Ledger, process: int) -> Iterator[Command]:
     for other in ledger.to_notify(process):
         yield "SADD", f"{PREFIX}notices:{other}", path
     yield from _unclaimed_commands(ledger, path)
+    if (entries := ledger.reminder_change()) is not None:
+        yield "REMIND", path, *(word for queue in entries for word in (queue, str(entries[queue])))
     if ledger.dropped:
         yield (
             "UNLINK",

@@ -82,7 +82,7 @@ redis.call('PEXPIRE', ARGV[1], ARGV[2])
 -- Arguments: the process, and for how many ms to reserve a session that it loses, or 0. Then for
 -- each session its path, the version loaded, a count of words, and commands, each its length and
 -- then its words. Returns the paths that had changed, and those that another process has reserved.
--- Two commands are our own.
+-- Three commands are our own.
 local own = {}
 
 -- Add the `count` fields of a staged hash to a session's. Only the smaller of the two is copied.
@@ -114,6 +114,29 @@ function own.UNLIST(path)
   pcall(function() redis.call('ZREM', P .. 'queue:' .. cjson.decode(redis.call('HGET', P .. 'unclaimed', path)).queue, path) end)
   redis.call('HDEL', P .. 'unclaimed', path)
   redis.call('ZREM', P .. 'wakes', path)
+end
+
+-- Replace a session's entries in the index of reminders by these queues, each followed by its time.
+-- A queue has a sorted set of paths for each tenant, and one of the tenants by their earliest time.
+function own.REMIND(path, ...)
+  local tenant, entries, queues = string.match(path, '^[^\31]*'), {...}, {}
+  local function set(queue, due)
+    local tenants = P .. 'due:' .. queue
+    local paths = tenants .. '\31' .. tenant
+    if due then redis.call('ZADD', paths, due, path) else redis.call('ZREM', paths, path) end
+    local earliest = redis.call('ZRANGE', paths, 0, 0, 'WITHSCORES')[2]
+    if earliest then redis.call('ZADD', tenants, earliest, tenant) else redis.call('ZREM', tenants, tenant) end
+  end
+  for queue in string.gmatch(redis.call('HGET', P .. 'reminded', path) or '', '[^\31]+') do set(queue) end
+  for i = 1, #entries, 2 do
+    set(entries[i], entries[i + 1])
+    queues[#queues + 1] = entries[i]
+  end
+  if #queues > 0 then
+    redis.call('HSET', P .. 'reminded', path, table.concat(queues, '\31'))
+  else
+    redis.call('HDEL', P .. 'reminded', path)
+  end
 end
 
 local stale, reserved, i = {}, {}, 3
@@ -233,6 +256,23 @@ return unclaimed_entries(redis.call('ZRANGEBYLEX', P .. 'queue:' .. ARGV[1], ARG
 --- overdue
 -- Arguments: the time, and a limit.
 return unclaimed_entries(redis.call('ZRANGEBYSCORE', P .. 'wakes', '-inf', ARGV[1], 'LIMIT', 0, ARGV[2]))
+
+--- due_reminders
+-- Arguments: the queue, the time, and a limit. Returns ids and paths, from the tenants in turn.
+local index, limit = P .. 'due:' .. ARGV[1], tonumber(ARGV[3])
+local tenants, found, place = redis.call('ZRANGEBYSCORE', index, '-inf', ARGV[2], 'LIMIT', 0, limit), {}, 0
+while #tenants > 0 do
+  local left = {}
+  for _, tenant in ipairs(tenants) do
+    local path = redis.call('ZRANGEBYSCORE', index .. '\31' .. tenant, '-inf', ARGV[2], 'LIMIT', place, 1)[1]
+    left[#left + 1] = path and tenant
+    local id = path and string.match(redis.call('HGET', P .. 'sessions', path) or '', '^%S+ (%d+) ')
+    if id then found[#found + 1] = {id, path} end
+    if #found == limit then return found end
+  end
+  tenants, place = left, place + 1
+end
+return found
 
 --- beat
 -- Arguments: the process, its format version, its silence, and that of a process that declares none.

@@ -27,7 +27,7 @@ from runtime.storage.base import (
 )
 from runtime.storage.encoding import path_range, to_key
 from runtime.storage.faults import raises_only_storage_errors
-from runtime.storage.sql import batch, blobs, liveness, pipeline, reads, vectors
+from runtime.storage.sql import batch, blobs, liveness, pipeline, reads, reminders, vectors
 from runtime.storage.sql.database import READERS, Database
 from runtime.storage.sql.migrations import migrate
 from runtime.storage.sql.process_locks import ProcessLocks
@@ -286,6 +286,9 @@ class SqlStorage(Storage):
 
     async def overdue(self, now: int, limit: int) -> list[Unclaimed]:
         return await self._read(reads.overdue, now, limit)
+
+    async def due_reminders(self, queue: str, now: int, limit: int) -> list[tuple[int, SessionKey]]:
+        return await self._read(reminders.due, queue, now, limit)
 
     @property
     def wakes_waiters(self) -> bool:

@@ -21,6 +21,7 @@ from runtime.storage.faults import is_undecodable
 from runtime.storage.ledger import Ledger
 from runtime.storage.sql.blobs import save as save_blobs
 from runtime.storage.sql.pipeline import defer, fetch
+from runtime.storage.sql.reminders import save as save_reminders
 from runtime.storage.sql.schema import (
     blobs,
     messages,
@@ -209,6 +210,7 @@ def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> s
         defer(connection, _REMOVE_UNCLAIMED, {"ids": no_longer_unclaimed})
     for each, values in rows.items():
         each.run(connection, values)
+    save_reminders(connection, ledgers)
     # These can be very many, so each is encoded only when its statement is due.
     _INSERT_TURN.run(connection, _turn_rows(ledgers, new=True))
     _UPDATE_TURN.run(connection, _turn_rows(ledgers, new=False))

@@ -146,14 +146,15 @@ def _between(path: ColumnElement[str], low: str, high: str | None) -> ColumnElem
 def _listed(
     connection: Connection, query: Select[Any], values: Row | None = None
 ) -> list[SessionRecord]:
-    """If a title is not UTF-8, list the page without titles, so that it can still be erased."""
+    """If a text cannot be read, list the page without its texts, so that it can be erased."""
     try:
-        rows = named_rows(connection.execute(query, values))
+        return [decode_session(row) for row in named_rows(connection.execute(query, values))]
     except Exception as error:
         if not is_undecodable(error):
             raise
-        columns = (null().label("title") if each.name == "title" else each for each in sessions.c)
-        rows = named_rows(connection.execute(query.with_only_columns(*columns), values))
+    texts = ("title", "reminders")
+    columns = (null().label(each.name) if each.name in texts else each for each in sessions.c)
+    rows = named_rows(connection.execute(query.with_only_columns(*columns), values))
     return [decode_session(row) for row in rows]
 
 
@@ -162,6 +163,8 @@ def scan(connection: Connection, scan: Scan) -> list[SessionRecord]:
     query = select(sessions).where(in_range).order_by(sessions.c.path).limit(scan.limit)
     if scan.idle_before is not None:
         query = query.where(sessions.c.updated_at < scan.idle_before)
+    if scan.updated_since is not None:
+        query = query.where(sessions.c.updated_at >= scan.updated_since)
     if scan.behind:
         query = query.where(sessions.c.cut > sessions.c.latest_summary)
     return _listed(connection, query)

@@ -53,6 +53,7 @@ sessions = Table(
     *_usage(),
     Column("replaced", TEXT),
     Column("effects", Integer),
+    Column("reminders", TEXT),
     # It has one more index, which differs between databases: see `recency.py`.
     Index("runtime_sessions_path", "path", unique=True),
     Index(
@@ -136,6 +137,16 @@ unclaimed = Table(
     Column("deaths", Integer, nullable=False),
     Index("runtime_unclaimed_queue", "queue", "path"),
     Index("runtime_unclaimed_wake", "wake_at", **_where("wake_at IS NOT NULL")),
+)
+
+reminders = Table(
+    "runtime_reminders",
+    metadata,
+    Column("session_id", BigInteger, primary_key=True, autoincrement=False),
+    Column("queue", PART, primary_key=True),
+    Column("tenant", PART, nullable=False),
+    Column("due", BigInteger, nullable=False),
+    Index("runtime_reminders_due", "queue", "due"),
 )
 
 summaries = Table(

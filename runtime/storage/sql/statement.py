@@ -12,7 +12,7 @@ from runtime.storage.encoding import Row
 from runtime.storage.sql import pipeline
 
 # The columns that can hold much.
-_LARGE = ("text", "parts", "metadata", "options", "data")
+_LARGE = ("text", "parts", "metadata", "options", "data", "reminders")
 
 
 class Statement:

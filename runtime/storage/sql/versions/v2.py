@@ -43,6 +43,16 @@ def upgrade(op: Operations) -> None:
         if_not_exists=True,
     )
 
+    op.create_table(
+        "runtime_reminders",
+        sa.Column("session_id", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("queue", PART, primary_key=True),
+        sa.Column("tenant", PART, nullable=False),
+        sa.Column("due", sa.BigInteger, nullable=False),
+        if_not_exists=True,
+    )
+    index("runtime_reminders_due", "runtime_reminders", ["queue", "due"])
+
     # MariaDB rebuilds a table to add a column to it, once it has an index on a virtual one.
     index_comes_last = op.get_bind().dialect.name == "mysql"
     if not index_comes_last:
@@ -62,7 +72,7 @@ def upgrade(op: Operations) -> None:
             "awaits_user": sa.Boolean,
         },
         # After the turns, which is the order in which a query that joins the two locks them.
-        "runtime_sessions": {"replaced": TEXT, "effects": sa.Integer},
+        "runtime_sessions": {"replaced": TEXT, "effects": sa.Integer, "reminders": TEXT},
         "runtime_processes": {"version": sa.Integer, "silence": sa.Double},
     }
     # Look first and alter last, since PostgreSQL locks an altered table until the commit.
