@@ -62,8 +62,10 @@ class ExportedSession(NamedTuple):
         return writes
 
     def needs_format_2(self) -> bool:
-        if self.session.effects or self.session.reminders or any(
-            turn.record.replaces or turn.record.merged_into for turn in self.turns
+        if (
+            self.session.effects
+            or self.session.reminders
+            or any(turn.record.replaces or turn.record.merged_into for turn in self.turns)
         ):
             return True
         rows = (row for turn in self.turns for row in turn.rows)
