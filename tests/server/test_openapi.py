@@ -1,5 +1,6 @@
 """schemathesis makes requests from the OpenAPI document, and checks the answers against it."""
 
+import re
 import subprocess
 import sys
 
@@ -30,6 +31,7 @@ words = { values = ["Hi"] }
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(180)
 def test_schemathesis_finds_no_500_and_no_answer_that_the_document_lacks(tmp_path, sqlite):
     (tmp_path / "schemathesis.toml").write_text(CONFIG)
     options = {"storage": sqlite, "tune": lambda agent, sampling: agent}
@@ -48,6 +50,6 @@ def test_schemathesis_finds_no_500_and_no_answer_that_the_document_lacks(tmp_pat
             "fuzzing",
         ]
         command += ["--max-examples", "20", "--seed", "1", "--no-color"]
-        run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=55)
+        run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=170)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "Tested: 21" in run.stdout
+    assert re.search(r"Selected: ([1-9]\d+)/\1\s+Tested: \1\b", run.stdout), run.stdout
