@@ -16,6 +16,7 @@ MODULES = ["runtime", "runtime.adapters", "runtime.model", "runtime.server", "ru
 # pdoc cannot tell where a type alias was defined, and so misses the docstring of an imported one.
 ALIASES = [
     ("runtime", "Event", "runtime.values.events"),
+    ("runtime", "SessionEvent", "runtime.values.feeds"),
     ("runtime.server", "Observer", "runtime.server.observing"),
 ]
 

@@ -45,6 +45,8 @@ from runtime.pool.handle import TaskHandle
 from runtime.pool.pool import TaskPool, TaskRunner, open_pool
 from runtime.pool.task import TaskCall, TaskCancelledError, TaskError, task
 from runtime.recall.finder import Hit
+from runtime.sessions.feeds.changes import ChangeFeed
+from runtime.sessions.feeds.session import SessionFeed
 from runtime.sessions.resume import Resume
 from runtime.sessions.scanning import WaitingTurn
 from runtime.sessions.scope import Scope
@@ -64,6 +66,7 @@ from runtime.values.events import (
     WaitingEvent,
 )
 from runtime.values.fallback import Fallback
+from runtime.values.feeds import Change, SessionDeletedEvent, SessionEvent, TurnStartedEvent
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Limits, Priority, RateLimit, TenantLimit
 from runtime.values.messages import (
@@ -87,6 +90,8 @@ __all__ = [
     "Approval",
     "Attachment",
     "AttachmentRef",
+    "Change",
+    "ChangeFeed",
     "ClosedError",
     "ConflictError",
     "DecisionEvent",
@@ -132,6 +137,9 @@ __all__ = [
     "Scope",
     "Session",
     "SessionBusyError",
+    "SessionDeletedEvent",
+    "SessionEvent",
+    "SessionFeed",
     "SessionInfo",
     "SessionKey",
     "SessionRuntimeError",
@@ -158,6 +166,7 @@ __all__ = [
     "Turn",
     "TurnCancelledError",
     "TurnContext",
+    "TurnStartedEvent",
     "TurnStatus",
     "Usage",
     "Verdict",

@@ -38,6 +38,7 @@ from runtime.sessions.resume import Resume, check_resume
 from runtime.sessions.retries import HeldRetries
 from runtime.sessions.run import TurnRun
 from runtime.sessions.services import Peers, Services
+from runtime.sessions.watcher import Watcher
 from runtime.storage.base import Beat, Storage
 from runtime.storage.group_commit import GroupCommit
 from runtime.storage.urls import open_storage
@@ -142,6 +143,7 @@ async def _serve(
             tasks.start_soon(reconciler.run)
             heartbeat = Heartbeat(services, reconciler, tasks)
             tasks.start_soon(heartbeat.run, first_beat)
+            watcher = Watcher(services, tasks)
 
             retries = HeldRetries(services, registry, tasks)
             decisions = Decisions(services, registry)
@@ -154,6 +156,7 @@ async def _serve(
                 summarizer,
                 indexer,
                 Followers(services, relay),
+                watcher,
             )
             try:
                 await heartbeat.release_dead(first_beat.dead)
@@ -162,6 +165,7 @@ async def _serve(
                 await host.serve(Runtime(parts, TaskPool(dispatcher), actors, portal))
 
                 registry.begin_closing()
+                watcher.stop()
                 # Each part may need those after it: a tool can ask an actor, and an actor can run
                 # a task.
                 with host.grace(limits.shutdown_grace):
@@ -176,6 +180,7 @@ async def _serve(
                 await actors.close()
                 await portal.stop(cancel_remaining=True)
             finally:
+                watcher.stop()
                 finder.close()
                 registry.close()
             tasks.cancel_scope.cancel()

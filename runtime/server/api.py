@@ -18,7 +18,7 @@ from runtime import (
     SessionKey,
     open_runtime,
 )
-from runtime.server import attachments, decisions, gateway, openai, search, sessions, turns
+from runtime.server import attachments, decisions, feeds, gateway, openai, search, sessions, turns
 from runtime.server.body_limit import BodyLimit, room_for_files
 from runtime.server.caller import WithOptions, admission, with_options
 from runtime.server.errors import ErrorBody
@@ -40,6 +40,7 @@ def _add_routes(router: APIRouter, routes: Collection[Routes], options: WithOpti
     if "sessions" in routes:
         sessions.add_routes(router, options)
         search.add_routes(router)
+        feeds.add_routes(router)
         turns.add_routes(router, options)
         decisions.add_routes(router, options)
     if "gateway" in routes:

@@ -31,7 +31,7 @@ from runtime.server.route import report
 from runtime.server.service import Service
 from runtime.server.sessions import SESSION, Question
 from runtime.server.streaming import EventStream, first_of, frame, media
-from runtime.server.views import AnyTurnView, Body, CallView, PendingView, view_of
+from runtime.server.views import AnyTurnView, Body, CallView, PendingView, view_at_end, view_of
 
 
 class NewTurn(Question):
@@ -147,8 +147,7 @@ async def _frames(
                 event = await anext(events)
             if isinstance(event, ReasoningEvent) and "reasoning" not in service.reveal:
                 continue
-            name, data = await _describe(turn, event, service.reveal)
-            data["attempt"] = event.position.attempt
+            name, data = describe(event, service.reveal)
             yield frame(data, name, str(event.position))
     except (StopAsyncIteration, ClosedError):
         pass  # If there was no `end`, the client knows to resume.
@@ -156,7 +155,14 @@ async def _frames(
         report(error)
 
 
-async def _describe(turn: Turn, event: Event, reveal: Container[str]) -> tuple[str, dict[str, Any]]:
+def describe(event: Event, reveal: Container[str]) -> tuple[str, dict[str, Any]]:
+    """The name and the data of its server-sent event."""
+    name, data = _describe(event, reveal)
+    data["attempt"] = event.position.attempt
+    return name, data
+
+
+def _describe(event: Event, reveal: Container[str]) -> tuple[str, dict[str, Any]]:
     match event:
         case TextEvent():
             return "text", {"text": event.text}
@@ -179,7 +185,7 @@ async def _describe(turn: Turn, event: Event, reveal: Container[str]) -> tuple[s
         case RestartEvent():
             return "restart", {}
         case EndEvent():
-            return "end", (await view_of(turn, reveal)).model_dump(mode="json")
+            return "end", view_at_end(event).model_dump(mode="json")
         case _:
             assert_never(event)
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from runtime import (
     Attachment,
+    EndEvent,
     InvalidInputError,
     Message,
     PendingCall,
@@ -234,3 +235,13 @@ async def view_of(turn: Turn, reveal: Container[str]) -> AnyTurnView:
     if view.status is not TurnStatus.WAITING:
         return view
     return WaitingTurnView(**dict(view), pending=[PendingView.of(each, reveal) for each in calls])
+
+
+def view_at_end(end: EndEvent) -> AnyTurnView:
+    view = TurnView(
+        number=end.position.turn,
+        status=end.status,
+        reply=ReplyView.model_validate(end.reply, from_attributes=True) if end.reply else None,
+        error=to_api_error(end.error).problem if end.error else None,
+    )
+    return MergedTurnView(**dict(view), merged_into=end.merged_into) if end.merged_into else view

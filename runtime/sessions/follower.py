@@ -89,8 +89,9 @@ class TurnFollower:
         self._polling = anyio.Lock()
         self._interval = POLL_INTERVAL
         self._wakeup = Wakeup()
-        # Where the fragments that we have taken end.
-        self._streamed = Fragment(0, 0, 0, 0)
+        # Where the fragments that we have taken end. No row has this place, though an appended
+        # turn's first has attempt 0 and place 0.
+        self._streamed = Fragment(-1, 0, 0, 0)
         self._must_read = False
         self._reads = 0
         self._has_gap = True

@@ -8,6 +8,7 @@ from runtime.sessions.follower import Followers
 from runtime.sessions.registry import SessionRegistry
 from runtime.sessions.retries import HeldRetries
 from runtime.sessions.services import Services
+from runtime.sessions.watcher import Watcher
 from runtime.values.embeddings import Embeddings
 from runtime.values.keys import SessionKey
 from runtime.values.records import SessionRecord
@@ -35,3 +36,4 @@ class Parts(NamedTuple):
     summarizer: SummaryJob
     indexer: IndexingJob
     followers: Followers
+    watcher: Watcher

@@ -56,21 +56,25 @@ class EventReader:
         return self
 
     async def __anext__(self) -> Event:
-        while True:
-            if (log := self._feed.log) is not self._log:
-                self._log, self._index = log, 0
-            while self._index < len(log.items):
-                self._index += 1
-                if event := self._read(log.items[self._index - 1]):
-                    self._after = event.position
-                    return event
-            if log.end is None:
-                await self._feed.wait_for_more()
-            elif self._after < log.end.position:
-                self._after = log.end.position
-                return self._own_end(log.end) if self._own_end else log.end
-            else:
+        while (event := self.next_ready()) is None:
+            if self._log.end is not None:
                 raise StopAsyncIteration
+            await self._feed.wait_for_more()
+        return event
+
+    def next_ready(self) -> Event | None:
+        """The next event, if the log has one now."""
+        if (log := self._feed.log) is not self._log:
+            self._log, self._index = log, 0
+        while self._index < len(log.items):
+            self._index += 1
+            if event := self._read(log.items[self._index - 1]):
+                self._after = event.position
+                return event
+        if log.end is None or self._after >= log.end.position:
+            return None
+        self._after = log.end.position
+        return self._own_end(log.end) if self._own_end else log.end
 
     def skip(self, items: Sequence[Item]) -> list[Event]:
         """Before the first read, move past the start of some log. Return its events."""

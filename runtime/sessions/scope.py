@@ -11,17 +11,18 @@ from runtime.errors import InvalidInputError
 from runtime.memory.cleaning import well_formed
 from runtime.memory.message_lists import parse_with_attachments
 from runtime.recall.finder import Hit
+from runtime.sessions.feeds.changes import ChangeFeed
 from runtime.sessions.parts import Parts
 from runtime.sessions.request import check_agent
 from runtime.sessions.session import Session
 from runtime.sessions.stateless import STATELESS, StatelessRun
+from runtime.sessions.transcript import to_info
 from runtime.sessions.turn import ReplyStream, abandon_call
 from runtime.validation import check_choice, check_count, check_text
 from runtime.values.attachments import Attachment, blobs_of
 from runtime.values.keys import SessionKey, check_part
 from runtime.values.limits import Priority
 from runtime.values.messages import Reply, Role, SessionInfo
-from runtime.values.records import to_datetime
 
 # Past any real list, and within what every database takes as a bound.
 _MAX_ROWS = 2**31 - 1
@@ -119,13 +120,12 @@ class Scope:
         found = await self._parts.services.reader(self._owner).recent_sessions(
             self._owner, limit and min(limit, _MAX_ROWS), min(offset, _MAX_ROWS)
         )
-        return [
-            SessionInfo(
-                each.key,
-                each.title,
-                each.last_turn,
-                to_datetime(each.created_at),
-                to_datetime(each.updated_at),
-            )
-            for each in found
-        ]
+        return list(map(to_info, found))
+
+    def changes(self, after: str | None = None) -> ChangeFeed:
+        """Tell of each session that any process makes, renames, deletes or adds to, from now on.
+
+        With `after`, the position of a change, it begins with a "reset": list the sessions again.
+        """
+        self._parts.services.check_thread()
+        return ChangeFeed(self._parts, self._owner, after)

@@ -19,6 +19,7 @@ from runtime.memory.message_lists import parse_with_attachments, with_author
 from runtime.memory.preview import Preview
 from runtime.memory.speakers import check_author
 from runtime.sessions import endings
+from runtime.sessions.feeds.session import SessionFeed
 from runtime.sessions.forking import fork
 from runtime.sessions.parts import Parts
 from runtime.sessions.preview import preview
@@ -35,6 +36,7 @@ from runtime.storage.reminder_writes import CancelReminder, SetReminder
 from runtime.storage.session_writes import Append, Delete, Rename
 from runtime.validation import check_count, check_text
 from runtime.values.attachments import Attachment, detect_media_type, is_content_id
+from runtime.values.events import Position
 from runtime.values.keys import SessionKey, check_part
 from runtime.values.messages import Message, Reply, TurnStatus
 from runtime.values.records import Claim, SessionRecord, StoredTurn, now
@@ -172,6 +174,15 @@ class Session:
         ):
             return Turn(self._parts, feed_of(self._parts, session, stored))
         raise NotFoundError(f"The session has no turn {number}.")
+
+    def events(self, after: Position | int | str | None = None) -> SessionFeed:
+        """Give the events of one turn after another, whichever process runs or appends them.
+
+        `after` is the position of an event, or the number of a turn. Without it, the feed begins
+        with the open turn, or else the next.
+        """
+        self._services.check_thread()
+        return SessionFeed(self._parts, self._key, after)
 
     async def history(
         self, limit: int | None = None, before: int | None = None, *, replaced: bool = False

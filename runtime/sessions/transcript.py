@@ -1,4 +1,4 @@
-"""Stored turns as the messages that callers see."""
+"""Stored sessions and turns, as callers see them."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 from anyio.lowlevel import checkpoint
 
-from runtime.values.messages import Message
+from runtime.values.messages import Message, SessionInfo
 from runtime.values.records import (
     MessageRecord,
     SessionRecord,
@@ -17,6 +17,11 @@ from runtime.values.records import (
 )
 
 _ROWS_PER_STEP = 500
+
+
+def to_info(session: SessionRecord) -> SessionInfo:
+    times = to_datetime(session.created_at), to_datetime(session.updated_at)
+    return SessionInfo(session.key, session.title, session.last_turn, *times)
 
 
 def metadata_of(turn: TurnRecord, row: MessageRecord) -> dict[str, Any]:

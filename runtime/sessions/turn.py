@@ -171,6 +171,8 @@ class Turn(ReplyStream):
         return self._feed.feed.record.merged_into if self.status is TurnStatus.MERGED else None
 
     def _own_end(self, end: EndEvent) -> EndEvent:
+        if self.merged_into:
+            return replace(end, merged_into=self.merged_into)
         if end.reply is None or not self.is_repeat:
             return end
         return replace(end, reply=replace(end.reply, is_repeat=True))

@@ -13,6 +13,7 @@ import anyio
 
 from runtime.errors import SessionRuntimeError, StorageError
 from runtime.storage.ledger import Ledger
+from runtime.storage.news import News
 from runtime.values.attachments import Blobs
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
@@ -386,6 +387,22 @@ class Storage(Reader):
     @abstractmethod
     async def take_notices(self, process: int) -> set[SessionKey]:
         """Return the sessions with turns of `process` that others changed since the last call."""
+
+    @abstractmethod
+    async def watch(self, process: int, add: Sequence[str], remove: Sequence[str]) -> None:
+        """Change which paths `process` gets news of, by up to 500 each way. It can be repeated.
+
+        Removing `PRESENCE` drops its news. A process that is forgotten loses watches and news.
+        """
+
+    @property
+    def commits_overlap(self) -> bool:
+        """Whether a commit that began before `watch` can land after it, and so leave no news."""
+        return False
+
+    @abstractmethod
+    async def take_news(self, process: int) -> list[News] | None:
+        """Remove and return its oldest news. Return None unless it watches `PRESENCE`."""
 
     @abstractmethod
     async def retire(self, process: int) -> None:

@@ -24,6 +24,7 @@ from runtime.storage.base import (
 from runtime.storage.encoding import path_range, to_path
 from runtime.storage.faults import raises_only_storage_errors
 from runtime.storage.ledger import Ledger, SummaryKind
+from runtime.storage.news import NEWS_PER_READ, PRESENCE, News, news_of, scope_path
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
 from runtime.values.records import Claim, Marks, SessionRecord, StoredTurn, Summary, Unclaimed
@@ -127,6 +128,8 @@ class MemoryStorage(Storage):
         self._alive_until: dict[int, float] = {}
         self._silences: dict[int, float] = {}
         self._notices: dict[int, set[SessionKey]] = {}
+        self._watchers: dict[str, set[int]] = {}
+        self._news: dict[int, list[News]] = {}
         self._leases: dict[str, int] = {}
         self._ticks: dict[str, float] = {}
 
@@ -147,7 +150,15 @@ class MemoryStorage(Storage):
             self._save(ledger)
             for other in ledger.to_notify(process):
                 self._notices.setdefault(other, set()).add(ledger.key)
+            if self._watchers:
+                self._leave_news(ledger)
         return outcomes
+
+    def _leave_news(self, ledger: Ledger) -> None:
+        paths = to_path(ledger.key), scope_path(ledger.key)
+        for process in {each for path in paths for each in self._watchers.get(path, ())}:
+            news = self._news.setdefault(process, [])
+            news += (News(ledger.key, kind) for kind in news_of(ledger))
 
     def _load(self, key: SessionKey) -> Ledger:
         stored = self._by_key.get(key)
@@ -268,6 +279,8 @@ class MemoryStorage(Storage):
         self._notices = {
             each: keys for each, keys in self._notices.items() if each in self._alive_until
         }
+        for each in self._watchers.get(PRESENCE, set()) - self._alive_until.keys():
+            self._unwatch(each, list(self._watchers))
         return [
             (key, each) for key, each in self._all_claims() if each.process not in self._alive_until
         ]
@@ -298,10 +311,33 @@ class MemoryStorage(Storage):
         await checkpoint()
         return self._notices.pop(process, set())
 
+    async def watch(self, process: int, add: Sequence[str], remove: Sequence[str]) -> None:
+        await checkpoint()
+        self._unwatch(process, remove)
+        for path in add:
+            self._watchers.setdefault(path, set()).add(process)
+
+    def _unwatch(self, process: int, paths: Sequence[str]) -> None:
+        for path in self._watchers.keys() & paths:
+            self._watchers[path].discard(process)
+            if not self._watchers[path]:
+                del self._watchers[path]
+        if PRESENCE in paths:
+            self._news.pop(process, None)
+
+    async def take_news(self, process: int) -> list[News] | None:
+        await checkpoint()
+        if process not in self._watchers.get(PRESENCE, ()):
+            return None
+        news = self._news.get(process, [])
+        self._news[process] = news[NEWS_PER_READ:]
+        return news[:NEWS_PER_READ]
+
     async def retire(self, process: int) -> None:
         await checkpoint()
         self._alive_until.pop(process, None)
         self._notices.pop(process, None)
+        self._unwatch(process, list(self._watchers))
 
     async def take_lease(self, name: str, process: int, tick: float | None = None) -> bool:
         await checkpoint()

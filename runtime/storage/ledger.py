@@ -1,7 +1,7 @@
 """One session inside a transaction: what was loaded, and what must be saved."""
 
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from enum import StrEnum
 from typing import Any
 
@@ -38,6 +38,8 @@ class Ledger:
 
     vectors: tuple[VectorChange, ...] = ()
     damaged: SessionRecord | None = None
+    # The processes that watch it, where a backend loads them with it.
+    watchers: Collection[int] = ()
 
     def __init__(
         self, key: SessionKey, session: SessionRecord | None, turns: Iterable[TurnRecord]

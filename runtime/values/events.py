@@ -2,7 +2,7 @@
 
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal, NamedTuple, Self
 
@@ -47,10 +47,11 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class TextEvent:
-    """The next piece of the reply's text."""
+    """The next piece of the reply's text. In a feed, an appended reply has its `author`."""
 
     position: Position
     text: str
+    author: str | None = field(default=None, repr=False, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +138,8 @@ class EndEvent:
     status: TurnStatus
     reply: Reply | None
     error: Exception | None
+    # For a merged turn, the later one that answers for it.
+    merged_into: int | None = field(default=None, repr=False, kw_only=True)
 
 
 Event = (

@@ -58,6 +58,7 @@ class Limits(ValidatedModel):
         max_indexed_passages: Passages that the search indexes hold in memory.
         max_mcp_connections: Connections to MCP servers over HTTP. One tenant can open half.
         max_mcp_processes: MCP servers that run as child processes. One tenant can start half.
+        max_feeds: Open feeds. `tenant_share` applies to them too.
         shutdown_grace: Seconds that open turns get to finish when the runtime closes.
         max_silence: Seconds without a heartbeat after which others take this process for dead.
         tenants: The weight and rate limits of particular tenants, by name.
@@ -81,5 +82,6 @@ class Limits(ValidatedModel):
     max_mcp_connections: PositiveInt = 256
     max_mcp_processes: PositiveInt = 64
     max_fork_bytes: PositiveInt = 512 * _MIB
+    max_feeds: PositiveInt = 20_000
     tenants: Mapping[str, TenantLimit] = Field(default_factory=dict)
     default_tenant: TenantLimit = TenantLimit()

@@ -49,6 +49,7 @@ def test_schemathesis_finds_no_500_and_no_answer_that_the_document_lacks(tmp_pat
             "--phases",
             "fuzzing",
         ]
+        command += ["--exclude-path-regex", "/(feed|changes)$"]  # Their answers never end.
         command += ["--max-examples", "20", "--seed", "1", "--no-color"]
         run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=170)
     assert run.returncode == 0, run.stdout + run.stderr

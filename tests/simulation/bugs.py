@@ -6,6 +6,7 @@ import trio
 
 from runtime.memory import cleaning
 from runtime.sessions import cache
+from runtime.sessions.feeds.session import SessionFeed
 from runtime.sessions.journal import TurnJournal
 from runtime.sessions.recipients import Sender
 from runtime.sessions.reconciler import Reconciler
@@ -13,6 +14,7 @@ from runtime.sessions.rounds import ToolRounds
 from runtime.sessions.run import TurnRun
 from runtime.sessions.services import Peers
 from runtime.sessions.store import Tail
+from runtime.sessions.watcher import Watch
 from runtime.storage.in_memory import MemoryStorage
 from runtime.storage.resume_writes import Suspend
 from runtime.storage.writes import AddStep, Release
@@ -177,3 +179,16 @@ def turn_gives_way_in_the_middle_of_a_tool(patch):
 
 def sender_delivers_a_turn_that_was_adopted(patch):
     patch.setattr(Sender, "delivers", lambda sender, turn: sender.attempt is not None)
+
+
+def feed_overlooks_a_turn_that_goes_on_after_its_end(patch):
+    may_have_gone_on = SessionFeed._may_have_gone_on
+
+    def only_on_resuming(feed, session):
+        return feed._revision is None and may_have_gone_on(feed, session)
+
+    patch.setattr(SessionFeed, "_may_have_gone_on", only_on_resuming)
+
+
+def feed_is_not_told_of_lost_news(patch):
+    patch.setattr(Watch, "lose", lambda watch: None)

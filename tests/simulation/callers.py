@@ -96,13 +96,16 @@ class Screen:
             # A run that has lost its storage ends its readers, though the turn may have completed.
             if not isinstance(event, EndEvent):
                 self.position = event.position
-            if isinstance(event, TextEvent):
-                self._draft += event.text
-            elif isinstance(event, RestartEvent):
-                self._draft = ""
-            elif isinstance(event, ToolCallEvent | ToolResultEvent):
-                text = event.call.arguments if isinstance(event, ToolCallEvent) else event.text
-                self._kept, self._draft = self._kept + self._draft + text, ""
+            self.take(event)
+
+    def take(self, event):
+        if isinstance(event, TextEvent):
+            self._draft += event.text
+        elif isinstance(event, RestartEvent):
+            self._draft = ""
+        elif isinstance(event, ToolCallEvent | ToolResultEvent):
+            text = event.call.arguments if isinstance(event, ToolCallEvent) else event.text
+            self._kept, self._draft = self._kept + self._draft + text, ""
 
 
 class Caller:

@@ -21,6 +21,7 @@ class Line(StrEnum):
     FORMAT = "nothing is stored that a live process of format 1 cannot read"
     EDITS = "no later prompt holds a replaced turn, and each lists the tools that it ran"
     BURSTS = "a reply is delivered once at most, and giving way cuts no tool short"
+    FEEDS = "a feed gives each turn once and in order, and its reader ends up with what is stored"
 
 
 class Violation(NamedTuple):
@@ -38,6 +39,7 @@ def check(records):
         Line.FORMAT: _unreadable(records),
         Line.EDITS: _bad_edits(records),
         Line.BURSTS: _bad_bursts(records),
+        Line.FEEDS: _bad_feeds(records),
     }
     return [Violation(line, detail) for line, details in found.items() for detail in details]
 
@@ -422,3 +424,27 @@ def _unreadable(records):
             or turn.merged_into
         ):
             yield f"Format 1 would misread {turn}."
+
+
+def _bad_feeds(records):
+    for name, stored in records.stored_lists.items():
+        if (listed := records.shown_lists.get(name)) != stored:
+            yield f"The list beside {name} shows {listed}, not {stored}."
+    for name, shown in records.shown_turns.items():
+        turns = _turns(records.histories.get(name, ()))
+        if (numbers := [each.number for each in shown]) != list(turns):
+            yield f"The feed of {name} gave the turns {numbers}, not {list(turns)}."
+            continue
+        for turn, messages in zip(shown, turns.values(), strict=True):
+            first = messages[0]
+            question = first.text if first.role is Role.USER else None
+            texts = [
+                text
+                for each in messages
+                if each.role is not Role.USER
+                for text in (each.text, *(call.arguments for call in each.tool_calls))
+            ]
+            # A turn that was cut short may have shown text that was never stored.
+            said = words(" ".join(texts)) if first.status is TurnStatus.COMPLETED else turn.words
+            if turn != (stored := (first.turn, question, first.replaces, first.status, said)):
+                yield f"The feed of {name} shows {turn}, not {stored}."

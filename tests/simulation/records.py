@@ -123,6 +123,16 @@ class Mishap(NamedTuple):
     ended: float
 
 
+class ShownTurn(NamedTuple):
+    """What a reader of a session's feed has of a turn."""
+
+    number: int
+    question: str | None
+    replaces: int | None
+    status: TurnStatus | None = None
+    words: list[str] | None = None
+
+
 @dataclass
 class Records:
     prompts: list[Seen] = field(default_factory=list)
@@ -167,5 +177,9 @@ class Records:
     rows_beside_format_1: list[MessageRecord | NoteRecord] = field(default_factory=list)
     # Read once all is quiet, before any runtime closes.
     histories: dict[str, list[Message]] = field(default_factory=dict)
+    # By session, what readers of its feed and its scope's show at the end, and the true list.
+    shown_turns: dict[str, list[ShownTurn]] = field(default_factory=dict)
+    shown_lists: dict[str, dict] = field(default_factory=dict)
+    stored_lists: dict[str, dict] = field(default_factory=dict)
     # Callers, turns, slots and calls that were still there, in words.
     leftovers: list[str] = field(default_factory=list)

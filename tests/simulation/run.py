@@ -10,6 +10,7 @@ import pytest
 import trio
 import trio.testing
 
+from tests.simulation import feeds
 from tests.simulation.callers import SESSIONS, Caller, connect
 from tests.simulation.checker import Line, Violation, check
 from tests.simulation.process import Process
@@ -56,6 +57,7 @@ def _seeded(world, clock):
         if world.random.random() < 0.9:
             for module in ("sessions.reconciler", "sessions.follower", "storage.base"):
                 patch.setattr(f"runtime.{module}.POLL_INTERVAL", 0.5)
+            patch.setattr("runtime.sessions.watcher._POLL_INTERVAL", 0.5)
             patch.setattr("runtime.jobs.adopter.SWEEP_INTERVAL", 2)
             patch.setattr("runtime.sessions.heartbeat.DEATH_CHECK_INTERVAL", 2)
         yield
@@ -87,8 +89,15 @@ async def _main(world, clock):
             await _start_format_1(world)
         for slot, resume_name in zip("ABC", world.setup.resume_names, strict=False):
             world.tasks.start_soon(_keep_up, world, slot, resume_name)
-        await _use(world, names)
-        await _settle(world)
+        async with trio.open_nursery() as readers:
+            for name in names * world.has_feeds:
+                readers.start_soon(feeds.follow_session, world, name)
+                readers.start_soon(feeds.follow_list, world, name)
+            await _use(world, names)
+            await _settle(world)
+            if world.has_feeds:
+                await feeds.record_stored_lists(world, names)
+            readers.cancel_scope.cancel()
         for name in names:
             _, chat = await connect(world, name)
             world.records.histories[name] = await chat.history(replaced=True)

@@ -15,6 +15,7 @@ MIX = {
     *("crash", "restart", "pause", "outage", "RequestCancel", "RunMovedCut", "ProposeSummary"),
     *("adopted", "handed_over", "given_up", "on_resume", "reconnect", "look", "kill", "format 1"),
     *("waited", "decided", "outvoted", "expired", "pay", "replace", "KeepEffects", "merged"),
+    *("feed", "feed dropped", "feed resumes", "change created", "change deleted", "change reset"),
 }
 
 

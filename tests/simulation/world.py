@@ -51,6 +51,7 @@ class World:
         # A replaced turn ends early, so the other seeds are better at finding the other bugs.
         self.has_edits = seed % 5 == 4
         self.has_bursts = seed % 10 in (4, 8)
+        self.has_feeds = seed % 10 in (2, 4)
         # The nursery that outlives each process.
         self.tasks = None
         self.setup = Setup.draw(self.random.choice)

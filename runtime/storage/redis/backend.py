@@ -35,6 +35,7 @@ from runtime.storage.base import (
 from runtime.storage.encoding import path_range, to_key, to_path
 from runtime.storage.faults import decoding, raises_only_storage_errors
 from runtime.storage.ledger import Ledger
+from runtime.storage.news import NEWS_PER_READ, News, NewsKind
 from runtime.storage.redis import rows
 from runtime.storage.redis.connection import (
     PREFIX,
@@ -346,6 +347,18 @@ class RedisStorage(Storage):
         # Not repeated: the caller must hear that notices may have been lost.
         paths = await self._connection.run(_SCRIPTS["take_notices"], process, repeatable=False)
         return {to_key(path.decode()) for path in paths}
+
+    async def watch(self, process: int, add: Sequence[str], remove: Sequence[str]) -> None:
+        await self._run("watch", process, len(add), *add, *remove)
+
+    async def take_news(self, process: int) -> list[News] | None:
+        # Not repeated: the caller must hear that news may have been lost.
+        script = _SCRIPTS["take_news"]
+        found = await self._connection.run(script, process, NEWS_PER_READ, repeatable=False)
+        if found is None:
+            return None
+        pairs = (each.decode().split(" ", 1) for each in found)
+        return [News(to_key(path), NewsKind(kind)) for kind, path in pairs]
 
     async def retire(self, process: int) -> None:
         await self._run("retire", process)

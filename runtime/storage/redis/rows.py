@@ -27,6 +27,7 @@ from runtime.storage.encoding import (
     to_path,
 )
 from runtime.storage.ledger import Ledger
+from runtime.storage.news import news_of
 from runtime.storage.redis.connection import PREFIX, Value
 from runtime.values.keys import SessionKey
 from runtime.values.records import MessageRecord, NoteRecord, SessionRecord, TurnRecord, Unclaimed
@@ -134,6 +135,8 @@ def commands(ledger: Ledger, process: int) -> Iterator[Command]:
         yield "SADD", f"{PREFIX}owners", claim.process
     for other in ledger.to_notify(process):
         yield "SADD", f"{PREFIX}notices:{other}", path
+    for kind in news_of(ledger):
+        yield "NEWS", path, kind.value
     yield from _unclaimed_commands(ledger, path)
     if (entries := ledger.reminder_change()) is not None:
         yield "REMIND", path, *(word for queue in entries for word in (queue, str(entries[queue])))

@@ -43,6 +43,20 @@ local function recent_is_whole()
   return redis.call('ZCARD', RECENT) == redis.call('ZCARD', P .. 'paths')
 end
 
+-- `watchers:PATH` has the processes that watch a path, `watches:PROCESS` the paths of a process,
+-- and `watching` the processes that have any.
+local function unwatch(process, paths)
+  for _, path in ipairs(paths) do
+    redis.call('SREM', P .. 'watchers:' .. path, process)
+    redis.call('SREM', P .. 'watches:' .. process, path)
+  end
+  if redis.call('EXISTS', P .. 'watches:' .. process) == 0 then
+    redis.call('SREM', P .. 'watching', process)
+    redis.call('UNLINK', P .. 'news:' .. process)
+  end
+end
+local function unwatch_all(process) unwatch(process, redis.call('SMEMBERS', P .. 'watches:' .. process)) end
+
 --- load
 -- Arguments: for each session its path, a count, and that many request ids.
 -- A session whose rows cannot be read comes back without its turns, and so is seen to be damaged.
@@ -84,6 +98,15 @@ redis.call('PEXPIRE', ARGV[1], ARGV[2])
 -- then its words. Returns the paths that had changed, and those that another process has reserved.
 -- Three commands are our own.
 local own = {}
+
+local is_watched = redis.call('EXISTS', P .. 'watching') == 1
+function own.NEWS(path, kind)
+  if not is_watched then return end
+  local scope = string.match(path, '^.*\31')
+  for _, process in ipairs(redis.call('SUNION', P .. 'watchers:' .. path, P .. 'watchers:' .. scope)) do
+    redis.call('RPUSH', P .. 'news:' .. process, kind .. ' ' .. path)
+  end
+end
 
 -- Add the `count` fields of a staged hash to a session's. Only the smaller of the two is copied.
 function own.MERGE(staged, body, count)
@@ -317,6 +340,9 @@ end
 for _, process in ipairs(redis.call('HKEYS', P .. 'processes')) do
   if not alive(process) then redis.call('HDEL', P .. 'processes', process) end
 end
+for _, process in ipairs(redis.call('SMEMBERS', P .. 'watching')) do
+  if not alive(process) then unwatch_all(process) end
+end
 local found = {}
 for _, process in ipairs(redis.call('SMEMBERS', P .. 'owners')) do
   if not alive(process) then
@@ -333,7 +359,24 @@ local paths = redis.call('SMEMBERS', P .. 'notices:' .. ARGV[1])
 if #paths > 0 then redis.call('DEL', P .. 'notices:' .. ARGV[1]) end
 return paths
 
+--- watch
+-- Arguments: the process, a count, that many paths to add, and the paths to remove.
+for i = 3, 2 + ARGV[2] do
+  redis.call('SADD', P .. 'watchers:' .. ARGV[i], ARGV[1])
+  redis.call('SADD', P .. 'watches:' .. ARGV[1], ARGV[i])
+end
+redis.call('SADD', P .. 'watching', ARGV[1])
+unwatch(ARGV[1], {unpack(ARGV, 3 + ARGV[2])})
+
+--- take_news
+-- Arguments: the process, and a limit. Returns nil unless it watches the empty path.
+if redis.call('SISMEMBER', P .. 'watches:' .. ARGV[1], '') == 0 then return false end
+local news = redis.call('LRANGE', P .. 'news:' .. ARGV[1], 0, ARGV[2] - 1)
+if #news > 0 then redis.call('LTRIM', P .. 'news:' .. ARGV[1], #news, -1) end
+return news
+
 --- retire
+unwatch_all(ARGV[1])
 redis.call('ZREM', P .. 'beats', ARGV[1])
 redis.call('HDEL', P .. 'processes', ARGV[1])
 redis.call('DEL', P .. 'notices:' .. ARGV[1])

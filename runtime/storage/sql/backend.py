@@ -27,7 +27,8 @@ from runtime.storage.base import (
 )
 from runtime.storage.encoding import path_range, to_key
 from runtime.storage.faults import raises_only_storage_errors
-from runtime.storage.sql import batch, blobs, liveness, pipeline, reads, reminders, vectors
+from runtime.storage.news import News
+from runtime.storage.sql import batch, blobs, liveness, pipeline, reads, reminders, vectors, watches
 from runtime.storage.sql.database import READERS, Database
 from runtime.storage.sql.migrations import migrate
 from runtime.storage.sql.process_locks import ProcessLocks
@@ -302,6 +303,18 @@ class SqlStorage(Storage):
         if found:
             await self._write(liveness.clear_notices, list(found))
         return {to_key(path) for path in found.values()}
+
+    async def watch(self, process: int, add: Sequence[str], remove: Sequence[str]) -> None:
+        await self._write(watches.watch, process, add, remove)
+
+    @property
+    def commits_overlap(self) -> bool:
+        return self._database.concurrent_writers
+
+    async def take_news(self, process: int) -> list[News] | None:
+        if found := await self._read(watches.news_for, process):
+            await self._write(watches.clear_news, list(found))
+        return None if found is None else list(found.values())
 
     async def retire(self, process: int) -> None:
         await self._write(liveness.retire, process)

@@ -35,6 +35,7 @@ from runtime.storage.sql.schema import (
 )
 from runtime.storage.sql.statement import Statement
 from runtime.storage.sql.vectors import save as save_vectors
+from runtime.storage.sql.watches import WATCHERS, add_watchers, paths_of, save_news
 from runtime.values.keys import SessionKey
 from runtime.values.records import Claim, SessionRecord, TurnRecord
 
@@ -114,7 +115,10 @@ def load(
     if len(by_key) == 1:
         key = writes[0].key
         found = connection.execute(_LOCK_DAMAGED, {"path": to_path(key)}).one()
-        return {key: Ledger.of_damaged(SessionRecord(found.id, key, 0, found.updated_at))}
+        ledger = Ledger.of_damaged(SessionRecord(found.id, key, 0, found.updated_at))
+        [watchers] = fetch(connection, [WATCHERS], {"watched": paths_of({to_path(key): key})})
+        add_watchers([ledger], watchers)
+        return {key: ledger}
     return {key: load(connection, own, nowait)[key] for key, own in by_key.items()}
 
 
@@ -124,19 +128,23 @@ def _load(
     keys = {to_path(write.key): write.key for write in writes}
     requests = list({write.wanted for write in writes if write.wanted is not None})
     lock = _LOCK_NOW if nowait else _LOCK
-    queries = (lock, _TAILS, _REQUESTED) if requests else (lock, _TAILS)
-    answers = fetch(connection, queries, {"paths": list(keys), "requests": requests})
+    queries = (lock, WATCHERS, _TAILS, _REQUESTED) if requests else (lock, WATCHERS, _TAILS)
+    values = {"paths": list(keys), "watched": paths_of(keys), "requests": requests}
+    answers = fetch(connection, queries, values)
     found = {row["path"]: decode_session(row, keys[row["path"]]) for row in next(answers)}
+    watchers = next(answers)
     tails: dict[int, list[TurnRecord]] = {session.id: [] for session in found.values()}
     if tails:
         for row in chain.from_iterable(answers):
             # A session that was made just after `_LOCK` is not locked, and counts as missing.
             if row["session_id"] in tails:
                 tails[row["session_id"]].append(decode_turn(row))
-    return {
+    ledgers = {
         key: Ledger(key, session := found.get(path), tails[session.id] if session else ())
         for path, key in keys.items()
     }
+    add_watchers(ledgers.values(), watchers)
+    return ledgers
 
 
 def apply(
@@ -144,6 +152,8 @@ def apply(
 ) -> Applied:
     """`early` is the result on an earlier load. It stands if nothing has changed since."""
     if early and all(_same_load(each, early.ledgers[key]) for key, each in ledgers.items()):
+        for key, each in ledgers.items():
+            early.ledgers[key].watchers = each.watchers
         return early
     return Applied(ledgers, apply_all(ledgers, writes))
 
@@ -215,6 +225,7 @@ def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> s
     _INSERT_TURN.run(connection, _turn_rows(ledgers, new=True))
     _UPDATE_TURN.run(connection, _turn_rows(ledgers, new=False))
     _INSERT_MESSAGE.run(connection, _message_rows(ledgers))
+    save_news(connection, ledgers)
     return {row["process"] for row in rows[_INSERT_NOTICE]}
 
 

@@ -4,7 +4,7 @@ from sqlalchemy import ColumnElement, Connection, bindparam, exists, func, or_, 
 
 from runtime.storage.base import DEFAULT_SILENCE, FORMAT_VERSION, Beat
 from runtime.storage.encoding import to_key
-from runtime.storage.sql.schema import leases, notices, processes, sessions, turns
+from runtime.storage.sql.schema import leases, news, notices, processes, sessions, turns, watches
 from runtime.values.keys import SessionKey
 from runtime.values.records import Claim
 
@@ -26,6 +26,8 @@ _SILENCE = func.coalesce(processes.c.silence, DEFAULT_SILENCE)
 _LEFTOVERS = {
     processes: processes.c.beat_at + _SILENCE < bindparam("now"),
     notices: notices.c.process.not_in(_LIVING),
+    watches: watches.c.process.not_in(_LIVING),
+    news: news.c.process.not_in(_LIVING),
     leases: leases.c.tick.is_(None) & leases.c.process.not_in(_LIVING),
 }
 _HAS_LEFTOVERS = select(or_(*(exists().where(each) for each in _LEFTOVERS.values())))
@@ -85,7 +87,8 @@ def clear_notices(connection: Connection, ids: list[int]) -> None:
 
 def retire(connection: Connection, process: int) -> None:
     connection.execute(processes.delete().where(processes.c.id == process))
-    connection.execute(notices.delete().where(notices.c.process == process))
+    for table in (notices, watches, news):
+        connection.execute(table.delete().where(table.c.process == process))
 
 
 def take_lease(connection: Connection, name: str, process: int, tick: float | None) -> bool:

@@ -194,6 +194,23 @@ notices = Table(
     Column("path", PATH, nullable=False),
 )
 
+watches = Table(
+    "runtime_watches",
+    metadata,
+    Column("path", PATH, primary_key=True),
+    Column("process", BigInteger, primary_key=True, autoincrement=False),
+    Index("runtime_watches_process", "process"),
+)
+
+news = Table(
+    "runtime_news",
+    metadata,
+    Column("id", ID, primary_key=True),
+    Column("process", BigInteger, nullable=False),
+    Column("path", PATH, nullable=False),
+    Column("kind", String(16), nullable=False),
+)
+
 leases = Table(
     "runtime_leases",
     metadata,

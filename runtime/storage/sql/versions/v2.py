@@ -53,6 +53,22 @@ def upgrade(op: Operations) -> None:
     )
     index("runtime_reminders_due", "runtime_reminders", ["queue", "due"])
 
+    op.create_table(
+        "runtime_watches",
+        sa.Column("path", PATH, primary_key=True),
+        sa.Column("process", sa.BigInteger, primary_key=True, autoincrement=False),
+        if_not_exists=True,
+    )
+    index("runtime_watches_process", "runtime_watches", ["process"])
+    op.create_table(
+        "runtime_news",
+        sa.Column("id", ID, primary_key=True),
+        sa.Column("process", sa.BigInteger, nullable=False),
+        sa.Column("path", PATH, nullable=False),
+        sa.Column("kind", sa.String(16), nullable=False),
+        if_not_exists=True,
+    )
+
     # MariaDB rebuilds a table to add a column to it, once it has an index on a virtual one.
     index_comes_last = op.get_bind().dialect.name == "mysql"
     if not index_comes_last:
