@@ -49,6 +49,19 @@ async def test_a_sessions_feed_resumes_from_any_event():
             assert [each.name for each in await until("deleted")] == ["ready", "deleted"]
 
 
+async def test_a_feed_needs_a_key_and_shows_nothing_of_anothers_session():
+    async with serving(ScriptedModel()) as server:
+        await server.session("chat").append(dialogue(1))
+        async with reading(server, f"{CHAT}/feed", after=0) as until:
+            mine = (await until("turn"))[-1].id
+        for path in (f"{CHAT}/feed", "/api/v1/changes", "/api/v1/feed?session=chat"):
+            assert (await server.http.get(path, headers=bearer("wrong"))).status_code == 401
+        for key, owner in (("bob", ("acme", "bob")), ("eve", ("rival", "ann"))):
+            async with reading(server, "/api/v1/feed", mine, key, session="chat") as until:
+                await server.chat.runtime.scope(*owner).session("chat").append(dialogue(1, first=7))
+                assert text_of(await until("end")) == "a7"
+
+
 async def test_changes_are_the_callers_own_and_resume_with_a_reset():
     async with serving(ScriptedModel()) as server:
         async with reading(server, "/api/v1/changes") as until:

@@ -35,7 +35,8 @@ def requests_of(document, name):
             if path.endswith("/search"):
                 found.append((method, f"{path}?q=secret", None))
                 found.append((method, f"{path}?q=secret&conversation={name}", None))
-            elif path not in ("/health", "/ready"):
+            # A feed's answer never ends, so test_feeds.py has its isolation.
+            elif path not in ("/health", "/ready") and not path.endswith(("/feed", "/changes")):
                 found.append(
                     (method, path.format(conversation=name, number=1, id=image().id), body)
                 )
