@@ -1,11 +1,12 @@
 from contextlib import asynccontextmanager
 
+import httpx
 import pytest
 
 from runtime import Limits
 from runtime.testing import ScriptedModel
 from tests.kit import dialogue
-from tests.server.kit import CHAT, bearer, parse_events, serving, text_of
+from tests.server.kit import CHAT, bearer, connection, parse_events, read_until, serving, text_of
 
 pytestmark = pytest.mark.anyio
 
@@ -14,21 +15,19 @@ pytestmark = pytest.mark.anyio
 async def reading(server, path, last_id=None, key="ann", **params):
     """Give a function that returns the next events, up to the first with a name."""
     headers = bearer(key) | ({"Last-Event-ID": last_id} if last_id else {})
-    async with server.http.stream("GET", path, params=params, headers=headers) as response:
-        assert response.status_code == 200
-        pieces, text, taken = response.aiter_text(), "", 0
+    target = str(httpx.URL(path, params=params))
+    async with connection(server, "GET", target, headers=headers) as link:
+        text, taken = await read_until(link, "\r\n\r\n"), 0
+        assert text.startswith("HTTP/1.1 200"), text
 
         async def until(name):
             nonlocal text, taken
             while name not in (names := [each.name for each in parse_events(text)[taken:]]):
-                text += await anext(pieces)
+                text += (await link.receive()).decode()
             start, taken = taken, taken + names.index(name) + 1
             return parse_events(text)[start:taken]
 
-        try:
-            yield until
-        finally:
-            await pieces.aclose()
+        yield until
 
 
 async def test_a_sessions_feed_resumes_from_any_event():
