@@ -4,13 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from runtime.adapters.langgraph import LangGraph
     from runtime.adapters.openai_agents import OpenAIAgents
     from runtime.adapters.pydantic_ai import PydanticAI
 
-__all__ = ["OpenAIAgents", "PydanticAI"]
+__all__ = ["LangGraph", "OpenAIAgents", "PydanticAI"]
 
 # The module of each adapter. Its extra has the same name, with hyphens.
 _MODULES = {
+    "LangGraph": "langgraph",
     "OpenAIAgents": "openai_agents",
     "PydanticAI": "pydantic_ai",
 }

@@ -210,6 +210,9 @@ class TurnContext(Protocol):
         It looks at the turns in the window, and at those that the digest can reach.
         """
 
+    async def find_kept(self, name: str) -> list[Any]:
+        """As `kept_before`, but read storage as far back as it takes, which may be all of it."""
+
     @property
     def rounds(self) -> int:
         """The rounds of tool calls since a caller last sent the request."""

@@ -29,6 +29,7 @@ from runtime.sessions.request import TurnRequest
 from runtime.sessions.rounds import ToolRounds, with_distinct_ids
 from runtime.sessions.services import Services
 from runtime.sessions.steps import TurnSteps
+from runtime.storage.live_turns import read_live
 from runtime.validation import check_count, mend_surrogates
 from runtime.values.fallback import Fallback
 from runtime.values.keys import check_part
@@ -44,7 +45,7 @@ from runtime.values.messages import (
     last_said,
 )
 from runtime.values.model import Completion, Endpoint, Model
-from runtime.values.progress import CallState, Progress, progress_of
+from runtime.values.progress import CallState, Progress, past_of, progress_of
 from runtime.values.records import Fit, PastTurn, SessionRecord, StoredTurn, TurnRecord
 
 logger = logging.getLogger("runtime")
@@ -52,6 +53,7 @@ logger = logging.getLogger("runtime")
 _NO_PROGRESS = Progress()
 _NO_TEXT = PromptMessage(Role.ASSISTANT, "")
 _MAX_ANSWER_CHARS = 20_000
+_PAGE = 100
 
 
 class RunningTurn:
@@ -81,6 +83,7 @@ class RunningTurn:
         self.journal = journal
         self.typed_output = request.output_for(agent)
         self._services = services
+        self._session = session
         self._agent = agent
         self._earlier = earlier
         self._past = past
@@ -356,8 +359,16 @@ class RunningTurn:
         return PromptTurn(self.number, (), self.journal.kept).kept(name)
 
     def kept_before(self, name: str) -> list[Any]:
-        found = (PromptTurn(t.number, (), t.kept).kept(name) for t in reversed(self._past))
-        return next(filter(None, found), [])
+        return _latest_kept(self._past, name)
+
+    async def find_kept(self, name: str) -> list[Any]:
+        found, session = self.kept_before(name), self._session
+        last = (self._past[0].number if self._past else self.number) - 1
+        while last > 0 and not found:
+            reader, first = self._services.turn_reads.of(self.key), max(last - _PAGE + 1, 1)
+            page = await read_live(reader, session.id, session.replaced, first, last)
+            found, last = _latest_kept([past_of(turn) for turn in page], name), first - 1
+        return found
 
     # Tool calls.
 
@@ -430,6 +441,11 @@ class RunningTurn:
             requests.append(request._replace(kind="answer", by="user") if is_answer else request)
         self._show_unchecked_text()
         await self._rounds.wait_for(requests)
+
+
+def _latest_kept(turns: Sequence[PastTurn], name: str) -> list[Any]:
+    found = (PromptTurn(turn.number, (), turn.kept).kept(name) for turn in reversed(turns))
+    return next(filter(None, found), [])
 
 
 def _check_calls(calls: Sequence[ToolCall]) -> Sequence[ToolCall]:
