@@ -22,13 +22,14 @@ from runtime.server import attachments, decisions, feeds, gateway, openai, searc
 from runtime.server.body_limit import BodyLimit, room_for_files
 from runtime.server.caller import WithOptions, admission, with_options
 from runtime.server.errors import ErrorBody
+from runtime.server.frontends.ai_sdk import routes as ai_sdk
 from runtime.server.observing import Observer
 from runtime.server.route import route_class
 from runtime.server.sampling import with_sampling
 from runtime.server.service import Service
 
 Private = Literal["system", "tools", "reasoning"]
-Routes = Literal["sessions", "gateway", "openai"]
+Routes = Literal["sessions", "gateway", "openai", "ai-sdk"]
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": ErrorBody, "description": "Refused. A 429 has `Retry-After`."},
@@ -47,7 +48,9 @@ def _add_routes(router: APIRouter, routes: Collection[Routes], options: WithOpti
         gateway.add_routes(router, options)
     if "openai" in routes:
         openai.add_routes(router, options)
-    if "sessions" in routes:
+    if "ai-sdk" in routes:
+        ai_sdk.add_routes(router, options)
+    if "sessions" in routes or "ai-sdk" in routes:
         attachments.add_routes(router)
 
 
@@ -60,7 +63,8 @@ class ChatApi:
 
     Args:
         identity: A FastAPI dependency that returns the caller's `Identity`, or raises.
-        routes: Which groups of routes `router` has: any of "sessions", "gateway" and "openai".
+        routes: Which groups of routes `router` has: any of "sessions", "gateway", "openai" and
+            "ai-sdk".
         options: A FastAPI dependency that returns a dict with any of a turn's `context`,
             `instructions` and `metadata`. It runs where a turn starts or is decided on.
         client_tools: Whether a turn is given the tools that its front end declares.
@@ -127,7 +131,7 @@ class ChatApi:
             agent=agent,
             opener=opener,
             resume=Resume() if resume is True else resume or None,
-            grace=(limits or Limits()).shutdown_grace,
+            limits=limits or Limits(),
             observers=tuple(observers),
             reveal=frozenset(reveal),
             tune=tune,

@@ -55,7 +55,7 @@ class Caller:
 
     def question(
         self,
-        route: Literal["turns", "gateway"],
+        route: Literal["turns", "gateway", "ai-sdk", "ag-ui"],
         conversation: str,
         text: str,
         request_id: str | None,

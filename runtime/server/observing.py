@@ -46,7 +46,7 @@ class Operation:
     has adopted or has taken the last decision on, and has no messages. Nor has a regeneration.
     """
 
-    route: Literal["turns", "gateway", "openai", "resumed"]
+    route: Literal["turns", "gateway", "openai", "ai-sdk", "ag-ui", "resumed"]
     identity: Identity
     conversation: str | None
     messages: Sequence[Mapping[str, Any]] = field(repr=False)

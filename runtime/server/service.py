@@ -30,7 +30,9 @@ from anyio.abc import TaskGroup, TaskStatus
 from runtime import (
     Agent,
     ClosedError,
+    Event,
     Handler,
+    Limits,
     ReplyStream,
     Resume,
     Runtime,
@@ -46,6 +48,7 @@ from runtime.server.observing import Observation, ObservedReply, Observer, Opera
 from runtime.server.readiness import StorageCheck
 from runtime.server.sampling import Tune
 from runtime.server.signals import on_stop_signal
+from runtime.server.streaming import first_of
 from runtime.server.waiting import until_held_up
 
 # The conversation that the runtime names to an agent factory for a call with no session.
@@ -64,7 +67,7 @@ class Service:
     agent: Agent | Handler | Callable[[SessionKey], Any]
     opener: Callable[..., AbstractAsyncContextManager[Runtime]]
     resume: Resume | None
-    grace: float
+    limits: Limits
     observers: Sequence[Observer]
     reveal: frozenset[str]
     tune: Tune
@@ -91,6 +94,10 @@ class Service:
     _observed_turns: Counter[tuple[SessionKey, int]] = field(default_factory=Counter, init=False)
     # One event for each open response, which is set when that response ends.
     _streams: set[anyio.Event] = field(default_factory=set, init=False)
+
+    @property
+    def grace(self) -> float:
+        return self.limits.shutdown_grace
 
     @property
     def runtime(self) -> Runtime:
@@ -223,6 +230,18 @@ class Service:
 
     async def until_held_up(self, key: SessionKey, turn: Turn) -> int:
         return await until_held_up(self.runtime, key, turn)
+
+    async def next_event(self, key: SessionKey, turn: Turn, events: AsyncIterator[Event]) -> Event:
+        """At shutdown, raise `ClosedError` in place of a wait that would outlast any grace."""
+
+        async def close_at_shutdown() -> Event:
+            await self.stopping.wait()
+            await self.until_held_up(key, turn)
+            raise ClosedError
+
+        if turn.status in (TurnStatus.WAITING, TurnStatus.QUEUED):
+            return await first_of(events.__anext__, close_at_shutdown)
+        return await anext(events)
 
     @contextmanager
     def _observing(self, key: SessionKey, turn: Turn) -> Iterator[None]:

@@ -1,12 +1,13 @@
 """The routes that list, read, rename and delete sessions."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from runtime import InvalidInputError, NotFoundError
+from runtime import InvalidInputError, Message, NotFoundError
 from runtime.server.caller import Admitted, RequestId, WithOptions
 from runtime.server.observing import REPLAYED
 from runtime.server.views import (
@@ -27,7 +28,7 @@ class _Name(PathConvertor):
 
 register_url_convertor("session_name", _Name())
 SESSION = "/api/v1/sessions/{conversation:session_name}"
-_MAX_PAGE = 200
+MAX_PAGE = 200
 
 
 class SessionPage(BaseModel):
@@ -69,7 +70,7 @@ class Question(BodyWithUploads):
 
 async def list_sessions(
     caller: Admitted,
-    limit: Annotated[int, Query(ge=1, le=_MAX_PAGE)] = 50,
+    limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 50,
     offset: Annotated[int, Query(ge=0)] = 0,
 ) -> SessionPage:
     """The caller's sessions, the most recently active first."""
@@ -100,18 +101,22 @@ async def fork_session(caller: Admitted, conversation: str, body: Forking) -> Fo
 async def list_messages(
     caller: Admitted,
     conversation: str,
-    limit: Annotated[int, Query(ge=1, le=_MAX_PAGE)] = 50,
+    limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 50,
     before: Annotated[int | None, Query(ge=1)] = None,
     replaced: Annotated[bool, Query(description="Include the turns that were replaced.")] = False,
 ) -> MessagePage:
     """The messages, oldest first, of the last `limit` turns before turn `before`."""
     found = await caller.session(conversation).history(limit, before, replaced=replaced)
-    # If turn 1 was replaced, only a short page shows that there are no earlier ones.
-    may_have_more = len({each.turn for each in found}) == limit and found[0].turn > 1
     return MessagePage(
         messages=[MessageView.stored(each, caller.service.reveal) for each in found],
-        next_before=found[0].turn if may_have_more else None,
+        next_before=next_before(found, limit),
     )
+
+
+def next_before(page: Sequence[Message], limit: int) -> int | None:
+    # If turn 1 was replaced, only a short page shows that there are no earlier ones.
+    may_have_more = len({each.turn for each in page}) == limit and page[0].turn > 1
+    return page[0].turn if may_have_more else None
 
 
 async def append_message(

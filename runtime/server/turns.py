@@ -21,7 +21,6 @@ from runtime import (
     ToolCallEvent,
     ToolResultEvent,
     Turn,
-    TurnStatus,
     WaitingEvent,
 )
 from runtime.server.caller import Admitted, Caller, RequestId, UntilSent, WithOptions
@@ -30,7 +29,7 @@ from runtime.server.observing import REPLAYED
 from runtime.server.route import report
 from runtime.server.service import Service
 from runtime.server.sessions import SESSION, Question
-from runtime.server.streaming import EventStream, first_of, frame, media
+from runtime.server.streaming import EventStream, frame, media
 from runtime.server.views import AnyTurnView, Body, CallView, PendingView, view_at_end, view_of
 
 
@@ -133,18 +132,9 @@ def _events(turn: Turn, after: str | None) -> AsyncIterator[Event]:
 async def _frames(
     service: Service, key: SessionKey, turn: Turn, events: AsyncIterator[Event]
 ) -> AsyncGenerator[bytes]:
-    async def close_at_shutdown() -> Event:
-        await service.stopping.wait()
-        await service.until_held_up(key, turn)
-        raise StopAsyncIteration
-
     try:
         while True:
-            # A wait for a decision would outlast any grace.
-            if turn.status in (TurnStatus.WAITING, TurnStatus.QUEUED):
-                event = await first_of(events.__anext__, close_at_shutdown)
-            else:
-                event = await anext(events)
+            event = await service.next_event(key, turn, events)
             if isinstance(event, ReasoningEvent) and "reasoning" not in service.reveal:
                 continue
             name, data = describe(event, service.reveal)

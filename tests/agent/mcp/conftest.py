@@ -1,10 +1,8 @@
-import os
-import shutil
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
+from tests import node
 from tests.agent.mcp.kit import HttpDesk
 
 
@@ -29,9 +27,5 @@ def own_desk():
 @pytest.fixture
 def everything():
     """The command of the protocol's reference server, which speaks the older era."""
-    modules = Path(__file__).parents[2] / "node/node_modules"
-    program = modules / "@modelcontextprotocol/server-everything/dist/index.js"
-    if not (shutil.which("node") and program.exists()):
-        missing = pytest.fail if os.environ.get("CI") else pytest.skip
-        missing("Needs Node, and: npm install --prefix tests/node --no-package-lock")
+    program = node.require("@modelcontextprotocol/server-everything") / "dist/index.js"
     return ["node", program, "stdio"]

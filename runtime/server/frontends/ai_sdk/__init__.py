@@ -1,0 +1,1 @@
+"""The UI message stream of Vercel's AI SDK, versions 6 and 7, which `useChat` speaks."""
