@@ -23,6 +23,7 @@ from runtime.errors import (
     NotFoundError,
     OutcomeUnknownError,
     OverloadedError,
+    QuotaExceededError,
     SessionBusyError,
     SessionRuntimeError,
     StorageError,
@@ -53,6 +54,7 @@ from runtime.sessions.scope import Scope
 from runtime.sessions.session import Session
 from runtime.sessions.turn import ReplyStream, Turn
 from runtime.values.attachments import Attachment
+from runtime.values.charges import Charge, QuotaStatus
 from runtime.values.events import (
     DecisionEvent,
     EndEvent,
@@ -69,7 +71,7 @@ from runtime.values.events import (
 from runtime.values.fallback import Fallback
 from runtime.values.feeds import Change, SessionDeletedEvent, SessionEvent, TurnStartedEvent
 from runtime.values.keys import SessionKey
-from runtime.values.limits import Limits, Priority, RateLimit, TenantLimit
+from runtime.values.limits import Limits, Priority, Quota, RateLimit, TenantLimit
 from runtime.values.messages import (
     AttachmentRef,
     Message,
@@ -93,6 +95,7 @@ __all__ = [
     "AttachmentRef",
     "Change",
     "ChangeFeed",
+    "Charge",
     "ClosedError",
     "ConflictError",
     "DecisionEvent",
@@ -123,6 +126,9 @@ __all__ = [
     "Prompt",
     "PromptMessage",
     "PromptTurn",
+    "Quota",
+    "QuotaExceededError",
+    "QuotaStatus",
     "RateLimit",
     "ReasoningEvent",
     "Recall",

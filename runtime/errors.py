@@ -3,6 +3,7 @@
 SessionRuntimeError
 ├── InvalidInputError     the caller's input is wrong; nothing was stored
 ├── OverloadedError       the runtime or the tenant is at a limit; nothing was stored
+│   └── QuotaExceededError   the tenant or the user has used up its tokens
 ├── SessionBusyError      the session is at its limit; nothing was stored
 ├── ConflictError         the request contradicts what is stored
 ├── NotAllowedError       a user tried to decide on a call that is the host's
@@ -35,6 +36,10 @@ class OverloadedError(SessionRuntimeError):
     def __init__(self, message: str, retry_after: float = 1.0) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+
+
+class QuotaExceededError(OverloadedError):
+    """The tenant or the user has used up its `Quota`, which renews in `retry_after` seconds."""
 
 
 class SessionBusyError(SessionRuntimeError):

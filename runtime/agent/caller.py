@@ -7,10 +7,14 @@ tried, since the reader would see the reply begin twice.
 
 A prompt with attachments is read and rendered inside the slot, for each attempt. So the bytes in
 memory are bounded by the slots, however many calls wait. Large ones are rendered on a thread.
+
+Every attempt that starts is counted, however it ends. Quotas are checked inside the slot, since a
+flood could otherwise pass the check all together, and then wait its turn to overshoot.
 """
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 from weakref import WeakValueDictionary
 
@@ -22,10 +26,13 @@ from runtime.agent.call_limits import CallLimits
 from runtime.agent.health import OUTAGES, EndpointHealth
 from runtime.agent.threads import ToolThreads
 from runtime.errors import ErrorKind, ModelError
+from runtime.metering.estimates import cost_of, prompt_tokens
+from runtime.metering.quotas import Metering
 from runtime.pool.dispatcher import Dispatcher
 from runtime.scheduler.places import Places
 from runtime.scheduler.rates import estimate_tokens
 from runtime.scheduler.retry import Retries
+from runtime.values.charges import Payer
 from runtime.values.fallback import Fallback
 from runtime.values.limits import Priority
 from runtime.values.messages import is_empty
@@ -53,6 +60,10 @@ class ReplySink(Sink, Protocol):
     def shown(self) -> bool:
         """Whether a reader may have seen some of this reply."""
 
+    @property
+    def received(self) -> int:
+        """A running total of the bytes of text and reasoning, which `call_started` may reset."""
+
     def call_started(self) -> None:
         """The call has its slot, and is about to be sent."""
 
@@ -75,11 +86,17 @@ class ModelCallResources:
     """
 
     def __init__(
-        self, pool: Dispatcher, workers: CallWorkers, threads: int, limits: CallLimits
+        self,
+        pool: Dispatcher,
+        workers: CallWorkers,
+        threads: int,
+        limits: CallLimits,
+        metering: Metering,
     ) -> None:
         self.pool = pool
         self.workers = workers
         self.limits = limits
+        self.quotas, self.meter = metering
         self.threads = ToolThreads(threads)
         self.renderers = Places(capacity=2, max_of_tenant=1)
         self.file_holders = Places(capacity=2 * threads, max_of_tenant=threads)
@@ -96,8 +113,7 @@ class ModelCaller:
     """Makes model calls for one session, which count toward its tenant's and its user's share."""
 
     resources: ModelCallResources
-    tenant: str
-    user: str
+    payer: Payer
     session_id: str
     priority: Priority
     read_blob: ReadBlob
@@ -168,7 +184,9 @@ class ModelCaller:
         retries = Retries(model.max_retries)
         while True:
             try:
-                completion = await self._attempt(model, call, sink, retry_outages, divert_scope)
+                completion = await self._attempt(
+                    model, prompt, call, sink, retry_outages, divert_scope
+                )
             except ModelError as error:
                 if sink.shown or (error.kind in OUTAGES and not retry_outages):
                     raise
@@ -189,7 +207,7 @@ class ModelCaller:
         if sum(len(prompt.attachments[ref.id]) for ref in refs) <= _MAX_BYTES_ON_LOOP:
             return self._render(model, prompt)
         renderers = self.resources.renderers
-        place = renderers.request(self.tenant, self.user)
+        place = renderers.request(self.payer.tenant, self.payer.user)
         try:
             await place.granted.wait()
             # Not on the default limiter, which the host's threads may have filled.
@@ -201,12 +219,13 @@ class ModelCaller:
     async def _attempt(
         self,
         model: Model,
+        prompt: Prompt,
         call: LlmCall | Prompt,
         sink: ReplySink,
         retry_outages: bool,
         divert_scope: anyio.CancelScope | None,
     ) -> Completion:
-        resources = self.resources
+        resources, payer = self.resources, self.payer
         tokens = (
             estimate_prompt(model, call)
             if isinstance(call, Prompt)
@@ -217,12 +236,13 @@ class ModelCaller:
             resources.limits.acquire(
                 model,
                 tokens,
-                self.tenant,
-                self.user,
+                payer.tenant,
+                payer.user,
                 self.priority,
                 can_fall_back=not retry_outages,
             ) as permit,
         ):
+            await resources.quotas.check(payer.tenant, payer.user)
             if isinstance(call, Prompt):
                 call = await self._render_with_bytes(model, call)
             if divert_scope is not None:
@@ -232,13 +252,30 @@ class ModelCaller:
                 resources.calls_to(model.endpoint).divertible.pop(divert_scope, None)
             sink.call_started()
             try:
-                completion = await resources.workers.run(model, call, sink)
+                completion = await self._run_and_count(model, prompt, call, sink)
             except EmptyReplyError as error:
                 if not self._is_accepted_silence(completion := error.completion):
                     raise
             permit.record_completion(completion)
         if is_empty(completion.message) and not self._is_accepted_silence(completion):
             raise ModelError("The model's reply was empty.", kind=ErrorKind.INCOMPLETE)
+        return completion
+
+    async def _run_and_count(
+        self, model: Model, prompt: Prompt, call: LlmCall, sink: ReplySink
+    ) -> Completion:
+        before = sink.received
+
+        def count(outcome: Completion | BaseException) -> None:
+            cost = cost_of(outcome, sink.received - before, partial(prompt_tokens, prompt))
+            self.resources.meter.count(self.payer, model.endpoint.model, cost)
+
+        try:
+            completion = await self.resources.workers.run(model, call, sink)
+        except BaseException as error:
+            count(error)
+            raise
+        count(completion)
         return completion
 
     def _is_accepted_silence(self, completion: Completion) -> bool:

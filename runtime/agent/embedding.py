@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from runtime.agent.caller import ModelCaller
-from runtime.values.embeddings import Embeddings
+from runtime.values.embeddings import Embeddings, Vectors
 from runtime.values.messages import NO_USAGE, PromptMessage, Role
 from runtime.values.model import Completion, Connections, LlmCall, Prompt, Sink
 
-_DONE = Completion(PromptMessage(Role.ASSISTANT, "embedded"), "stop", NO_USAGE)
+_DONE = PromptMessage(Role.ASSISTANT, "embedded")
 
 
 class _EmbeddingCall:
@@ -18,7 +18,7 @@ class _EmbeddingCall:
 
     max_retries = 1
     max_tokens = None
-    max_bytes = 0
+    max_bytes = received = 0
     shown = False
 
     def __init__(self, embeddings: Embeddings, texts: Sequence[str]) -> None:
@@ -29,11 +29,12 @@ class _EmbeddingCall:
         self._texts = texts
 
     def render(self, prompt: Prompt) -> str:
-        return "\n".join(self._texts)
+        return prompt.messages[0].text
 
     async def run(self, call: LlmCall, connections: Connections, sink: Sink) -> Completion:
         self.vectors = await self._embeddings.embed(self._texts, connections)
-        return _DONE
+        usage = self.vectors.usage if isinstance(self.vectors, Vectors) else NO_USAGE
+        return Completion(_DONE, "stop", usage)
 
     def call_started(self) -> None: ...
 
@@ -45,5 +46,5 @@ class _EmbeddingCall:
 async def embed(caller: ModelCaller, embeddings: Embeddings, texts: Sequence[str]) -> list[bytes]:
     """Return one vector for each text, in order, or raise `ModelError`."""
     call = _EmbeddingCall(embeddings, texts)
-    await caller.ask(call, Prompt(()), call)
+    await caller.ask(call, Prompt((PromptMessage(Role.USER, "\n".join(texts)),)), call)
     return call.vectors

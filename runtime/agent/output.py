@@ -132,6 +132,10 @@ class _HeldSink:
         self.max_bytes = self._room = sink.max_bytes
         self._sink = sink
 
+    @property
+    def received(self) -> int:
+        return self.max_bytes - self._room
+
     def call_started(self) -> None:
         self._room = self.max_bytes
         self._sink.call_started()

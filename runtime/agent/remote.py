@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from runtime.agent.attachments import estimate_rendered
 from runtime.errors import InvalidInputError, too_long
+from runtime.metering.estimates import BYTES_PER_TOKEN
 from runtime.pool.task import ModelCallTerms, RunsIn, TaskCall, check_runs_in, task
 from runtime.transport.connections import HttpConnections
 from runtime.validation import utf8_size
@@ -18,7 +19,7 @@ def llm_task(model: Model, call: LlmCall, *, runs_in: RunsIn = "process") -> Tas
 
     The task opens a connection of its own, so `runs_in` can be "process", "thread" or "loop", and
     it can run on an executor. The pool applies this process's rate limits to it, and retries it up
-    to the model's `max_retries`.
+    to the model's `max_retries`. A runtime's pool also charges it to its `tenant` and `user`.
 
     Inside a runtime, `Scope.complete` is cheaper, since it reuses connections.
     """
@@ -29,7 +30,9 @@ def llm_task(model: Model, call: LlmCall, *, runs_in: RunsIn = "process") -> Tas
         )
     made = call_model(model, call)
     tokens = estimate_rendered(model, call)
-    terms = ModelCallTerms(model.endpoint, model.rate_limit, tokens, model.max_retries)
+    # A rate limit's estimate takes three bytes for a token, and includes the whole reply.
+    asked = (tokens - (model.max_tokens or 0)) * 3 // BYTES_PER_TOKEN
+    terms = ModelCallTerms(model.endpoint, model.rate_limit, tokens, model.max_retries, asked)
     return replace(made, _runs_in=runs_in, _model_call=terms)
 
 

@@ -1,13 +1,14 @@
 """The handle of an open runtime."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import date, datetime
 
 from anyio.from_thread import BlockingPortal
 
 from runtime.actors.supervisor import ActorStatistics, Supervisor
 from runtime.errors import InvalidInputError
+from runtime.metering.report import ChargeQuery, report
 from runtime.pool.pool import TaskPool
 from runtime.recall.finder import RecallStatistics
 from runtime.scheduler.statistics import PoolStatistics
@@ -19,6 +20,7 @@ from runtime.storage.base import Scan
 from runtime.storage.group_commit import StorageStatistics
 from runtime.storage.writes import Inspect
 from runtime.validation import check_time
+from runtime.values.charges import Charge, QuotaStatus
 from runtime.values.keys import SessionKey, check_part
 from runtime.values.messages import Usage
 from runtime.values.records import to_stamp
@@ -118,12 +120,46 @@ class Runtime:
         owner = _owner(tenant, user)
         return await self._services.reader(owner).usage(owner)
 
+    async def charges(
+        self,
+        tenant: str | None = None,
+        user: str | None = None,
+        *,
+        since: date | None = None,
+        until: date | None = None,
+        by: Sequence[str] = (),
+    ) -> list[Charge]:
+        """Total every model call of a tenant, of one of its users, or of each tenant.
+
+        `since` and `until` are UTC days, and both are included. `by` splits a tenant's row by any
+        of "user", "day", "model" and "purpose", and the rows come in that order.
+        """
+        query, services = ChargeQuery.parse(tenant, user, since, until, by), self._services
+        reader, storage = services.reader(query.owner), services.storage
+        await services.resources.meter.settle()
+        return await report(lambda wanted: reader.run(storage.charges, wanted), query)
+
+    async def quota(self, tenant: str, user: str | None = None) -> QuotaStatus | None:
+        """Say how much of its quota a tenant, or one of its users, has used. None if it has none.
+
+        It is the figure that turns are checked against, so it can lag other processes by seconds.
+        """
+        _owner(tenant, user)
+        self._parts.registry.check_open()
+        return await self._services.resources.quotas.status(tenant, user)
+
     async def erase_user(self, tenant: str, user: str) -> int:
-        """Delete all of a user's sessions and summaries. Return the number of sessions."""
+        """Delete all of a user's sessions and summaries. Return the number of sessions.
+
+        The user's name leaves the charges, and the tenant's totals stay.
+        """
         return await erase(self._services, (check_part("tenant", tenant), check_part("user", user)))
 
     async def erase_tenant(self, tenant: str) -> int:
-        """Delete all of a tenant's sessions and summaries. Return the number of sessions."""
+        """Delete all of a tenant's sessions and summaries. Return the number of sessions.
+
+        Its users' names leave the charges. Its totals stay, for its last bill.
+        """
         return await erase(self._services, (check_part("tenant", tenant),))
 
     async def check_storage(self) -> None:

@@ -24,6 +24,8 @@ from runtime.jobs.leases import open_leases
 from runtime.jobs.reminders import DueReminders
 from runtime.jobs.retention import Retention
 from runtime.jobs.summarizer import Summarizer
+from runtime.metering.meter import Meter
+from runtime.metering.quotas import Metering, Quotas
 from runtime.pool.dispatcher import open_dispatcher
 from runtime.pool.pool import TaskPool
 from runtime.recall.finder import Finder
@@ -115,17 +117,19 @@ async def _serve(
         opening as storage,
         make_connections(limits.max_concurrency, fast) as connections,
         open_call_workers(call_workers, connections, limits, fast) as workers,
-        open_dispatcher(limits) as dispatcher,
+        # Before the pool, so that the calls which its closing cancels are still counted.
+        _open_commits(storage, limits) as (commits, first_beat, peers, metering),
+        open_dispatcher(limits, metering) as dispatcher,
         open_call_limits(sidecar, limits, dispatcher.slots) as call_limits,
-        _open_commits(storage, limits.max_silence) as (commits, first_beat),
         open_leases(storage, commits.process) as leases,
         BlockingPortal() as portal,
         open_shared_supervisor(
             leases, DueReminders(storage, commits, leases), lambda: now() / 1e6
         ) as actors,
     ):
-        resources = ModelCallResources(dispatcher, workers, limits.max_concurrency, call_limits)
-        peers = Peers(first_beat)
+        resources = ModelCallResources(
+            dispatcher, workers, limits.max_concurrency, call_limits, metering
+        )
         mcp = McpTools(actors, limits)
         services = Services(agent, storage, commits, resources, limits, resume, peers, mcp, tune)
         runs: dict[Claim, TurnRun] = {}
@@ -188,19 +192,26 @@ async def _serve(
 
 @asynccontextmanager
 async def _open_commits(
-    storage: Storage, silence: float
-) -> AsyncIterator[tuple[GroupCommit, Beat]]:
-    """Join the database as a new process. Give its commits, and its first beat."""
+    storage: Storage, limits: Limits
+) -> AsyncIterator[tuple[GroupCommit, Beat, Peers, Metering]]:
+    """Join the database as a new process. Give its commits, and what is built on them."""
     commits = GroupCommit(storage, secrets.randbits(63))
+    meter = Meter(storage, commits, lambda: peers.know_format_2)
+    metering = Metering(Quotas(storage, commits.process, meter, limits), meter)
     try:
-        first_beat = await storage.beat(commits.process, silence)
+        first_beat = await storage.beat(commits.process, limits.max_silence)
+        peers = Peers(first_beat)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(commits.run)
+            tasks.start_soon(meter.run)
             try:
-                yield commits, first_beat
+                yield commits, first_beat, peers, metering
             finally:
+                meter.stop()
                 commits.close()
     finally:
         # Also when Ctrl-C has torn the tasks down, so that the next start need not wait.
+        with anyio.move_on_after(_RETIRE_TIMEOUT, shield=True):
+            await meter.store_the_rest()
         with anyio.move_on_after(_RETIRE_TIMEOUT, shield=True):
             await retire(storage, commits.process)

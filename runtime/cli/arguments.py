@@ -2,7 +2,7 @@
 
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
-from datetime import datetime
+from datetime import date, datetime
 
 from runtime.cli.bench_arguments import add_bench
 from runtime.cli.model_arguments import add_model
@@ -58,7 +58,18 @@ def parser() -> ArgumentParser:
     )
     history.add_argument("--json", action="store_true", help="print a JSON object a line")
 
-    export = command("export", "Write sessions as JSON Lines.")
+    usage = command("usage", "Print the tokens that each tenant's model calls have used.")
+    _add_storage(usage)
+    usage.add_argument("--tenant", type=_name, help="only this tenant's calls")
+    usage.add_argument("--user", type=_name, help="only this user's; it needs --tenant")
+    usage.add_argument("--since", type=_day, metavar="DAY", help="the first UTC day, as 2027-01-01")
+    usage.add_argument("--until", type=_day, metavar="DAY", help="the last UTC day")
+    usage.add_argument(
+        "--by", action="append", choices=("user", "day", "model", "purpose"), help="repeatable"
+    )
+    usage.add_argument("--format", choices=("table", "json", "csv"), default="table", help=_DEFAULT)
+
+    export = command("export", "Write sessions and charges as JSON Lines.")
     _add_filters(export)
     export.add_argument("-o", "--output", default="-", metavar="FILE", help="default: stdout")
 
@@ -154,6 +165,13 @@ def _text(text: str) -> str:
         encoding = sys.getfilesystemencoding()
         raise ArgumentTypeError(f"It has bytes that are not {encoding}. Convert it.") from None
     return text
+
+
+def _day(text: str) -> date:
+    try:
+        return date.fromisoformat(text)
+    except ValueError:
+        raise ArgumentTypeError("Give a date, such as 2027-01-31.") from None
 
 
 def _positive(text: str) -> int:

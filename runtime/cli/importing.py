@@ -17,8 +17,9 @@ from runtime.cli.terminal import complain, one_line
 from runtime.errors import ConflictError
 from runtime.storage.base import DamagedError
 from runtime.storage.urls import open_storage
+from runtime.transfer.charges import ExportedCharges
 from runtime.transfer.documents import describe_line
-from runtime.transfer.importing import Incoming, read_sessions, restore
+from runtime.transfer.importing import Incoming, read_sessions, restore, restore_charges
 from runtime.transfer.left_out import LeftOut
 from runtime.transfer.plain import Destination, PlainSession
 
@@ -41,6 +42,10 @@ async def _import(url: str, sessions: Iterable[Incoming], left_out: LeftOut) -> 
     async with open_storage(url) as storage:
         try:
             for incoming in sessions:
+                if isinstance(incoming, ExportedCharges):
+                    await restore_charges(storage, incoming)
+                    counts["charges"] += len(incoming.rows)
+                    continue
                 try:
                     result = await restore(storage, incoming)
                 except (ConflictError, DamagedError) as error:
@@ -53,6 +58,8 @@ async def _import(url: str, sessions: Iterable[Incoming], left_out: LeftOut) -> 
                     print(f"{result} {label(incoming.key)}")
         finally:
             print(f"Sessions: {', '.join(f'{counts[each]} {each}' for each in _RESULTS)}.")
+            if counts["charges"]:
+                print(f"Rows of charges: {counts['charges']}.")
             for line in left_out.lines():
                 print(one_line(line), file=sys.stderr)
     return 1 if counts["left alone"] else 0

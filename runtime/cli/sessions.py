@@ -4,9 +4,8 @@ from argparse import Namespace
 from dataclasses import asdict
 
 import anyio
-from rich.cells import cell_len, set_cell_size
 
-from runtime.cli.stored import existing, owner_of, print_json
+from runtime.cli.stored import existing, owner_of, print_json, print_table
 from runtime.cli.terminal import one_line
 from runtime.storage.urls import open_storage
 from runtime.transfer.snapshots import scan_all
@@ -38,7 +37,4 @@ async def _list(owner: tuple[str, ...], url: str, as_json: bool) -> None:
                 when, title = f"{updated_at:%Y-%m-%d %H:%M}", one_line(session.title or "")
                 rows.append((*key.values(), str(session.last_turn), when, title))
     if not as_json:
-        # Rich's table would fold or crop names, and they have to be copied whole.
-        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            print("  ".join(map(set_cell_size, row, widths)).rstrip())
+        print_table(rows)

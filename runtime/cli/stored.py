@@ -2,8 +2,11 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from rich.cells import cell_len, set_cell_size
 
 from runtime.errors import InvalidInputError, StorageError
 from runtime.transfer.lines import to_json
@@ -31,6 +34,13 @@ def owner_of(args: Namespace) -> tuple[str, ...]:
 def print_json(value: Any) -> None:
     """JSON is UTF-8, whatever the locale."""
     sys.stdout.buffer.write(f"{to_json(value)}\n".encode())
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    # Rich's table would fold or crop names, and they have to be copied whole.
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(set_cell_size, row, widths)).rstrip())
 
 
 def label(key: SessionKey) -> str:

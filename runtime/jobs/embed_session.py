@@ -17,6 +17,7 @@ from runtime.recall.passages import passages_of
 from runtime.sessions.services import Services
 from runtime.storage.live_turns import read_live
 from runtime.storage.memory_writes import KeepVectors
+from runtime.values.charges import Purpose
 from runtime.values.embeddings import Embeddings, VectorChange, VectorMark, digest, model_id
 from runtime.values.limits import Priority
 from runtime.values.records import SessionRecord, StoredTurn
@@ -49,7 +50,7 @@ async def embed_page(
     tenant's limits would hold a call back, stop and return the first turn of this page.
     """
     storage, model = services.reader(session.key), model_id(embeddings)
-    caller = services.caller_for(session.key, session.id, Priority.LOW)
+    caller = services.caller_for(session.key, session, Priority.LOW, Purpose.EMBEDDING)
     mark = (await storage.vector_marks([session.id])).get(session.id)
     is_new_model = mark is None or mark.model != model
     if is_new_model and first > 1:

@@ -27,6 +27,7 @@ from runtime.sessions.services import Services
 from runtime.storage.base import Write, WriteOutcome
 from runtime.storage.restore import IfUnchanged
 from runtime.storage.session_writes import Append
+from runtime.values.charges import Purpose
 from runtime.values.embeddings import Embeddings, VectorMark
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Priority
@@ -101,7 +102,7 @@ class Indexer:
         """Return a question's vector. A turn waits for it, so it goes ahead of the indexing."""
         if len(text) > MAX_CHARS:  # The question is usually at the start or at the end.
             text = f"{text[: MAX_CHARS // 2]} {text[-MAX_CHARS // 2 :]}"
-        caller = self._services.caller_for(key, 0, Priority.MEDIUM)
+        caller = self._services.caller_for(key, None, Priority.MEDIUM, Purpose.EMBEDDING)
         return (await embed(caller, embeddings, [text]))[0]
 
     def _on_commit(self, write: Write[Any], outcome: WriteOutcome) -> None:

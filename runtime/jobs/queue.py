@@ -45,7 +45,7 @@ from runtime.actors.schedules import Interval
 from runtime.actors.supervisor import Supervisor, start_service
 from runtime.concurrency.cancellation import contain_cancellation
 from runtime.concurrency.wakeup import Wakeup
-from runtime.errors import ClosedError, OverloadedError, StorageError
+from runtime.errors import ClosedError, OverloadedError, QuotaExceededError, StorageError
 from runtime.values.keys import SessionKey
 
 logger = logging.getLogger("runtime")
@@ -291,7 +291,7 @@ class JobQueue(Generic[R]):
                 return await self._run(request)
         except Exception as error:
             run.error = error
-            if run.request is not None and not isinstance(error, ClosedError):
+            if run.request is not None and not isinstance(error, ClosedError | QuotaExceededError):
                 logger.warning("The %s failed for %r: %r", self._name, request.key, error)
             return RunResult.TRY_LATER
         except BaseException:

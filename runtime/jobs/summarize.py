@@ -19,6 +19,7 @@ from runtime.sessions.services import Services
 from runtime.sessions.store import Tail, extend_tail
 from runtime.storage.live_turns import read_live
 from runtime.storage.memory_writes import ProposeSummary
+from runtime.values.charges import Purpose
 from runtime.values.fallback import Fallback
 from runtime.values.limits import Priority
 from runtime.values.model import Model
@@ -56,7 +57,7 @@ async def summarize(
     Return False if the session was deleted meanwhile, or some of those turns were replaced.
     """
     is_same = partial(_has_same_turns, session, last)
-    caller = services.caller_for(session.key, session.id, Priority.LOW)
+    caller = services.caller_for(session.key, session, Priority.LOW, Purpose.SUMMARY)
     piece_chars = memory.piece_chars
     while (
         stored := (await services.reader(session.key).marks(session.id)).latest or _NO_SUMMARY
@@ -103,7 +104,7 @@ async def summarize_rest(
     last = session.head - any(turn.record.status.is_open for turn in head)
     done = (await reader.marks(session.id)).latest or _NO_SUMMARY
     is_same = partial(_has_same_turns, session, max(last, done.through))
-    caller = services.caller_for(session.key, session.id, Priority.LOW)
+    caller = services.caller_for(session.key, session, Priority.LOW, Purpose.SUMMARY)
     piece_chars = memory.piece_chars
     while done.through < last and (
         span := await _read_span(services, session, done.through + 1, last)

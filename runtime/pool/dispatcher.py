@@ -13,6 +13,7 @@ from anyio.abc import TaskGroup
 from runtime.concurrency.threads import make_call_on_loop
 from runtime.concurrency.wakeup import Wakeup
 from runtime.errors import ClosedError, WrongThreadError
+from runtime.metering.quotas import Metering
 from runtime.pool.nesting import TaskSlot, current_task_slot
 from runtime.pool.processes import Processes, count_cores
 from runtime.pool.work import Work
@@ -26,7 +27,9 @@ Args = TypeVarTuple("Args")
 
 
 @asynccontextmanager
-async def open_dispatcher(limits: Limits) -> AsyncIterator["Dispatcher"]:
+async def open_dispatcher(
+    limits: Limits, metering: Metering | None = None
+) -> AsyncIterator["Dispatcher"]:
     """Start a pool's shared parts for the length of an `async with`.
 
     Leaving cancels the open tasks and waits for them. Call `drain` first to let them finish.
@@ -36,7 +39,7 @@ async def open_dispatcher(limits: Limits) -> AsyncIterator["Dispatcher"]:
     # thread that waits for another task has released its slot.
     with ThreadPoolExecutor(limits.max_pending, "runtime-task") as threads:
         async with aclosing(Processes()) as processes, anyio.create_task_group() as tasks:
-            dispatcher = Dispatcher(limits, tasks, threads, processes)
+            dispatcher = Dispatcher(limits, tasks, threads, processes, metering)
             tasks.start_soon(dispatcher.slots.run)
             tasks.start_soon(dispatcher.cores.run)
             try:
@@ -55,8 +58,15 @@ class Dispatcher:
     """
 
     def __init__(
-        self, limits: Limits, tasks: TaskGroup, threads: ThreadPoolExecutor, processes: Processes
+        self,
+        limits: Limits,
+        tasks: TaskGroup,
+        threads: ThreadPoolExecutor,
+        processes: Processes,
+        metering: Metering | None,
     ) -> None:
+        # None in a pool that is not a runtime's, and so has nowhere to keep charges.
+        self.metering = metering
         self.slots = Slots(limits)
         # Tasks queue for a process as fairly as for a slot.
         self.cores = Slots(limits.model_copy(update={"max_concurrency": count_cores()}))

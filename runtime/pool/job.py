@@ -27,6 +27,7 @@ import anyio
 
 from runtime.concurrency.cancellation import contain_cancellation
 from runtime.errors import ModelError, OverloadedError
+from runtime.metering.estimates import cost_of
 from runtime.pool.dispatcher import Dispatcher
 from runtime.pool.execution import RunningTask, TaskFailure, run_on_loop
 from runtime.pool.nesting import TaskSlot, current_task_slot
@@ -36,6 +37,10 @@ from runtime.pool.threads import ExecutorCall
 from runtime.pool.work import Work
 from runtime.scheduler.retry import Retries
 from runtime.scheduler.slots import Slot, Slots
+from runtime.validation import utf8_size
+from runtime.values.charges import Payer, Purpose
+from runtime.values.model import Completion
+from runtime.values.records import now
 
 
 class Job(Work):
@@ -175,15 +180,38 @@ class Job(Work):
         try:
             with scope, contain_cancellation():
                 await anyio.lowlevel.checkpoint_if_cancelled()
-                outcome = await self._execute()
-                if self._call._model_call and self._slot and isinstance(outcome, bytes):
-                    self._slot.slot.record_completion(pickle.loads(outcome))
-                return outcome
+                terms = self._call._model_call
+                return await (self._call_model(terms) if terms else self._execute())
         except (KeyboardInterrupt, anyio.get_cancelled_exc_class()):
             raise  # Ctrl-C and the end of the loop are meant for the whole program.
         except BaseException as error:
             return TaskFailure.of(error)
         return TaskFailure(TimeoutError(f"{self.name} ran past its time limit of {timeout} s."))
+
+    async def _call_model(self, terms: ModelCallTerms) -> bytes | TaskFailure:
+        metering = self._dispatcher.metering
+        payer = Payer(self.options.tenant, self.options.user, Purpose.TASK, now())
+        if metering:
+            await metering.quotas.check(payer.tenant, payer.user)
+
+        def count(outcome: Completion | BaseException, received: int = 0) -> None:
+            if metering:
+                cost = cost_of(outcome, received, lambda: terms.input_tokens)
+                metering.meter.count(payer, terms.endpoint.model, cost)
+
+        try:
+            outcome = await self._execute()
+        except BaseException as error:
+            count(error)
+            raise
+        if isinstance(outcome, TaskFailure):
+            count(outcome.error)
+            return outcome
+        completion: Completion = pickle.loads(outcome)
+        count(completion, utf8_size(completion.message.text + completion.message.reasoning))
+        if self._slot:
+            self._slot.slot.record_completion(completion)
+        return outcome
 
     async def _execute(self) -> bytes | TaskFailure:
         call, dispatcher, executor = self._call, self._dispatcher, self.options.executor

@@ -29,6 +29,8 @@ class ModelCallTerms:
     rate_limit: RateLimit | None
     tokens: int
     max_retries: int
+    # What to charge for the prompt if the server reports no usage.
+    input_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,6 +23,7 @@ from runtime import (
     NotAllowedError,
     NotFoundError,
     OverloadedError,
+    QuotaExceededError,
     SessionBusyError,
     SessionRuntimeError,
     StorageError,
@@ -99,6 +100,7 @@ _PASSED_ON = {
     ConflictError: (409, "conflict"),
     TurnCancelledError: (409, "cancelled"),
     SessionBusyError: (429, "session_busy"),
+    QuotaExceededError: (429, "quota_exceeded"),
     OverloadedError: (429, "overloaded"),
 }
 _MODEL = {
@@ -172,6 +174,8 @@ def to_response(error: Exception) -> Response:
         headers["retry-after"] = str(max(math.ceil(getattr(error, "retry_after", None) or 1), 1))
     elif fault.status == 409 or (isinstance(error, ModelError) and not error.retryable):
         # OpenAI's clients would otherwise retry, and so start a cancelled call again.
+        headers["x-should-retry"] = "false"
+    if isinstance(error, QuotaExceededError):
         headers["x-should-retry"] = "false"
     if isinstance(error, StillOpenError):
         headers["x-turn-number"] = str(error.turn)

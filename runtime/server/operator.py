@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 from runtime import InvalidInputError, SessionKey
 from runtime.server.api import ChatApi
+from runtime.server.billing import add_billing_routes
 from runtime.server.body_limit import BodyLimit
 from runtime.server.errors import ErrorBody, FieldError
 from runtime.server.metrics import Metrics
@@ -96,7 +97,7 @@ def _percentiles(samples: Sequence[float]) -> Percentiles | None:
 
 
 def operator_router(chat: ChatApi, metrics: Metrics, *, operator: Callable[..., Any]) -> APIRouter:
-    """Serve `/metrics`, the statistics that the console charts, and the list of waiting turns.
+    """Serve `/metrics`, the statistics that the console charts, waiting turns and charges.
 
     `operator` is a FastAPI dependency that returns True for the operator.
     """
@@ -170,4 +171,5 @@ def operator_router(chat: ChatApi, metrics: Metrics, *, operator: Callable[..., 
             entries.append(entry)
         return WaitingPage(turns=entries, next_after=None)
 
+    add_billing_routes(router, chat)
     return router

@@ -31,6 +31,7 @@ from runtime.sessions.services import Services
 from runtime.sessions.steps import TurnSteps
 from runtime.storage.live_turns import read_live
 from runtime.validation import check_count, mend_surrogates
+from runtime.values.charges import Purpose
 from runtime.values.fallback import Fallback
 from runtime.values.keys import check_part
 from runtime.values.limits import RateLimit
@@ -88,7 +89,7 @@ class RunningTurn:
         self._earlier = earlier
         self._past = past
         self._composer = composer
-        self._caller = services.caller_for(session.key, session.id, request.priority)
+        self._caller = services.caller_for(session.key, session, request.priority, Purpose.TURN)
         self._slots = TurnSlots(self._caller, journal)
         self._files: HandlerFiles | None = None
         self._rounds = ToolRounds(

@@ -1,6 +1,7 @@
 """How the end of a turn is stored, and how it reads to a caller."""
 
 from runtime.errors import ClosedError, ModelError, SessionRuntimeError, TurnCancelledError
+from runtime.metering.quotas import stored_quota_error
 from runtime.validation import mend_surrogates
 from runtime.values.messages import Reply, TurnStatus
 from runtime.values.records import Failure, TurnRecord
@@ -48,5 +49,5 @@ def to_outcome(turn: TurnRecord, text: str) -> Reply | Exception | None:
     if turn.status is TurnStatus.INTERRUPTED:
         return ClosedError(message)
     if kind is None:
-        return SessionRuntimeError(message)
+        return stored_quota_error(message) or SessionRuntimeError(message)
     return ModelError(message, kind=kind, retryable=retryable)

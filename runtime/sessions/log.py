@@ -113,6 +113,10 @@ class TurnLog:
     def shown(self) -> bool:
         return len(self.items) > self._draft
 
+    @property
+    def received(self) -> int:
+        return self.max_bytes - self._room
+
     def draft(self) -> PromptMessage | None:
         """The reply so far, if there is any."""
         items = self.items[self._draft :]

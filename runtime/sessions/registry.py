@@ -92,8 +92,13 @@ class SessionRegistry:
         if self.is_closing:
             raise ClosedError
 
-    def begin(self, key: SessionKey, request: TurnRequest) -> TurnRun:
-        """Open a turn, or refuse. Nothing is awaited, so turns are numbered in order of call."""
+    def begin(
+        self, key: SessionKey, request: TurnRequest, refusal: OverloadedError | None = None
+    ) -> TurnRun:
+        """Open a turn, or refuse. Nothing is awaited, so turns are numbered in order of call.
+
+        With `refusal`, the request gets that error unless it repeats a turn.
+        """
         self.check_open()
         services = self._services
         if request.blobs:
@@ -130,6 +135,7 @@ class SessionRegistry:
                 request.stored_options() if can_resume else None,
                 blobs=request.blobs,
                 replacement=request.replacement,
+                refusal=refusal,
             )
 
         self._admission.check(key.tenant)

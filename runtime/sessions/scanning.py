@@ -90,5 +90,7 @@ async def erase(services: Services, owner: tuple[str, ...]) -> int:
     erased = 0
     async for page in SessionPages(services, Scan(owner, limit=100)):
         erased += sum(await services.submit_all([Delete(session.key) for session in page]))
+    await services.resources.meter.erase(owner)
+    services.resources.quotas.forget(owner)
     await services.storage.scrub()
     return erased

@@ -82,7 +82,8 @@ class Scope:
         registry.check_open()
         parse = partial(parse_with_attachments, messages, attachments, services.limits)
         parsed = await services.parse(messages, parse)
-        registry.check_open()  # It may have closed while a long list was checked.
+        await services.resources.quotas.check(*self._owner[:2])
+        registry.check_open()  # It may have closed meanwhile.
         given = [each.content for each in parsed]
         if not (spoken := well_formed(given)):
             raise InvalidInputError("messages needs a user's or an assistant's message with text.")

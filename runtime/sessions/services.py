@@ -17,8 +17,10 @@ from runtime.sessions.store import check_thread
 from runtime.storage.base import Beat, Storage, Write
 from runtime.storage.fair_reads import ReadLane, TenantReader
 from runtime.storage.group_commit import GroupCommit, Receipt
+from runtime.values.charges import Payer, Purpose
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Limits, Priority
+from runtime.values.records import SessionRecord, now
 
 T = TypeVar("T")
 
@@ -136,10 +138,15 @@ class Services:
             raise InvalidInputError(f"tune must return an Agent, not {type(tuned).__name__}.")
         return tuned
 
-    def caller_for(self, key: SessionKey, session_id: int, priority: Priority) -> ModelCaller:
+    def caller_for(
+        self, key: SessionKey, session: SessionRecord | None, priority: Priority, purpose: Purpose
+    ) -> ModelCaller:
+        session_id, since = (session.id, session.updated_at) if session else (0, now())
         read = partial(self._read_blob, key, session_id)
         name = f"{session_id:016x}"
-        return ModelCaller(self.resources, key.tenant, key.user, name, priority, read)
+        return ModelCaller(
+            self.resources, Payer(key.tenant, key.user, purpose, since), name, priority, read
+        )
 
     async def _read_blob(self, key: SessionKey, session_id: int, blob_id: str) -> bytes | None:
         return await self.turn_reads.of(key).blob(session_id, blob_id)

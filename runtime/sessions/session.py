@@ -14,6 +14,7 @@ from runtime.errors import (
     InvalidInputError,
     NotFoundError,
     OverloadedError,
+    QuotaExceededError,
 )
 from runtime.memory.message_lists import parse_with_attachments, with_author
 from runtime.memory.preview import Preview
@@ -140,13 +141,25 @@ class Session:
         registry = self._parts.registry
         request = TurnRequest.parse(text, options, self._services.limits, blocks)
         await checkpoint_if_cancelled()
+        refusal = await self._check_quota(request)
         try:
-            return registry.begin(self._key, request), True
+            return registry.begin(self._key, request, refusal), True
         except OverloadedError:
             # Joining takes no room.
             if run := registry.find_repeated(self._key, request):
                 return run, False
             raise
+
+    async def _check_quota(self, request: TurnRequest) -> QuotaExceededError | None:
+        """A request with an id may repeat a turn that is paid for, so storage decides on those."""
+        self._parts.registry.check_open()
+        try:
+            await self._services.resources.quotas.check_in_order(self._key)
+        except QuotaExceededError as error:
+            if request.request_id is None:
+                raise
+            return error
+        return None
 
     async def _join(self, run: TurnRun, hold_retry: bool) -> Turn:
         """For a run that got no turn of its own: raise why, or give the turn that it repeats."""

@@ -15,6 +15,7 @@ from runtime.memory.speakers import label_speakers
 from runtime.sessions.log import TurnLog
 from runtime.sessions.services import Services
 from runtime.values.attachments import Blobs
+from runtime.values.charges import Purpose
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Priority
 from runtime.values.messages import PromptMessage, Reply, TurnStatus
@@ -74,7 +75,7 @@ class StatelessRun:
             )
         output = self._output or typed_output(agent.output)
         system = (agent.system, *self._system, output.instructions if output else None)
-        caller = self._services.caller_for(self.key, 0, self._priority)
+        caller = self._services.caller_for(self.key, None, self._priority, Purpose.COMPLETE)
 
         async def ask(more: Sequence[PromptMessage], sink: ReplySink) -> Completion:
             messages = arrange(system, [*self._messages, *more])

@@ -12,6 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import anyio
 
 from runtime.errors import SessionRuntimeError, StorageError
+from runtime.storage.charges import ChargePage, ChargeRange, ChargeRow, Spent
 from runtime.storage.ledger import Ledger
 from runtime.storage.news import News
 from runtime.values.attachments import Blobs
@@ -318,6 +319,28 @@ class Storage(Reader):
 
         Return None while there is no index to answer from. The caller must then scan.
         """
+
+    async def settle_charges(self, at: int, wait: bool = True) -> None:
+        """Bring all stored counts into the charges, unless commits add them there directly.
+
+        Without `wait`, raise `LockedError` if another process is doing so.
+        """
+
+    @abstractmethod
+    async def charges(self, wanted: ChargeRange) -> ChargePage:
+        """Read the first rows of a range, in order of path."""
+
+    @abstractmethod
+    async def spent(self, process: int, wanted: ChargeRange) -> Spent:
+        """Total the tokens of a range whose paths alone select its days."""
+
+    @abstractmethod
+    async def erase_charges(self, owner: tuple[str, ...], at: int) -> bool:
+        """Note the erasure, and delete a page of `owner`'s named rows. Say if more may be left."""
+
+    @abstractmethod
+    async def restore_charges(self, rows: Sequence[ChargeRow]) -> None:
+        """Raise each stored figure to the one given, for up to a page of rows."""
 
     async def scrub(self) -> None:
         """Remove what is left of deleted rows from our own files, where we have any.

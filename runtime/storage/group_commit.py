@@ -25,10 +25,10 @@ Races:
 """
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import anyio
 
@@ -104,6 +104,15 @@ class Receipt(Generic[T]):
         return self.result()
 
 
+class Rider(Protocol):
+    """Has writes that join ordinary commits, and that nobody waits for or is told of."""
+
+    def next_write(self, key: SessionKey) -> Write[None] | None:
+        """Return a write to `key`, which the commit has anyway. It must be safe to repeat."""
+
+    def was_stored(self, write: Write[None]) -> None: ...
+
+
 class GroupCommit:
     """All of one process's writes. `process` is its id in the database."""
 
@@ -114,6 +123,7 @@ class GroupCommit:
         self._failure_subscribers: list[Callable[[SessionKey], None]] = []
         self._queue: WriteQueue[Receipt[Any]] = WriteQueue()
         self._wakeups = {lane: Wakeup() for lane in Lane}
+        self._rider: Rider | None = None
         self.is_closed = False
         self._writes = self._commits = self._failures = 0
 
@@ -122,6 +132,9 @@ class GroupCommit:
 
     def subscribe_to_failures(self, subscriber: Callable[[SessionKey], None]) -> None:
         self._failure_subscribers.append(subscriber)
+
+    def carry(self, rider: Rider) -> None:
+        self._rider = rider
 
     def submit(self, write: Write[T]) -> Receipt[T]:
         if self.is_closed:
@@ -220,7 +233,7 @@ class GroupCommit:
     async def _commit(self, batch: list[Receipt[Any]]) -> list[Receipt[Any]]:
         """Return the writes that storage left out."""
         try:
-            outcomes = await self._storage.try_commit(self.process, [each.write for each in batch])
+            outcomes = await self._try_commit([each.write for each in batch])
         except RolledBackError as error:
             if len(batch) == 1:
                 self._fail(batch, RolledBackError(f"{error} The write was to {batch[0].key!r}."))
@@ -244,6 +257,15 @@ class GroupCommit:
             self._writes += len(batch) - len(left)
             return left
         return []
+
+    async def _try_commit(self, writes: list[Write[Any]]) -> Sequence[WriteOutcome | None]:
+        rider = self._rider if writes[0].lane is Lane.ORDINARY else None
+        if rider is None or (extra := rider.next_write(writes[0].key)) is None:
+            return await self._storage.try_commit(self.process, writes)
+        *outcomes, last = await self._storage.try_commit(self.process, [*writes, extra])
+        if last is not None:
+            rider.was_stored(extra)
+        return outcomes
 
     def _publish(self, receipt: Receipt[Any], outcome: WriteOutcome) -> None:
         failure = None

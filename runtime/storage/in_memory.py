@@ -21,8 +21,10 @@ from runtime.storage.base import (
     WriteOutcome,
     apply_all,
 )
+from runtime.storage.charges import ChargePage, ChargeRange, ChargeRow, Spent
 from runtime.storage.encoding import path_range, to_path
 from runtime.storage.faults import raises_only_storage_errors
+from runtime.storage.in_memory_charges import MemoryCharges
 from runtime.storage.ledger import Ledger, SummaryKind
 from runtime.storage.news import NEWS_PER_READ, PRESENCE, News, news_of, scope_path
 from runtime.values.embeddings import VectorMark
@@ -124,6 +126,7 @@ class MemoryStorage(Storage):
         self._sessions = _SessionIndex()
         # For each session that has reminders, when each of its queues is next due.
         self._reminders: dict[SessionKey, dict[str, int]] = {}
+        self._charges = MemoryCharges()
         # For each process, the time after which it may be forgotten.
         self._alive_until: dict[int, float] = {}
         self._silences: dict[int, float] = {}
@@ -167,6 +170,8 @@ class MemoryStorage(Storage):
         return Ledger(key, stored.record, (turn.record for turn in stored.tail()))
 
     def _save(self, ledger: Ledger) -> None:
+        if ledger.counts:
+            self._charges.add(ledger.counts)
         self._claims.pop(ledger.key, None)
         removed, added = ledger.unclaimed_change()
         if removed:
@@ -257,6 +262,23 @@ class MemoryStorage(Storage):
     ) -> list[SessionRecord]:
         await checkpoint()
         return [self._by_key[key].record for key in self._sessions.recent(scope, limit, offset)]
+
+    async def charges(self, wanted: ChargeRange) -> ChargePage:
+        await checkpoint()
+        return self._charges.page(wanted)
+
+    async def spent(self, process: int, wanted: ChargeRange) -> Spent:
+        await checkpoint()
+        return self._charges.spent(process, wanted)
+
+    async def erase_charges(self, owner: tuple[str, ...], at: int) -> bool:
+        await checkpoint()
+        self._charges.erase(owner, at)
+        return False
+
+    async def restore_charges(self, rows: Sequence[ChargeRow]) -> None:
+        await checkpoint()
+        self._charges.restore(rows)
 
     async def beat(self, process: int, silence: float = DEFAULT_SILENCE) -> Beat:
         await checkpoint()

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from runtime.values.attachments import Blobs
+from runtime.values.charges import CountBatch
 from runtime.values.embeddings import VectorChange
 from runtime.values.keys import SessionKey
 from runtime.values.messages import PromptMessage, TurnStatus, Usage
@@ -40,6 +41,8 @@ class Ledger:
     damaged: SessionRecord | None = None
     # The processes that watch it, where a backend loads them with it.
     watchers: Collection[int] = ()
+    # They are saved in the session's transaction, and have nothing else to do with it.
+    counts: CountBatch | None = None
 
     def __init__(
         self, key: SessionKey, session: SessionRecord | None, turns: Iterable[TurnRecord]

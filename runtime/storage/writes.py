@@ -8,6 +8,7 @@ from typing import NamedTuple
 from runtime.errors import (
     ConflictError,
     NotFoundError,
+    OverloadedError,
     SessionBusyError,
     StorageError,
     TurnCancelledError,
@@ -96,6 +97,8 @@ class Accept(Write[TurnRecord]):
     options: str | None = None
     blobs: Blobs | None = field(default=None, repr=False, kw_only=True)
     replacement: Replacement | None = field(default=None, kw_only=True)
+    # Raised unless the request repeats a turn that is open or completed.
+    refusal: OverloadedError | None = field(default=None, kw_only=True)
 
     @property
     def wanted(self) -> str | None:
@@ -115,6 +118,8 @@ class Accept(Write[TurnRecord]):
         earlier = self._earlier_request(ledger)
         if earlier and (earlier.status.is_open or earlier.status in _ANSWERED):
             return earlier
+        if self.refusal:
+            raise self.refusal
         if self.replacement and not earlier:
             self._make_way(ledger, self.replacement)
         else:

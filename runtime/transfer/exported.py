@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 from runtime.errors import ConflictError
 from runtime.storage.base import Write
 from runtime.storage.reminder_writes import RestoreReminders
+from runtime.storage.charges import CHARGES_PER_PAGE
 from runtime.storage.restore import RestoreMarks, RestoreTurns
 from runtime.storage.session_writes import Rename
 from runtime.transfer.attachments import AttachmentLine, attachments_in, check_attachments_of
+from runtime.transfer.charges import ChargeLine, ExportedCharges
 from runtime.transfer.documents import BadLineError, Document, errors_at_line
 from runtime.transfer.lines import FORMAT, VERSION, EndLine, SessionLine, TurnLine
 from runtime.transfer.snapshots import Snapshot
@@ -99,24 +101,34 @@ def is_header(value: Any) -> bool:
     return isinstance(value, dict) and value.get("format") == FORMAT
 
 
-def read_exported(documents: Iterator[Document]) -> Iterator[ExportedSession]:
-    """Yield each session. If some are missing, raise only after yielding those that are there."""
+def read_exported(documents: Iterator[Document]) -> Iterator[ExportedSession | ExportedCharges]:
+    """Yield each session, and pages of charges. If some are missing, raise only after the rest."""
     start: int | None = None  # The first line of an export that is not yet closed.
-    count = 0
+    count = charges = 0
+    page: ExportedCharges | None = None
     gap: BadLineError | None = None
     for line, value in documents:
+        if page and (_type(value) != "charge" or len(page.rows) == CHARGES_PER_PAGE):
+            yield page
+            page = None
         if is_header(value):  # It comes again where exports were joined.
             _check_version(line, value.get("version"))
             if start is not None:
                 gap = gap or _cut_off(start)
-            start, count = line, 0
+            start, count, charges = line, 0, 0
         elif _type(value) == "end":
             with errors_at_line(line):
-                written = EndLine.model_validate(value).sessions
-            if written != count:
-                cause = f"The closing line counts {written} sessions, but the export holds {count}"
-                gap = gap or BadLineError(line, f"{cause}. Export again, or mend the count")
-            start, count = None, 0
+                end = EndLine.model_validate(value)
+            for name, held in (("sessions", count), ("charges", charges)):
+                if (written := getattr(end, name)) != held:
+                    cause = f"The closing line counts {written} {name}, but the export holds {held}"
+                    gap = gap or BadLineError(line, f"{cause}. Export again, or mend the count")
+            start, count, charges = None, 0, 0
+        elif _type(value) == "charge":
+            page = page or ExportedCharges(line, [])
+            with errors_at_line(line):
+                page.rows.append(ChargeLine.model_validate(value).to_row())
+            start, charges = start or line, charges + 1
         elif _type(value) == "session":
             with errors_at_line(line):
                 session = SessionLine.model_validate(value)
@@ -132,6 +144,8 @@ def read_exported(documents: Iterator[Document]) -> Iterator[ExportedSession]:
             raise BadLineError(
                 line, f"A line of type 'session' or 'end' must come here{_found(value)}"
             )
+    if page:
+        yield page
     if start is not None:
         gap = gap or _cut_off(start)
     if gap is not None:

@@ -1,4 +1,4 @@
-"""Write sessions as JSON Lines, in order of key, with one in memory at a time."""
+"""Write sessions as JSON Lines, in order of key, with one in memory at a time, then charges."""
 
 from collections.abc import Callable
 from contextlib import aclosing
@@ -6,6 +6,7 @@ from typing import IO
 
 from runtime.storage.base import DamagedError, Storage
 from runtime.transfer.attachments import AttachmentLine, read_blobs
+from runtime.transfer.charges import read_charges
 from runtime.transfer.lines import HEADER, EndLine, SessionLine, TurnLine, to_json
 from runtime.transfer.snapshots import scan_all, take_snapshot
 
@@ -34,5 +35,10 @@ async def export(
                 file.writelines(TurnLine.of(turn).encode() for turn in snapshot.turns)
                 file.writelines(AttachmentLine.of(*each).encode() for each in blobs.items())
                 count += 1
-    file.write(EndLine(type="end", sessions=count).encode())
+    charges = 0
+    async with aclosing(read_charges(storage, owner)) as lines:
+        async for line in lines:
+            file.write(line.encode())
+            charges += 1
+    file.write(EndLine(type="end", sessions=count, charges=charges).encode())
     return count

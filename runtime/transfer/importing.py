@@ -9,6 +9,7 @@ from typing import Literal
 from runtime.errors import ConflictError, InvalidInputError
 from runtime.storage.base import Storage
 from runtime.storage.restore import IfUnchanged
+from runtime.transfer.charges import ExportedCharges
 from runtime.transfer.containers import SQLITE_START, ZIP_START, read_sqlite, read_zip
 from runtime.transfer.documents import BadLineError, read_documents
 from runtime.transfer.exported import ExportedSession, is_header, read_exported
@@ -16,8 +17,9 @@ from runtime.transfer.formats import Finder
 from runtime.transfer.left_out import LeftOut
 from runtime.transfer.plain import Destination, PlainSession, name_sessions
 from runtime.transfer.snapshots import take_snapshot
+from runtime.values.records import now
 
-Incoming = ExportedSession | PlainSession
+Incoming = ExportedSession | PlainSession | ExportedCharges
 
 
 def read_sessions(
@@ -42,14 +44,24 @@ def read_sessions(
     return read_exported(chain([first], documents))
 
 
-async def restore(storage: Storage, incoming: Incoming) -> Literal["new", "updated", "unchanged"]:
+async def restore_charges(storage: Storage, charges: ExportedCharges) -> None:
+    """Raise `ConflictError` if they name users, and a process is alive that cannot erase those."""
+    if charges.names_users():
+        await _check_format_1_is_gone(storage, "They name users", "erase")
+    await storage.settle_charges(now())  # Or counts that the file has too would be added on top.
+    await storage.restore_charges(charges.rows)
+
+
+async def restore(
+    storage: Storage, incoming: ExportedSession | PlainSession
+) -> Literal["new", "updated", "unchanged"]:
     """Store what is new. Raise `ConflictError` if the session has diverged or is in use."""
     stored = await take_snapshot(storage, incoming.key)
     if not (writes := incoming.changes(stored)):
         return "unchanged"
     write = IfUnchanged(incoming.key, stored.session if stored else None, writes)
     if incoming.needs_format_2():
-        await _check_format_1_is_gone(storage)
+        await _check_format_1_is_gone(storage, "It has notes or message parts", "read")
     # An import claims no turn, so its process needs no heartbeat.
     [outcome] = await storage.commit(secrets.randbits(63), [write])
     if outcome.error is not None:
@@ -57,13 +69,13 @@ async def restore(storage: Storage, incoming: Incoming) -> Literal["new", "updat
     return "updated" if stored else "new"
 
 
-async def _check_format_1_is_gone(storage: Storage) -> None:
+async def _check_format_1_is_gone(storage: Storage, what: str, verb: str) -> None:
     process = secrets.randbits(63)
     beat = await storage.beat(process)
     await storage.retire(process)
     if beat.oldest_version < 2:
         raise ConflictError(
-            "It has notes or message parts, which an older session-runtime that is using this "
-            "database cannot read. Upgrade that process, and import it again. If the process "
+            f"{what}, which an older session-runtime that is using this "
+            f"database cannot {verb}. Upgrade that process, and import it again. If the process "
             "crashed, first let a runtime run for 15 s, so that it is forgotten."
         )

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -59,7 +59,9 @@ def to_json(value: Any) -> str:
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def _iso(moment: datetime) -> str:
+def _iso(moment: date) -> str:
+    if not isinstance(moment, datetime):
+        return moment.isoformat()
     return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
@@ -304,6 +306,7 @@ class EndLine(ExportModel):
 
     type: Literal["end"]
     sessions: Count
+    charges: Count = 0
 
 
 class ExportedEffect(ExportModel):

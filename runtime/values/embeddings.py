@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from runtime.values.limits import RateLimit
+from runtime.values.messages import NO_USAGE, Usage
 from runtime.values.model import Connections, Endpoint
 
 
@@ -22,6 +23,12 @@ class Embeddings(Protocol):
 
     async def embed(self, texts: Sequence[str], connections: Connections) -> list[bytes]:
         """Make one attempt. A vector is little-endian float32. A failure is a `ModelError`."""
+
+
+class Vectors(list[bytes]):
+    """What `embed` may return to say how many tokens it used. Otherwise they are estimated."""
+
+    usage: Usage = NO_USAGE
 
 
 class VectorMark(NamedTuple):

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from enum import StrEnum
+from typing import Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from runtime.validation import ValidatedModel
 
@@ -33,10 +34,29 @@ class RateLimit(ValidatedModel):
     tokens_per_minute: PositiveFloat | None = None
 
 
+class Quota(ValidatedModel):
+    """A cap on tokens, across all processes. Past it, turns and model calls are refused.
+
+    Attributes:
+        tokens: The most input and output tokens together, estimates included.
+        per: "day" or "month". Both begin at midnight UTC.
+    """
+
+    tokens: NonNegativeInt
+    per: Literal["day", "month"]
+
+
 class TenantLimit(RateLimit):
-    """A tenant's caps, and its weight when tenants compete for slots."""
+    """A tenant's caps, and its weight when tenants compete for slots.
+
+    Attributes:
+        quota: The tokens of the whole tenant.
+        user_quota: The tokens of each of its users.
+    """
 
     weight: PositiveFloat = 1.0
+    quota: Quota | None = None
+    user_quota: Quota | None = None
 
 
 class Limits(ValidatedModel):

@@ -1,8 +1,9 @@
 import io
 import json
 
+from runtime.transfer.charges import ExportedCharges
 from runtime.transfer.exporting import export
-from runtime.transfer.importing import read_sessions, restore
+from runtime.transfer.importing import read_sessions, restore, restore_charges
 
 
 def parse(data, to=None):
@@ -10,7 +11,13 @@ def parse(data, to=None):
 
 
 async def load(storage, data, to=None):
-    return [await restore(storage, incoming) for incoming in parse(data, to)]
+    results = []
+    for incoming in parse(data, to):
+        if isinstance(incoming, ExportedCharges):
+            await restore_charges(storage, incoming)
+        else:
+            results.append(await restore(storage, incoming))
+    return results
 
 
 async def dump(storage):

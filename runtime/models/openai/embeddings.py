@@ -11,10 +11,13 @@ from runtime.errors import ErrorKind, InvalidInputError, ModelError
 from runtime.models.exchange import Exchange, ReportedError, Timeouts
 from runtime.models.keys import KeyFunction
 from runtime.models.openai.base import openai_route
+from runtime.models.reply import token_count
 from runtime.models.route import Route
 from runtime.models.wire import dump
 from runtime.validation import describe
+from runtime.values.embeddings import Vectors
 from runtime.values.limits import RateLimit
+from runtime.values.messages import Usage
 from runtime.values.model import Connections, Endpoint
 
 _MAX_DIMENSIONS = 8192
@@ -49,6 +52,7 @@ class _EmbeddingsReader:
 
     def __init__(self) -> None:
         self.items: list[_Item] = []
+        self.tokens = 0
 
     def event(self, name: str, data: str) -> bool:
         return False
@@ -62,6 +66,8 @@ class _EmbeddingsReader:
             )
         except ValidationError:
             return
+        usage = body.get("usage")
+        self.tokens = token_count(usage, "prompt_tokens") or token_count(usage, "total_tokens")
         self.is_whole = True
 
 
@@ -124,4 +130,6 @@ class OpenAIEmbeddings:
                 f"numbers for each text. Check that {self.model!r} is an embedding model.",
                 kind=ErrorKind.INCOMPLETE,
             )
-        return [struct.pack(f"<{len(vector)}f", *vector) for vector in vectors]
+        packed = Vectors(struct.pack(f"<{len(vector)}f", *vector) for vector in vectors)
+        packed.usage = Usage(reader.tokens)
+        return packed

@@ -32,6 +32,15 @@ from runtime.storage.base import (
     newer_schema,
     no_schema,
 )
+from runtime.storage.charges import (
+    CHARGES_PER_PAGE,
+    ERASURE_LIFE,
+    SEPARATOR,
+    ChargePage,
+    ChargeRange,
+    ChargeRow,
+    Spent,
+)
 from runtime.storage.encoding import path_range, to_key, to_path
 from runtime.storage.faults import decoding, raises_only_storage_errors
 from runtime.storage.ledger import Ledger
@@ -44,6 +53,7 @@ from runtime.storage.redis.connection import (
     Value,
     open_connection,
 )
+from runtime.values.charges import Figures
 from runtime.values.embeddings import VectorMark
 from runtime.values.keys import SessionKey
 from runtime.values.records import (
@@ -311,6 +321,29 @@ class RedisStorage(Storage):
     ) -> list[SessionRecord] | None:
         found = await self._run("recent", *_lex_range(*path_range(scope)), offset, limit)
         return None if found is None else _sessions(*found)
+
+    async def charges(self, wanted: ChargeRange) -> ChargePage:
+        bounds = _lex_range(wanted.low, wanted.high)
+        paths, values = await self._run("charges", *bounds, CHARGES_PER_PAGE)
+        found = [
+            (path, Figures(*map(int, value.split())))
+            for path, value in zip(map(bytes.decode, paths), values, strict=True)
+            if wanted.has_day_of(path)
+        ]
+        is_full = len(paths) == CHARGES_PER_PAGE
+        return ChargePage(found, wanted.after(paths[-1].decode()) if is_full else None)
+
+    async def spent(self, process: int, wanted: ChargeRange) -> Spent:
+        return Spent(*await self._run("spent", *_lex_range(wanted.low, wanted.high), process))
+
+    async def erase_charges(self, owner: tuple[str, ...], at: int) -> bool:
+        bounds = _lex_range(*ChargeRange.of(owner, named=True)[:2])
+        erasure = SEPARATOR.join(owner), at, ERASURE_LIFE // 1000
+        deleted: int = await self._run("erase_charges", *bounds, CHARGES_PER_PAGE, *erasure)
+        return deleted == CHARGES_PER_PAGE
+
+    async def restore_charges(self, rows: Sequence[ChargeRow]) -> None:
+        await self._run("restore_charges", json.dumps(rows))
 
     async def beat(self, process: int, silence: float = DEFAULT_SILENCE) -> Beat:
         at, oldest_version, shortest, longest = await self._run(

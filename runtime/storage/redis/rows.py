@@ -115,6 +115,8 @@ def read_unclaimed(value: bytes) -> Unclaimed:
 def commands(ledger: Ledger, process: int) -> Iterator[Command]:
     """Yield the commands that save the ledger. There are none if it did not change."""
     path, session = to_path(ledger.key), ledger.session
+    if ledger.counts:
+        yield "COUNT", ledger.counts.number, _encode_json(ledger.counts.counts)
     if session is not None:
         for mark, vectors, afresh in ledger.vectors:
             name = f"{PREFIX}vectors:{session.id}"

@@ -57,6 +57,20 @@ local function unwatch(process, paths)
 end
 local function unwatch_all(process) unwatch(process, redis.call('SMEMBERS', P .. 'watches:' .. process)) end
 
+-- Charges are laid out as charges.py says. The hash has each row's figures, and the set its path.
+local CHARGES, CHARGE_PATHS = P .. 'charges', P .. 'charge_paths'
+
+local function merge_charge(path, figures, merge)
+  local stored, merged = redis.call('HGET', CHARGES, path), {}
+  if not stored then redis.call('ZADD', CHARGE_PATHS, 0, path) end
+  for figure in string.gmatch(stored or '0 0 0 0 0 0', '%d+') do
+    merged[#merged + 1] = string.format('%.0f', merge(tonumber(figure), figures[#merged + 1]))
+  end
+  redis.call('HSET', CHARGES, path, table.concat(merged, ' '))
+end
+
+local function erasure_key(owner) return P .. 'erased:' .. string.sub(redis.sha1hex(owner), 1, 16) end
+
 --- load
 -- Arguments: for each session its path, a count, and that many request ids.
 -- A session whose rows cannot be read comes back without its turns, and so is seen to be damaged.
@@ -96,7 +110,7 @@ redis.call('PEXPIRE', ARGV[1], ARGV[2])
 -- Arguments: the process, and for how many ms to reserve a session that it loses, or 0. Then for
 -- each session its path, the version loaded, a count of words, and commands, each its length and
 -- then its words. Returns the paths that had changed, and those that another process has reserved.
--- Three commands are our own.
+-- These commands are our own.
 local own = {}
 
 local is_watched = redis.call('EXISTS', P .. 'watching') == 1
@@ -105,6 +119,23 @@ function own.NEWS(path, kind)
   local scope = string.match(path, '^.*\31')
   for _, process in ipairs(redis.call('SUNION', P .. 'watchers:' .. path, P .. 'watchers:' .. scope)) do
     redis.call('RPUSH', P .. 'news:' .. process, kind .. ' ' .. path)
+  end
+end
+
+-- Add a batch of counts to the charges, unless it was added before. Its number is kept for 30 days.
+function own.COUNT(number, counts)
+  local last_batch = P .. 'last_batch:' .. ARGV[1]
+  if tonumber(number) <= tonumber(redis.call('GET', last_batch) or 0) then return end
+  redis.call('SET', last_batch, number, 'EX', 30 * 86400)
+  local function sum(a, b) return a + b end
+  for _, count in ipairs(cjson.decode(counts)) do
+    local key, since, figures = unpack(count)
+    local tenant, user, rest = key[1], key[1] .. '\31' .. key[2], '\31' .. table.concat(key, '\31', 3)
+    merge_charge('t\31' .. tenant .. rest, figures, sum)
+    local erased = redis.call('MGET', erasure_key(tenant), erasure_key(user))
+    if key[2] ~= '' and since > math.max(tonumber(erased[1] or -1), tonumber(erased[2] or -1)) then
+      merge_charge('u\31' .. user .. rest, figures, sum)
+    end
   end
 end
 
@@ -296,6 +327,35 @@ while #tenants > 0 do
   tenants, place = left, place + 1
 end
 return found
+
+--- charges
+-- Arguments: the two ends of a range of paths, and a limit. Returns paths and values.
+local paths = redis.call('ZRANGEBYLEX', CHARGE_PATHS, ARGV[1], ARGV[2], 'LIMIT', 0, ARGV[3])
+if #paths == 0 then return {{}, {}} end
+return {paths, redis.call('HMGET', CHARGES, unpack(paths))}
+
+--- spent
+-- Arguments: the two ends of a range of paths, and a process. Returns tokens, and its last batch.
+local tokens = 0
+for _, path in ipairs(redis.call('ZRANGEBYLEX', CHARGE_PATHS, ARGV[1], ARGV[2])) do
+  local input, output = string.match(redis.call('HGET', CHARGES, path), '^%d+ (%d+) (%d+)')
+  tokens = tokens + input + output
+end
+return {tokens, tonumber(redis.call('GET', P .. 'last_batch:' .. ARGV[3]) or 0)}
+
+--- erase_charges
+-- Arguments: the two ends of a range of paths, a limit, the owner, the time, and for how many ms to
+-- remember the erasure. Returns the number of rows deleted.
+redis.call('SET', erasure_key(ARGV[4]), ARGV[5], 'PX', ARGV[6])
+local paths = redis.call('ZRANGEBYLEX', CHARGE_PATHS, ARGV[1], ARGV[2], 'LIMIT', 0, ARGV[3])
+if #paths > 0 then
+  redis.call('HDEL', CHARGES, unpack(paths))
+  redis.call('ZREM', CHARGE_PATHS, unpack(paths))
+end
+return #paths
+
+--- restore_charges
+for _, row in ipairs(cjson.decode(ARGV[1])) do merge_charge(row[1], row[2], math.max) end
 
 --- beat
 -- Arguments: the process, its format version, its silence, and that of a process that declares none.

@@ -25,10 +25,11 @@ from runtime.storage.base import (
     WriteOutcome,
     abandoned_read,
 )
+from runtime.storage.charges import ChargePage, ChargeRange, ChargeRow, Spent
 from runtime.storage.encoding import path_range, to_key
 from runtime.storage.faults import raises_only_storage_errors
 from runtime.storage.news import News
-from runtime.storage.sql import batch, blobs, liveness, pipeline, reads, reminders, vectors, watches
+from runtime.storage.sql import batch, blobs, charges, liveness, pipeline, reads, reminders, vectors, watches
 from runtime.storage.sql.database import READERS, Database
 from runtime.storage.sql.migrations import migrate
 from runtime.storage.sql.process_locks import ProcessLocks
@@ -65,9 +66,9 @@ class SqlStorage(Storage):
             sum(LANE_WIDTHS.values()) if database.concurrent_writers else 1
         )
         # A write that waits for a paused process's locks must not stop our heartbeat.
-        self._write_limiter, self._heartbeat_limiter = (
+        self._write_limiter, self._heartbeat_limiter, self._charges_limiter = (
             anyio.CapacityLimiter(1) if database.concurrent_writers else self._commit_limiter
-            for _ in range(2)
+            for _ in range(3)
         )
         self._read_limiter = anyio.CapacityLimiter(READERS)
         # A native asyncio cancellation frees the limiter while the thread is still reading. This
@@ -217,6 +218,29 @@ class SqlStorage(Storage):
         self, scope: tuple[str, str, str], limit: int, offset: int
     ) -> list[SessionRecord]:
         return await self._read(reads.recent_sessions, scope, limit, offset)
+
+    async def _write_charges(self, work: Callable[[Connection, *Ts], T], *args: *Ts) -> T:
+        write = partial(self._run, self._database.writer, True, lambda each: work(each, *args))
+        return await anyio.to_thread.run_sync(write, limiter=self._charges_limiter)
+
+    async def settle_charges(self, at: int, wait: bool = True) -> None:
+        has_more = await self._read(charges.has_unsettled)
+        while has_more:
+            has_more, needs_scrub = await self._write_charges(charges.settle, at, not wait)
+            if needs_scrub:
+                self._database.request_scrub()
+
+    async def charges(self, wanted: ChargeRange) -> ChargePage:
+        return await self._read(charges.page, wanted)
+
+    async def spent(self, process: int, wanted: ChargeRange) -> Spent:
+        return await self._read(charges.spent, process, wanted)
+
+    async def erase_charges(self, owner: tuple[str, ...], at: int) -> bool:
+        return await self._write_charges(charges.erase, owner, at)
+
+    async def restore_charges(self, rows: Sequence[ChargeRow]) -> None:
+        await self._write_charges(charges.restore, rows)
 
     async def scrub(self) -> None:
         self._database.request_scrub()

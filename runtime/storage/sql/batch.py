@@ -20,6 +20,7 @@ from runtime.storage.encoding import (
 from runtime.storage.faults import is_undecodable
 from runtime.storage.ledger import Ledger
 from runtime.storage.sql.blobs import save as save_blobs
+from runtime.storage.sql.charges import append as append_counts
 from runtime.storage.sql.pipeline import defer, fetch
 from runtime.storage.sql.reminders import save as save_reminders
 from runtime.storage.sql.schema import (
@@ -190,6 +191,8 @@ def save(connection: Connection, ledgers: Collection[Ledger], process: int) -> s
     # In order of key, so that two batches which make the same sessions cannot deadlock.
     ledgers = sorted(ledgers, key=lambda ledger: ledger.key)
     for ledger in ledgers:
+        if ledger.counts:
+            append_counts(connection, ledger.counts)
         rows[_INSERT_NOTICE] += [
             {"process": other, "path": to_path(ledger.key)} for other in ledger.to_notify(process)
         ]

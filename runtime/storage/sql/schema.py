@@ -176,6 +176,42 @@ vector_marks = Table(
     Column("state", BigInteger, nullable=False),
 )
 
+charges = Table(
+    "runtime_charges",
+    metadata,
+    Column("path", PATH, primary_key=True),
+    Column("day", String(10), nullable=False),
+    Column("calls", BigInteger, nullable=False),
+    *_usage(),
+    Column("estimated_input", BigInteger, nullable=False),
+    Column("estimated_output", BigInteger, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+counts = Table(
+    "runtime_counts",
+    metadata,
+    Column("id", ID, primary_key=True),
+    Column("process", BigInteger, nullable=False),
+    Column("number", BigInteger, nullable=False),
+    Column("data", TEXT, nullable=False),
+)
+
+last_batches = Table(
+    "runtime_last_batches",
+    metadata,
+    Column("process", ID, primary_key=True, autoincrement=False),
+    Column("number", BigInteger, nullable=False),
+    Column("at", BigInteger, nullable=False),
+)
+
+erasures = Table(
+    "runtime_erasures",
+    metadata,
+    Column("digest", ID, primary_key=True, autoincrement=False),
+    Column("at", BigInteger, nullable=False),
+)
+
 processes = Table(
     "runtime_processes",
     metadata,

@@ -1,4 +1,4 @@
-"""Turns that no process owns, attachments, heartbeats with a version, and an index for listings.
+"""Turns that no process owns, attachments, charges, versioned heartbeats and a listing index.
 
 Processes of version 1 keep running through this step. They name their columns in every statement,
 so they do not notice new tables and nullable columns, and adding those rebuilds no table.
@@ -69,6 +69,8 @@ def upgrade(op: Operations) -> None:
         if_not_exists=True,
     )
 
+    _create_charges(op)
+
     # MariaDB rebuilds a table to add a column to it, once it has an index on a virtual one.
     index_comes_last = op.get_bind().dialect.name == "mysql"
     if not index_comes_last:
@@ -102,6 +104,40 @@ def upgrade(op: Operations) -> None:
                 op.add_column(table, sa.Column(name, kind))
     if index_comes_last:
         _index_by_recency(op)
+
+
+def _create_charges(op: Operations) -> None:
+    def numbers(*names: str) -> list[sa.Column[int]]:
+        return [sa.Column(name, sa.BigInteger, nullable=False) for name in names]
+
+    op.create_table(
+        "runtime_charges",
+        sa.Column("path", PATH, primary_key=True),
+        sa.Column("day", sa.String(10), nullable=False),
+        *numbers("calls", "input_tokens", "output_tokens", "cached_tokens"),
+        *numbers("estimated_input", "estimated_output"),
+        sqlite_with_rowid=False,
+        if_not_exists=True,
+    )
+    op.create_table(
+        "runtime_counts",
+        sa.Column("id", ID, primary_key=True),
+        *numbers("process", "number"),
+        sa.Column("data", TEXT, nullable=False),
+        if_not_exists=True,
+    )
+    op.create_table(
+        "runtime_last_batches",
+        sa.Column("process", ID, primary_key=True, autoincrement=False),
+        *numbers("number", "at"),
+        if_not_exists=True,
+    )
+    op.create_table(
+        "runtime_erasures",
+        sa.Column("digest", ID, primary_key=True, autoincrement=False),
+        *numbers("at"),
+        if_not_exists=True,
+    )
 
 
 def _index_by_recency(op: Operations) -> None:
