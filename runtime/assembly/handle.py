@@ -156,10 +156,7 @@ class Runtime:
         return await erase(self._services, (check_part("tenant", tenant), check_part("user", user)))
 
     async def erase_tenant(self, tenant: str) -> int:
-        """Delete all of a tenant's sessions and summaries. Return the number of sessions.
-
-        Its users' names leave the charges. Its totals stay, for its last bill.
-        """
+        """Delete all of a tenant's sessions, summaries and charges. Return how many sessions."""
         return await erase(self._services, (check_part("tenant", tenant),))
 
     async def check_storage(self) -> None:

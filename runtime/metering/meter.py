@@ -192,7 +192,7 @@ class Meter:
             self._settle_ended.notify()
 
     async def erase(self, owner: tuple[str, ...]) -> None:
-        """Take the name of a user, or those of all of a tenant's users, out of the charges."""
+        """Take a user's name out of the charges, or delete a tenant's charges."""
         at = now()
         await self.flush()
         while await self._storage.erase_charges(owner, at):

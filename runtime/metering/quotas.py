@@ -155,10 +155,9 @@ class Quotas:
         return None
 
     def forget(self, owner: _Owner) -> None:
-        """Drop what we know of users whose names have been erased."""
+        """Drop what we know of a user or a tenant that has been erased."""
         for each in [each for each in self._accounts if each[: len(owner)] == owner]:
-            if len(each) == 2:
-                del self._accounts[each]
+            del self._accounts[each]
 
     async def _current_account(self, owner: _Owner, quota: Quota) -> _Account:
         accounts, day = self._accounts, today()

@@ -336,7 +336,7 @@ class Storage(Reader):
 
     @abstractmethod
     async def erase_charges(self, owner: tuple[str, ...], at: int) -> bool:
-        """Note the erasure, and delete a page of `owner`'s named rows. Say if more may be left."""
+        """Note the erasure, and delete a page of its `erased_ranges`. Say if more may be left."""
 
     @abstractmethod
     async def restore_charges(self, rows: Sequence[ChargeRow]) -> None:

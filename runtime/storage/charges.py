@@ -9,7 +9,7 @@ So a tenant's bill and its quota read a few rows however many users it has, and 
 deletes a range that no total is in. What a total has beyond its named parts belongs to nobody.
 
 An erasure leaves a digest of the name, with its time, for a day. A count that arrives later for
-work that was asked for earlier goes to the total alone.
+work that was asked for earlier goes to the total alone, or nowhere if the tenant was erased.
 """
 
 from collections.abc import Iterable, Mapping
@@ -85,6 +85,12 @@ class Spent(NamedTuple):
     last_batch: int
 
 
+def erased_ranges(owner: tuple[str, ...]) -> list[ChargeRange]:
+    """Erasing a user leaves the totals. Erasing a tenant leaves nothing."""
+    named = ChargeRange.of(owner, named=True)
+    return [named, ChargeRange.of(owner, named=False)] if len(owner) == 1 else [named]
+
+
 def erasure_digest(owner: tuple[str, ...]) -> int:
     return digest(SEPARATOR.join(owner))
 
@@ -93,14 +99,12 @@ def to_additions(counts: Iterable[Count], erasures: Mapping[int, int]) -> dict[s
     """What to add to each path. `erasures` has the time of each, by its digest."""
     additions: dict[str, Figures] = {}
     for key, since, figures in counts:
+        if erasures and since <= erasures.get(erasure_digest(key[:1]), -1):
+            continue
         paths = [total_path(key)]
-        if key.user != NO_USER and not (erasures and _is_erased(key, since, erasures)):
+        is_erased = erasures and since <= erasures.get(erasure_digest(key[:2]), -1)
+        if key.user != NO_USER and not is_erased:
             paths.append(charge_path(key))
         for path in paths:
             additions[path] = additions[path].plus(figures) if path in additions else figures
     return additions
-
-
-def _is_erased(key: ChargeKey, since: int, erasures: Mapping[int, int]) -> bool:
-    owners = (key.tenant,), (key.tenant, key.user)
-    return any(since <= erasures.get(erasure_digest(owner), -1) for owner in owners)

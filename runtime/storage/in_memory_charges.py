@@ -10,6 +10,7 @@ from runtime.storage.charges import (
     ChargeRange,
     ChargeRow,
     Spent,
+    erased_ranges,
     erasure_digest,
     to_additions,
 )
@@ -53,10 +54,11 @@ class MemoryCharges:
     def erase(self, owner: tuple[str, ...], at: int) -> None:
         self._erasures = {each: t for each, t in self._erasures.items() if t > at - ERASURE_LIFE}
         self._erasures[erasure_digest(owner)] = at
-        span = slice(*self._bounds(ChargeRange.of(owner, named=True)))
-        for path in self._paths[span]:
-            del self._rows[path]
-        del self._paths[span]
+        for wanted in erased_ranges(owner):
+            span = slice(*self._bounds(wanted))
+            for path in self._paths[span]:
+                del self._rows[path]
+            del self._paths[span]
 
     def restore(self, rows: Sequence[ChargeRow]) -> None:
         for path, figures in rows:

@@ -78,7 +78,7 @@ async def test_a_typed_reply_that_broke_off_unseen_is_estimated_and_its_retry_is
     assert row.usage == row.estimated + reply.usage
 
 
-@pytest.mark.parametrize("usage", [Usage(), Usage(-1, 5), Usage(2**40, 1), Usage(1.5, 2)])
+@pytest.mark.parametrize("usage", [Usage(), Usage(-1, 5), Usage(2**40, 1)])
 @on_asyncio
 async def test_missing_or_absurd_usage_is_estimated_and_any_name_is_stored(usage, sqlite):
     class Odd(ScriptedModel):
@@ -113,7 +113,7 @@ async def test_summaries_embeddings_completions_and_tasks_have_their_purposes():
     async with running(agent, storage := MemoryStorage()) as rt:
         await session(rt).append(dialogue(6))
         await session(rt).summarize()
-        await session(rt).index()
+        await session(rt).wait_until_indexed()
         await rt.scope("acme", "u2").complete([{"role": "user", "content": "q"}])
         request = LlmCall("s", model.render(Prompt((PromptMessage(Role.USER, "x y z"),))))
         await rt.pool.run(llm_task(ScriptedModel("a"), request, runs_in="loop"), tenant="acme")

@@ -99,12 +99,14 @@ async def test_more_than_a_page_is_read_exported_imported_once_and_erased(storag
     await add(storage, 1, 2, count(""))
     exported = await dump(storage)
     async with open_storage("memory://") as copy:
-        await load(copy, exported)
+        for _ in range(2):
+            await load(copy, exported)
         assert await dump(copy) == exported
         assert len(await calls(copy, "user")) == users + 1
     while await storage.erase_charges(("acme",), 100):
         pass
-    assert await calls(storage, "user") == [(None, users + 1)]
+    await add(storage, 1, 3, count(since=99))
+    assert await calls(storage, "user") == []
     await load(storage, exported)
     assert await dump(storage) == exported
 

@@ -29,6 +29,7 @@ from runtime import (
     ToolContext,
     open_runtime,
 )
+from runtime.metering.meter import AddCounts
 from runtime.storage.urls import open_storage
 from runtime.storage.writes import Inspect
 from runtime.testing import ScriptedModel
@@ -227,9 +228,9 @@ class Worker:
         commit, numbers = self._storage.try_commit, count(1)
 
         async def commit_or_die(process, writes):
-            # An `Inspect` stores nothing, and comes whenever a heartbeat was late.
+            # An `Inspect` comes whenever a heartbeat was late, and counts ride in any commit.
             kinds = (type(each) for each in writes if each.key.conversation == name)
-            own = [kind.__name__ for kind in kinds if kind is not Inspect]
+            own = [kind.__name__ for kind in kinds if kind not in (Inspect, AddCounts)]
             self._commits += own
             is_chosen = bool(own) and next(numbers) == number
             if is_chosen and moment == "before":

@@ -10,7 +10,7 @@ from runtime.storage.urls import open_storage
 from runtime.testing import ScriptedModel
 from runtime.transfer.documents import BadLineError
 from runtime.transfer.exporting import export
-from runtime.transfer.importing import read_sessions, restore
+from tests.transfer.kit import load
 from tests.kit import Connection, session
 from tests.sessions.test_attachments import CAT, DOG, carried, data_url
 
@@ -27,11 +27,6 @@ async def add_turn(storage, *attachments):
 async def exported(storage):
     await export(storage, file := io.BytesIO())
     return file.getvalue()
-
-
-async def load(storage, data):
-    sessions = read_sessions(io.BufferedReader(io.BytesIO(data)))
-    return [await restore(storage, each) for each in sessions]
 
 
 async def test_attachments_are_still_in_the_prompt_after_an_export_and_import(sqlite):

@@ -40,6 +40,7 @@ from runtime.storage.charges import (
     ChargeRange,
     ChargeRow,
     Spent,
+    erased_ranges,
 )
 from runtime.storage.encoding import path_range, to_key, to_path
 from runtime.storage.faults import decoding, raises_only_storage_errors
@@ -337,10 +338,12 @@ class RedisStorage(Storage):
         return Spent(*await self._run("spent", *_lex_range(wanted.low, wanted.high), process))
 
     async def erase_charges(self, owner: tuple[str, ...], at: int) -> bool:
-        bounds = _lex_range(*ChargeRange.of(owner, named=True)[:2])
         erasure = SEPARATOR.join(owner), at, ERASURE_LIFE // 1000
-        deleted: int = await self._run("erase_charges", *bounds, CHARGES_PER_PAGE, *erasure)
-        return deleted == CHARGES_PER_PAGE
+        for low, high, *_ in erased_ranges(owner):
+            page = *_lex_range(low, high), CHARGES_PER_PAGE
+            if await self._run("erase_charges", *page, *erasure) == CHARGES_PER_PAGE:
+                return True
+        return False
 
     async def restore_charges(self, rows: Sequence[ChargeRow]) -> None:
         await self._run("restore_charges", json.dumps(rows))

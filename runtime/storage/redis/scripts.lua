@@ -131,10 +131,10 @@ function own.COUNT(number, counts)
   for _, count in ipairs(cjson.decode(counts)) do
     local key, since, figures = unpack(count)
     local tenant, user, rest = key[1], key[1] .. '\31' .. key[2], '\31' .. table.concat(key, '\31', 3)
-    merge_charge('t\31' .. tenant .. rest, figures, sum)
     local erased = redis.call('MGET', erasure_key(tenant), erasure_key(user))
-    if key[2] ~= '' and since > math.max(tonumber(erased[1] or -1), tonumber(erased[2] or -1)) then
-      merge_charge('u\31' .. user .. rest, figures, sum)
+    if since > tonumber(erased[1] or -1) then
+      merge_charge('t\31' .. tenant .. rest, figures, sum)
+      if key[2] ~= '' and since > tonumber(erased[2] or -1) then merge_charge('u\31' .. user .. rest, figures, sum) end
     end
   end
 end

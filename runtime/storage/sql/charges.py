@@ -25,6 +25,7 @@ from runtime.storage.charges import (
     ChargeRow,
     Spent,
     day_of,
+    erased_ranges,
     erasure_digest,
     to_additions,
 )
@@ -124,10 +125,12 @@ def spent(connection: Connection, process: int, wanted: ChargeRange) -> Spent:
 def erase(connection: Connection, owner: tuple[str, ...], at: int) -> bool:
     connection.execute(_LOCK).close()
     _put(connection, erasures, _greater, [{"digest": erasure_digest(owner), "at": at}])
-    low, high, *_ = ChargeRange.of(owner, named=True)
-    if paths := connection.scalars(_PATHS, {"low": low, "high": high}).all():
-        defer(connection, charges.delete().where(charges.c.path.between(low, paths[-1])))
-    return len(paths) == CHARGES_PER_PAGE
+    for low, high, *_ in erased_ranges(owner):
+        if paths := connection.scalars(_PATHS, {"low": low, "high": high}).all():
+            defer(connection, charges.delete().where(charges.c.path.between(low, paths[-1])))
+        if len(paths) == CHARGES_PER_PAGE:
+            return True
+    return False
 
 
 def restore(connection: Connection, rows: Sequence[ChargeRow]) -> None:
