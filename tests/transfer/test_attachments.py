@@ -10,9 +10,9 @@ from runtime.storage.urls import open_storage
 from runtime.testing import ScriptedModel
 from runtime.transfer.documents import BadLineError
 from runtime.transfer.exporting import export
-from tests.transfer.kit import load
 from tests.kit import Connection, session
 from tests.sessions.test_attachments import CAT, DOG, carried, data_url
+from tests.transfer.kit import load
 
 pytestmark = pytest.mark.anyio
 

@@ -207,10 +207,13 @@ async def test_an_import_leaves_the_open_turns_that_it_was_exported_from_as_they
 async def test_erasure_leaves_no_note_option_or_index_entry(database):
     await store_ended_turns(database)
     await store_open_turns(database)
-    words = ["acme\x1fu1", "scratched", "Be curt.", "max_chars", "half-decided"]
+    words = ["acme", "scratched", "Be curt.", "max_chars", "half-decided"]
     assert await anyio.to_thread.run_sync(dumps.words_in, database, words) == words
     async with open_runtime(Agent(ScriptedModel()), storage=database) as rt:
         assert await rt.erase_user("acme", "u1") == len(ENDED + OPEN)
+        # The tenant's charges stay.
+        assert await anyio.to_thread.run_sync(dumps.words_in, database, words) == ["acme"]
+        await rt.erase_tenant("acme")
     assert await anyio.to_thread.run_sync(dumps.words_in, database, words) == []
 
 
