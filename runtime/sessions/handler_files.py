@@ -29,7 +29,9 @@ class HandlerFiles:
         self._sizes[ref.id] = ref.size
         if sum(self._sizes.values()) > _FREE_BYTES:
             if self._place is None:
-                self._place = caller.resources.file_holders.request(caller.payer.tenant, caller.payer.user)
+                self._place = caller.resources.file_holders.request(
+                    caller.payer.tenant, caller.payer.user
+                )
             granted = self._place.granted
             with anyio.move_on_after(_MAX_WAIT):
                 await granted.wait()
