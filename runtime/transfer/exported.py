@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from runtime.errors import ConflictError
 from runtime.storage.base import Write
-from runtime.storage.reminder_writes import RestoreReminders
 from runtime.storage.charges import CHARGES_PER_PAGE
+from runtime.storage.reminder_writes import RestoreReminders
 from runtime.storage.restore import RestoreMarks, RestoreTurns
 from runtime.storage.session_writes import Rename
 from runtime.transfer.attachments import AttachmentLine, attachments_in, check_attachments_of

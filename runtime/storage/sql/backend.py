@@ -29,7 +29,17 @@ from runtime.storage.charges import ChargePage, ChargeRange, ChargeRow, Spent
 from runtime.storage.encoding import path_range, to_key
 from runtime.storage.faults import raises_only_storage_errors
 from runtime.storage.news import News
-from runtime.storage.sql import batch, blobs, charges, liveness, pipeline, reads, reminders, vectors, watches
+from runtime.storage.sql import (
+    batch,
+    blobs,
+    charges,
+    liveness,
+    pipeline,
+    reads,
+    reminders,
+    vectors,
+    watches,
+)
 from runtime.storage.sql.database import READERS, Database
 from runtime.storage.sql.migrations import migrate
 from runtime.storage.sql.process_locks import ProcessLocks
