@@ -30,8 +30,8 @@ SEARCH = 1500
         (bugs.note_of_tools_misses_a_second_replacement, Line.EDITS, 9),
         (bugs.turn_gives_way_in_the_middle_of_a_tool, Line.BURSTS, 358),
         (bugs.sender_delivers_a_turn_that_was_adopted, Line.BURSTS, 4),
-        (bugs.feed_overlooks_a_turn_that_goes_on_after_its_end, Line.FEEDS, 2),
-        (bugs.feed_is_not_told_of_lost_news, Line.FEEDS, 2),
+        (bugs.feed_overlooks_a_turn_that_goes_on_after_its_end, Line.FEEDS, 224),
+        (bugs.feed_is_not_told_of_lost_news, Line.FEEDS, 22),
     ],
 )
 @pytest.mark.slow
