@@ -1,4 +1,4 @@
-"""Bugs to plant, two for each line of the checker. Each needs an unlucky order of events."""
+"""Bugs to plant, at least two for each line of the checker. Each needs unlucky timing."""
 
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ from runtime.sessions.reconciler import Reconciler
 from runtime.sessions.rounds import ToolRounds
 from runtime.sessions.run import TurnRun
 from runtime.sessions.services import Peers
+from runtime.sessions.steps import TurnSteps
 from runtime.sessions.store import Tail
 from runtime.sessions.watcher import Watch
 from runtime.storage.in_memory import MemoryStorage
@@ -192,3 +193,8 @@ def feed_overlooks_a_turn_that_goes_on_after_its_end(patch):
 
 def feed_is_not_told_of_lost_news(patch):
     patch.setattr(Watch, "lose", lambda watch: None)
+
+
+def step_that_was_cut_short_runs_again(patch):
+    run = TurnSteps.run
+    patch.setattr(TurnSteps, "run", lambda steps, name, work, _: run(steps, name, work, True))

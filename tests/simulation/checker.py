@@ -33,7 +33,7 @@ def check(records):
     found = {
         Line.PROMPTS: _bad_prompts(records),
         Line.ACKS: (*_bad_acks(records), *_bad_histories(records), *_bad_memories(records)),
-        Line.TOOLS: (*_bad_tool_runs(records), *_bad_decisions(records)),
+        Line.TOOLS: (*_bad_tool_runs(records), *_bad_steps(records), *_bad_decisions(records)),
         Line.ENDS: _unfinished(records),
         Line.ANSWERS: _unanswered(records),
         Line.FORMAT: _unreadable(records),
@@ -295,6 +295,20 @@ def _bad_tool_runs(records):
     told += [each for history in records.histories.values() for each in history]
     not_run = {each.tool_call_id for each in told if "not run" in each.text}
     yield from (f"{r.job} ran, but is said not to have." for r in runs if r.call_id in not_run)
+
+
+def _bad_steps(records):
+    # A request that is repeated after a deletion can get the same number in the new session.
+    deleted = {each.session for each in records.deletions}
+    runs = [each for each in records.steps_run if owner_of(each.question) not in deleted]
+    returned = {each for each in records.steps_returned if owner_of(each.question) not in deleted}
+    for step, n in Counter(each[:3] for each in runs if each.name != LOOK).items():
+        if n > 1:
+            yield f"The step {step} ran {n} times."
+    for step, n in sorted(Counter(each[:3] for each in returned).items()):
+        if n > 1:
+            yield f"The step {step} returned {n} different results."
+    yield from (f"No run gave {each}." for each in sorted(returned.difference(runs)))
 
 
 def _bad_decisions(records):

@@ -2,15 +2,19 @@
 
 import json
 import zlib
+from contextlib import suppress
 from contextvars import ContextVar
 from datetime import timedelta
+from functools import partial
 
 import trio
 
 from runtime import (
     Agent,
     Approval,
+    Handler,
     ModelError,
+    OutcomeUnknownError,
     RollingSummary,
     SlidingWindow,
     Tool,
@@ -25,6 +29,7 @@ from tests.simulation.records import (
     PICK,
     WORK,
     Seen,
+    Step,
     ToolRun,
     label_of,
     owner_of,
@@ -94,7 +99,33 @@ def make_agent(process):
             digest_chars=10**6,
             summary_chars=10**6,
         )
-    return Agent(model, tools=tools, memory=memory, max_parallel_tools=2)
+    options = {"tools": tools, "memory": memory, "max_parallel_tools": 2}
+    if process.world.has_handlers:
+        return Handler(partial(_handle, process, model), **options)
+    return Agent(model, **options)
+
+
+async def _handle(process, model, turn):
+    """Take a step of each kind, and then go on as an agent does."""
+    world = process.world
+
+    async def work(name):
+        result = world.tick()
+        if await process.is_alive():
+            world.records.steps_run.append(Step(turn.question, turn.number, name, result))
+            world.note("step", process.name, turn.question, name)
+            world.maybe_strike(process)
+            await world.dawdle(0, 0, 0.1, 0.5)
+        return result
+
+    for name in (WORK, LOOK):
+        with suppress(OutcomeUnknownError):
+            result = await turn.step(name, work, name, repeatable=name == LOOK)
+            world.records.steps_returned.append(Step(turn.question, turn.number, name, result))
+    await turn.run_tools()
+    while calls := (await turn.ask(model)).message.tool_calls:
+        await turn.begin_round(calls)
+        await turn.run_tools()
 
 
 class Model:

@@ -90,6 +90,15 @@ class ToolRun(NamedTuple):
     context: str | None = None
 
 
+class Step(NamedTuple):
+    """A handler's step ran and gave `result`, or an attempt at its turn was told of one."""
+
+    question: str
+    turn: int
+    name: str
+    result: int
+
+
 class Verdict(NamedTuple):
     """A caller tried to decide on a pending call."""
 
@@ -139,6 +148,8 @@ class Records:
     acks: list[Ack] = field(default_factory=list)
     deletions: list[Deletion] = field(default_factory=list)
     tool_runs: list[ToolRun] = field(default_factory=list)
+    steps_run: list[Step] = field(default_factory=list)
+    steps_returned: list[Step] = field(default_factory=list)
     # Questions that a model refused for their content.
     refused: list[str] = field(default_factory=list)
     # Questions that were appended and then asked. A turn in between makes that two messages.

@@ -20,6 +20,7 @@ SEARCH = 1500
         (bugs.cache_misses_a_retry_elsewhere, Line.ACKS, 110),
         (bugs.tool_starts_while_its_call_is_committed, Line.TOOLS, 7),
         (bugs.retry_runs_the_call_that_was_cut_short, Line.TOOLS, 230),
+        (bugs.step_that_was_cut_short_runs_again, Line.TOOLS, 196),
         (bugs.reconciling_ends_before_a_late_commit_lands, Line.ENDS, 22),
         (bugs.notice_is_lost_between_reading_and_clearing, Line.ENDS, 13),
         (bugs.hand_over_counts_as_a_death, Line.ANSWERS, 131),

@@ -16,6 +16,7 @@ MIX = {
     *("adopted", "handed_over", "given_up", "on_resume", "reconnect", "look", "kill", "format 1"),
     *("waited", "decided", "outvoted", "expired", "pay", "replace", "KeepEffects", "merged"),
     *("feed", "feed dropped", "feed resumes", "change created", "change deleted", "change reset"),
+    "step",
 }
 
 

@@ -55,6 +55,8 @@ class World:
         # The nursery that outlives each process.
         self.tasks = None
         self.setup = Setup.draw(self.random.choice)
+        # Format 1 has no handlers, and none can store a step beside it.
+        self.has_handlers = seed % 8 == 4 and not self.setup.has_format_1
         self.storage = WatchedStorage(self)
         self.records = Records(max_attempts=self.random.choice((1, 2, 3, 3)))
         # The question that kills each process that answers it, even once the faults have stopped.

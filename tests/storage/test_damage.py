@@ -3,6 +3,7 @@
 import io
 import sqlite3
 from contextlib import closing
+from datetime import timedelta
 from functools import partial
 
 import anyio
@@ -13,6 +14,8 @@ from runtime.sessions import heartbeat
 from runtime.storage.urls import open_storage
 from runtime.testing import ScriptedModel
 from runtime.transfer.exporting import export
+from runtime.values.records import now
+from tests.jobs.test_reminders import Taker
 from tests.kit import dialogue, texts
 
 pytestmark = pytest.mark.anyio
@@ -92,6 +95,24 @@ async def test_a_damaged_session_fails_alone_and_can_be_erased(database, damage,
         assert await rt.erase_user("t", "u") == 2
         await broken.send("anew")
         assert texts(await broken.history()) == ["anew", "a"]
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_damaged_session_holds_up_no_reminder_and_its_own_are_erased(database, damage):
+    send, fired = anyio.create_memory_object_stream(2)
+    with send, fired:
+        async with open_runtime(Agent(ScriptedModel("a")), storage=database) as rt:
+            broken, sound = (rt.scope("t", "u").session(name) for name in ("broken", "sound"))
+            for chat in (broken, sound):
+                await chat.append(dialogue(3))
+                await chat.remind("x", timedelta())
+            await damage(broken.key, "garbled session")
+            taker = await rt.actors.spawn(partial(Taker, send.send))
+            assert (await fired.receive()).key == sound.key
+            await taker.stop()
+            assert await rt.erase_user("t", "u") == 2
+            await broken.append(dialogue(1))
+            assert await rt._services.storage.due_reminders("default", now(), 9) == []
 
 
 async def test_deleting_a_damaged_session_stops_its_turn_in_another_process(database, damage):
