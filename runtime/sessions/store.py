@@ -67,6 +67,9 @@ async def verify_tail(storage: Reader, known: Tail, last: int, reach: int) -> tu
     landmark = known.landmark
     if landmark is None or not 0 <= last - landmark.turn <= reach // 2:
         return nothing, False
+    # Each revision takes a turn off the tail's end, which can leave a gap before the landmark.
+    if landmark.turn > known.last + 1:
+        return nothing, False
     stored = await storage.turns(known.session_id, landmark.turn, last)
     rows = stored[0].rows[landmark.seq :] if stored else ()
     if not (rows and isinstance(rows[0], MessageRecord) and Landmark.of_row(rows[0]) == landmark):
