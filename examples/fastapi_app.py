@@ -26,7 +26,9 @@ async def who(authorization: Annotated[str, Header()] = "") -> Identity:
 
 
 # For real use: Agent(OpenAIResponses("gpt-6-luna")), storage="sqlite:///chats.db" and resume=True.
-chat = ChatApi(Agent(ScriptedModel(record=False)), identity=who, storage="memory://")
+chat = ChatApi(
+    Agent(ScriptedModel(record=False)), identity=who, storage="memory://", client_instructions=False
+)
 app = FastAPI(lifespan=chat.lifespan)
 app.include_router(chat.router)
 

@@ -26,7 +26,9 @@ async def who(request: Request) -> Identity:
     raise HTTPException(401, "Sign in first.")
 
 
-chat = ChatApi(Agent(ScriptedModel(record=False)), identity=who, storage="memory://")
+chat = ChatApi(
+    Agent(ScriptedModel(record=False)), identity=who, storage="memory://", client_instructions=False
+)
 routes = FastAPI()
 routes.include_router(chat.router)
 # A mounted app's lifespan is never run, so the outer one takes it.

@@ -68,6 +68,8 @@ class ChatApi:
         options: A FastAPI dependency that returns a dict with any of a turn's `context`,
             `instructions` and `metadata`. It runs where a turn starts or is decided on.
         client_tools: Whether a turn is given the tools that its front end declares.
+        client_instructions: Whether a client's system messages are added to the system prompt.
+            By default they are on OpenAI's route, with a warning if the agent may have tools.
         reveal: What users may see besides questions and replies: any of "system", "tools" and
             "reasoning".
         tune: Returns a copy of an agent with a request's sampling options applied. It is called
@@ -99,6 +101,7 @@ class ChatApi:
         routes: Collection[Routes] = ("sessions", "gateway", "openai"),
         options: Callable[..., Any] | None = None,
         client_tools: bool = False,
+        client_instructions: bool | None = None,
     ) -> None:
         if not callable(identity):
             raise InvalidInputError("identity must be a dependency that returns an Identity.")
@@ -116,6 +119,8 @@ class ChatApi:
             raise InvalidInputError("options must be a dependency that returns a dict.")
         if type(client_tools) is not bool:
             raise InvalidInputError("client_tools must be True or False.")
+        if not isinstance(client_instructions, bool | None):
+            raise InvalidInputError("client_instructions must be True or False.")
         opener = partial(
             open_runtime,
             agent,
@@ -136,6 +141,8 @@ class ChatApi:
             reveal=frozenset(reveal),
             tune=tune,
             client_tools=client_tools,
+            client_instructions=client_instructions,
+            warns_of_instructions=client_instructions is None and "openai" in routes,
         )
         file_room = room_for_files(limits or Limits()) if large_attachments else 0
         self.router = APIRouter(

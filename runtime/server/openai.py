@@ -9,11 +9,12 @@ from urllib.parse import unquote_to_bytes
 
 from fastapi import APIRouter, Header, Request, Response
 
-from runtime import Attachment, Reply
+from runtime import Attachment, NotFoundError, Reply
 from runtime.server.caller import Admitted, Caller, RequestId, UntilSent, WithOptions
 from runtime.server.errors import FieldError, to_api_error
 from runtime.server.observing import ObservedReply, Operation
 from runtime.server.openai_shapes import (
+    SYSTEM_ROLES,
     Answer,
     ChatCompletion,
     ChatRequest,
@@ -22,7 +23,7 @@ from runtime.server.openai_shapes import (
     ModelCard,
     ModelList,
 )
-from runtime.server.route import report
+from runtime.server.route import forbid_retry, report, yielding
 from runtime.server.sampling import model_name
 from runtime.server.streaming import EventStream, frame, media, while_connected
 
@@ -38,6 +39,20 @@ async def list_models(caller: Admitted) -> ModelList:
     return ModelList(data=[ModelCard(id=model_name(agent))])
 
 
+async def read_model(caller: Admitted, model: str) -> ModelCard:
+    (card,) = (await list_models(caller)).data
+    if model != card.id:
+        raise NotFoundError(f"This server's only model is {card.id!r}.")
+    return card
+
+
+async def refuse_responses() -> None:
+    raise NotFoundError(
+        "This server does not have the Responses API. Use POST /v1/chat/completions, "
+        "which is client.chat.completions.create() in OpenAI's SDK."
+    )
+
+
 async def create_completion(
     caller: Admitted,
     stack: UntilSent,
@@ -51,27 +66,29 @@ async def create_completion(
     service = caller.service
     body.check_extras()
     conversation = None if header is None else _conversation(caller, header)
-    messages = [message.as_mapping() for message in body.messages]
+    used = body.places(with_system=service.client_instructions is not False)
+    messages = [body.messages[at].as_mapping() for at in used]
     options: dict[str, Any] = {}
-    files = await _decode(caller, body, is_stateless=conversation is None)
+    files = await _decode(caller, body, used, is_stateless=conversation is None)
     if conversation is None:
         # Observers get `messages`, which stay text.
         options["messages"] = [
             {**each, "content": [*files[at], {"text": each["content"]}]} if at in files else each
-            for at, each in enumerate(messages)
+            for at, each in zip(used, messages, strict=True)
         ]
         if instructions := caller.host_options.get("instructions"):
             options["messages"].insert(0, {"role": "system", "content": instructions})
     else:
-        options["attachments"] = files.get(len(messages) - 1)
-        options["author"] = body.messages[-1].author()
+        options["attachments"] = files.get(used[-1])
+        options["author"] = body.messages[used[-1]].author()
         if messages[-1]["role"] != "user":
             raise FieldError("messages", f"With {_HEADER}, the last message must be the user's.")
-        system = [each for each in messages if each["role"] in ("system", "developer")]
+        system = [each for each in messages if each["role"] in SYSTEM_ROLES]
         options["instructions"] = "\n\n".join(each["content"] for each in system) or None
         options = caller.options(**options)
         messages = [*system, messages[-1]]
     agent = await service.agent_for(caller.identity, conversation)
+    service.warn_if_exposed(agent)  # What a factory makes is not known at the start.
     if sampling := body.sampling():
         # A refusal comes now, before anything is stored. A turn is tuned again where it runs.
         agent = service.tune(agent, sampling)
@@ -93,6 +110,8 @@ async def create_completion(
 
     stack.enter_context(service.streaming())
     observed_reply = await stack.enter_async_context(service.run_attached(operation, **options))
+    if conversation is not None and request_id is None:
+        forbid_retry(request)  # The question is stored, and a retry would store it again.
     if body.stream:
         first = await while_connected(request.receive, lambda: anext(observed_reply, ""))
         with_usage = bool(body.stream_options and body.stream_options.include_usage)
@@ -106,14 +125,14 @@ async def create_completion(
 
 
 async def _decode(
-    caller: Caller, body: ChatRequest, *, is_stateless: bool
+    caller: Caller, body: ChatRequest, used: list[int], *, is_stateless: bool
 ) -> dict[int, list[Attachment]]:
     """Decode the files of the messages that are used, by their place. Clients resend old ones."""
-    last = len(body.messages) - 1
     places = [
         at
-        for at, each in enumerate(body.messages)
-        if each.files() and (is_stateless or at == last or each.role in ("system", "developer"))
+        for at in used
+        if body.messages[at].files()
+        and (is_stateless or at == used[-1] or body.messages[at].role in SYSTEM_ROLES)
     ]
     if not places:
         return {}
@@ -164,3 +183,7 @@ def add_routes(router: APIRouter, with_options: WithOptions) -> None:
         dependencies=with_options,
         responses={200: media("text/event-stream")},
     )(create_completion)
+    # A host may serve these paths itself.
+    add = partial(router.add_api_route, route_class_override=yielding(router.route_class))
+    add("/v1/models/{model:path}", read_model)
+    add("/v1/responses", refuse_responses, methods=["POST"], include_in_schema=False)

@@ -8,6 +8,16 @@ from runtime import Attachment, InvalidInputError, Usage
 from runtime.server.errors import FieldError
 from runtime.server.views import Body
 
+SYSTEM_ROLES = ("system", "developer")
+# The model need not call a tool that is offered, and the others are hints to a provider.
+_IGNORED = (
+    "tools",
+    "functions",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+)
 # Some clients always send these fields. They are accepted at the values that change nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "n": (1,),
@@ -17,8 +27,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "logprobs": (False,),
     "top_logprobs": (0,),
     "store": (False,),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "parallel_tool_calls": (True, False),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
@@ -95,8 +103,15 @@ class StreamOptions(Body):
     include_obfuscation: Literal[False] | None = None
 
 
+def _forces_a_call(choice: object) -> bool:
+    match choice:
+        case "none" | "auto" | {"type": "allowed_tools", "allowed_tools": {"mode": "auto"}}:
+            return False
+    return True
+
+
 class ChatRequest(Body):
-    """Any other field is refused by name, unless its value asks for nothing."""
+    """Any other field is refused by name, unless it is a hint or its value asks for nothing."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -114,8 +129,22 @@ class ChatRequest(Body):
 
     def check_extras(self) -> None:
         for name, value in (self.model_extra or {}).items():
-            if value is not None and value not in _NEUTRAL.get(name, ()):
+            if value is None or name in _IGNORED:
+                continue
+            if name in ("tool_choice", "function_call"):
+                if _forces_a_call(value):
+                    why = 'This route never calls a client\'s tools. Send "auto", or leave it out.'
+                    raise FieldError(name, why)
+            elif value not in _NEUTRAL.get(name, ()):
                 raise FieldError(name[:200], "This server cannot honour it. Leave it out.")
+
+    def places(self, *, with_system: bool) -> list[int]:
+        """Return the places of the messages that count."""
+        ignored = () if with_system else SYSTEM_ROLES
+        places = [at for at, each in enumerate(self.messages) if each.role not in ignored]
+        if not places:
+            raise FieldError("messages", "This server ignores system messages. Add a user's.")
+        return places
 
     def decode(self, places: list[int]) -> dict[int, list[Attachment]]:
         """Return the attachments of the messages at these places."""

@@ -11,6 +11,8 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Match
+from starlette.types import Scope
 
 from runtime import ClosedError, ModelError, SessionRuntimeError, StorageError
 from runtime.server.body_limit import BodyLimit
@@ -20,6 +22,12 @@ from runtime.server.observing import log
 
 _KNOWN = (SessionRuntimeError, RequestValidationError, HTTPException)
 _CLIENT_LEFT = 499  # Only the access log sees it.
+_NO_RETRY = "runtime.server.no_retry"
+
+
+def forbid_retry(request: Request) -> None:
+    """If this request fails from now on, tell OpenAI's clients not to send it again."""
+    request.scope[_NO_RETRY] = True
 
 
 def route_class(limit: BodyLimit) -> type[APIRoute]:
@@ -36,11 +44,25 @@ def route_class(limit: BodyLimit) -> type[APIRoute]:
                     if not (isinstance(error, _KNOWN) or is_admitted(request)):
                         raise  # It is from the host's dependency, and for the host's handlers.
                     report(error)
-                    return to_response(error)
+                    response = to_response(error)
+                    if _NO_RETRY in request.scope:
+                        response.headers["x-should-retry"] = "false"
+                    return response
 
             return guarded
 
     return ChatRoute
+
+
+def yielding(base: type[APIRoute]) -> type[APIRoute]:
+    """Return a class of routes that give way to the host's own, even to one added later."""
+
+    class YieldingRoute(base):  # type: ignore[valid-type,misc]
+        def matches(self, scope: Scope) -> tuple[Match, Scope]:
+            match, child_scope = super().matches(scope)
+            return Match.PARTIAL if match is Match.FULL else match, child_scope
+
+    return YieldingRoute
 
 
 def report(error: Exception) -> None:

@@ -44,7 +44,7 @@ from runtime import (
     TurnStatus,
 )
 from runtime.server.identity import Identity
-from runtime.server.observing import Observation, ObservedReply, Observer, Operation, observed
+from runtime.server.observing import Observation, ObservedReply, Observer, Operation, log, observed
 from runtime.server.readiness import StorageCheck
 from runtime.server.sampling import Tune
 from runtime.server.signals import on_stop_signal
@@ -73,6 +73,10 @@ class Service:
     tune: Tune
     # Whether a turn is given the tools that its client declares.
     client_tools: bool
+    # Whether its client's system messages reach the prompt. None if the host has not chosen.
+    client_instructions: bool | None
+    # Whether the host is yet to be told that they reach an agent with tools.
+    warns_of_instructions: bool
 
     ready: bool = field(default=False, init=False)
     # Whether the runtime was ended by an error, and not by a shutdown.
@@ -112,6 +116,7 @@ class Service:
             raise RuntimeError("This ChatApi is already running. Make one for each app.")
         self.stopping, self._deadline = anyio.Event(), math.inf
         self.has_failed, self._decoder = False, anyio.CapacityLimiter(1)
+        self.warn_if_exposed(self.agent)
         resume = self.resume
         if resume and self.observers:
             resume = replace(resume, on_resume=partial(self._on_resume, resume))
@@ -135,6 +140,18 @@ class Service:
             raise group.exceptions[0] from None
         finally:
             self.ready, self._runtime, self._check = False, None, None
+
+    def warn_if_exposed(self, agent: object) -> None:
+        """Warn once. What a handler's body calls cannot be seen, so it counts as having tools."""
+        has_tools = isinstance(agent, Handler) or (isinstance(agent, Agent) and agent.tools)
+        if self.warns_of_instructions and has_tools:
+            self.warns_of_instructions = False
+            log.warning(
+                "Through /v1/chat/completions, any user can add to the system prompt of an agent "
+                "that may call tools, and the transcript will not show it. Give ChatApi "
+                "client_instructions=False, or give serve --no-client-instructions. To allow it, "
+                "use True or --client-instructions."
+            )
 
     async def _shut_down_when_signalled(self) -> None:
         # A signal's callback runs in no task, where anyio cannot be used.

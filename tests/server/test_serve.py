@@ -60,7 +60,7 @@ def test_with_no_options_it_makes_one_key_for_all_workers_and_stores_in_a_file(t
             assert answer.json()["choices"][0]["message"]["content"] == "You said: Hi"
         for path, methods in server.http.get("/openapi.json").json()["paths"].items():
             for method in methods:
-                answer = server.http.request(method, path.format(conversation="chat", number=1))
+                answer = server.http.request(method, re.sub(r"{\w+}", "1", path))
                 assert answer.status_code == (200 if path in ("/health", "/ready") else 401)
     log = server.log.read_text()
     assert server.url.startswith("http://127.0.0.1:")
