@@ -119,8 +119,19 @@ def _add_serve(serve: ArgumentParser) -> None:
     serve.add_argument("--config", metavar="FILE", help="a TOML file of these options")
     serve.add_argument("--host", help="default: 127.0.0.1")
     serve.add_argument("--port", help="default: 8000")
+    serve.add_argument(
+        "--cors", action="append", metavar="ORIGIN", help="let its pages call the API; repeatable"
+    )
+    serve.add_argument(
+        "--app", metavar="MODULE:ATTRIBUTE", help="your own agent, handler or agent factory"
+    )
     add_model(serve, required=False)
     serve.add_argument("--system", metavar="TEXT", help="the system prompt; users are not shown it")
+    serve.add_argument(
+        "--client-instructions",
+        action=BooleanOptionalAction,
+        help="add clients' system messages to the system prompt; default: on OpenAI's route",
+    )
     for option, about in (
         ("--recall", "quote older messages that match the question"),
         ("--summaries", "have the model summarize older messages"),

@@ -39,7 +39,7 @@ def run(args: Namespace) -> int:
     settings = settings.model_copy(update={"port": _claim(settings.host, settings.port)})
     anyio.run(_prepare, settings.storage)
 
-    if settings.model is None:
+    if settings.echoes:
         print("No --model was given, so a scripted model echoes each message.")
     if not settings.key:
         key = f"sk-{secrets.token_urlsafe(24)}"

@@ -14,6 +14,18 @@ from runtime import Approval, InvalidInputError, McpServer
 _PREFIX = "SESSION_RUNTIME_"
 # Variables that other parts of the library read.
 _READ_ELSEWHERE = ("fast", "bench_key")
+# The settings from which `serve` makes an agent, if `app` names none.
+_OF_THE_AGENT = (
+    "model",
+    "api",
+    "base_url",
+    "reasoning_effort",
+    "system",
+    "recall",
+    "summaries",
+    "mcp",
+)
+_ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?/?")
 
 
 class McpSettings(BaseModel):
@@ -55,11 +67,14 @@ class Settings(BaseModel):
 
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8000, ge=0, le=65535)
+    cors: tuple[str, ...] = ()
+    app: str | None = None
     base_url: str | None = Field(None, repr=False)
     model: str | None = None
     api: str | None = None
     reasoning_effort: str | None = None
     system: str | None = Field(None, repr=False)
+    client_instructions: bool | None = None
     recall: bool = False
     summaries: bool = False
     storage: str = Field("sqlite:///chats.db", repr=False)
@@ -74,12 +89,32 @@ class Settings(BaseModel):
     max_silence: float = Field(10, ge=0.5)
     mcp: dict[str, McpSettings] = Field({}, repr=False)
 
-    @field_validator("key", mode="before")
+    @property
+    def echoes(self) -> bool:
+        return self.model is None and self.app is None
+
+    @field_validator("key", "cors", mode="before")
     @classmethod
     def _split(cls, value: object) -> object:
         if isinstance(value, str):
             return [entry.strip() for entry in re.split(r"[,\n]", value) if entry.strip()]
         return value
+
+    @field_validator("cors")
+    @classmethod
+    def _as_browsers_send_them(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(map(_origin, origins))
+
+
+def _origin(text: str) -> str:
+    """Origins are compared as text, so one that is spelled another way would never match."""
+    if text == "*":
+        return text
+    if (found := _ORIGIN.fullmatch(text.lower())) is None:
+        raise ValueError(text)
+    scheme, host, port = found.groups()
+    is_default = port is None or (scheme, port) in (("http", "80"), ("https", "443"))
+    return f"{scheme}://{host}" if is_default else f"{scheme}://{host}:{port}"
 
 
 def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
@@ -103,6 +138,10 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> S
         raise InvalidInputError(" ".join(map(_describe, error.errors()))) from None
     if settings.workers > 1 and settings.storage.startswith("memory:"):
         raise InvalidInputError("Workers cannot share memory://. Use a database, or one worker.")
+    if settings.app is not None:
+        for name in _OF_THE_AGENT:
+            if getattr(settings, name):
+                raise InvalidInputError(f"--app gives the whole agent, so leave out {name}.")
     for name in ("base_url", "api", "reasoning_effort"):
         if getattr(settings, name) is not None and settings.model is None:
             flag = f"--{name.replace('_', '-')}"
@@ -137,6 +176,8 @@ def _describe(fault: Mapping[str, Any]) -> str:
         if name != "keys" and _holds_an_owner(fault["input"]):
             which = 'one like NAME = "TENANT:USER", whose name may be a key and is not shown'
         return f"Unknown setting: {which}. The settings are {', '.join(Settings.model_fields)}."
+    if name == "cors":
+        return "cors: Give * or origins such as http://localhost:3000, in ASCII and with no path."
     if name == "key":
         return "key: Give a list of texts, each of the form KEY=TENANT:USER."
     return f"{name}: {fault['msg']}."

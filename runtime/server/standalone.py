@@ -14,6 +14,7 @@ from typing import Annotated, get_args
 import anyio
 from anyio.abc import TaskStatus
 from fastapi import Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 
@@ -23,7 +24,9 @@ from runtime.server.console import console_router
 from runtime.server.errors import to_response
 from runtime.server.gateway import ReplyAborted
 from runtime.server.keys import Keys
+from runtime.server.loading import load_agent
 from runtime.server.metrics import Metrics
+from runtime.server.observing import REPLAYED
 from runtime.server.operator import operator_router
 from runtime.server.sampling import with_sampling
 from runtime.server.settings import Settings
@@ -96,20 +99,21 @@ def build_app(settings: Settings, on_failure: Callable[[], None] = lambda: None)
     metrics = Metrics()
     provider = "anthropic" if settings.api == "anthropic" else "openai"
     chat = ChatApi(
-        _agent(settings),
+        _agent(settings) if settings.app is None else load_agent(settings.app),
         identity=keys.identify,
         routes=get_args(Routes),
         client_tools=True,
+        client_instructions=settings.client_instructions,
         storage=settings.storage,
         redis=settings.redis,
         resume=settings.resume,
         large_attachments=settings.large_attachments,
         call_workers=settings.call_workers,
         limits=Limits(shutdown_grace=settings.grace, max_silence=settings.max_silence),
-        # A model's reasoning often quotes its system prompt.
-        reveal=() if settings.system else get_args(Private),
+        # A model's reasoning often quotes its system prompt, and an app's tools may be private.
+        reveal=() if settings.system or settings.app else get_args(Private),
         # The echo model ignores sampling options, so that clients which always send them work.
-        tune=with_sampling if settings.model else lambda agent, sampling: agent,
+        tune=(lambda agent, sampling: agent) if settings.echoes else with_sampling,
         observers=[metrics, Tracing(provider_name=provider if settings.model else None)],
     )
     app = FastAPI(
@@ -120,6 +124,15 @@ def build_app(settings: Settings, on_failure: Callable[[], None] = lambda: None)
         redoc_url=None,
         exception_handlers={HTTPException: _unrouted},
     )
+    if settings.cors:
+        # Keys come in a header, so no page is allowed to send cookies.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Should-Retry", "X-Turn-Number", REPLAYED],
+        )
     app.include_router(chat.router)
     app.include_router(chat.probes)
 
