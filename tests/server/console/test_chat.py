@@ -1,124 +1,15 @@
-"""The console, in real Chromium, against a real server on loopback."""
-
 import json
-import os
 import re
-import shutil
-import socket
-from contextlib import asynccontextmanager, nullcontext
 
 import anyio
 import pytest
-import uvicorn
-from fastapi import FastAPI, Request
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
-from runtime import Agent, Limits, ModelError, Recall, SlidingWindow, Tool
-from runtime.server import ChatApi, Metrics, console_router, operator_router
-from runtime.server.keys import Keys
+from runtime import Agent, ModelError, SlidingWindow, Tool
 from runtime.testing import ScriptedModel, Thought, ToolCall
+from tests.server.console.kit import ANN, MARKUP, box, button, opened, say, shows, sign_in
 
 pytestmark = pytest.mark.anyio
-
-ANN = ("acme", "ann")
-MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>bold</b>'
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-
-
-@pytest.fixture(scope="module")
-def anyio_backend():
-    return "asyncio"  # Playwright runs on no other.
-
-
-@pytest.fixture(scope="module")
-async def browser():
-    names = ("chromium", "chromium-browser", "google-chrome")
-    path = next(filter(None, map(shutil.which, names)), None)
-    if path is None:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("There is no Chromium on PATH. Install it to test the console.")
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=path, args=FLAGS)
-        yield browser
-        await browser.close()
-
-
-async def is_operator(request: Request):
-    return request.headers.get("authorization") == "Bearer operator"
-
-
-@asynccontextmanager
-async def serving(agent, limits):
-    """A host that mounts everything under a prefix."""
-    keys, metrics = Keys(["ann=acme:ann"], "operator"), Metrics()
-    chat = ChatApi(
-        agent,
-        identity=keys.identify,
-        storage="memory://",
-        limits=limits or Limits(shutdown_grace=0),
-        reveal=["system", "tools", "reasoning"],
-        observers=[metrics],
-    )
-    app = FastAPI()
-    app.include_router(chat.router, prefix="/chat")
-    app.include_router(console_router(), prefix="/chat")
-    app.include_router(operator_router(chat, metrics, operator=is_operator), prefix="/chat")
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
-    server.capture_signals = nullcontext
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/chat"
-        async with chat.lifespan(), anyio.create_task_group() as tasks:
-            tasks.start_soon(server.serve, [listener])
-            try:
-                yield url, chat.runtime
-            finally:
-                server.should_exit = True
-
-
-@asynccontextmanager
-async def opened(browser, agent, *, key="ann", limits=None, **options):
-    """Give a signed-in page. On leaving, check that it broke no rule and raised nothing."""
-    async with serving(agent, limits) as (url, rt), await browser.new_context(**options) as context:
-        context.set_default_timeout(10_000)
-        page = await context.new_page()
-        faults = []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("request", lambda sent: sent.url.startswith(url) or faults.append(sent.url))
-        page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
-        await page.goto(f"{url}/console")
-        await sign_in(page, key)
-        yield page, rt
-        assert faults == []
-
-
-async def sign_in(page, key):
-    await page.get_by_label("Key").fill(key)
-    await page.keyboard.press("Enter")
-
-
-def button(within, name):
-    return within.get_by_role("button", name=name, exact=True)
-
-
-def box(within):
-    return within.get_by_role("textbox", name="Message")
-
-
-async def say(within, text):
-    await box(within).fill(text)
-    await expect(button(within, "Send")).to_be_enabled()
-    await box(within).press("Enter")
-
-
-async def shows(within, *texts):
-    await expect(within.locator(".message")).to_have_text(list(texts))
 
 
 async def test_a_reload_in_mid_reply_carries_on(browser):
@@ -267,51 +158,6 @@ async def test_a_phone_pages_history_and_sees_why_messages_are_left_out(browser)
         assert await page.evaluate("document.documentElement.scrollWidth") == 360
 
 
-async def test_a_search_shows_text_and_a_click_goes_to_the_message(browser):
-    async with opened(browser, Agent(ScriptedModel("Noted."))) as (page, rt):
-        texts = [f"{role} {n}" for n in range(230) for role in ("user", "assistant")]
-        texts[7] = f"assistant locker {MARKUP}"
-        old = rt.scope(*ANN).session("old")
-        await old.append([{"role": text.split()[0], "content": text} for text in texts])
-        query, found = page.get_by_role("searchbox"), page.locator(".found")
-        await query.fill("lockers")
-        await expect(page.locator(".hit span")).to_have_text([texts[7]])
-        assert await page.locator("#hits img, #hits script, #hits b").count() == 0
-        await page.locator(".hit").dblclick()
-        await expect(found).to_have_text(texts[7])
-        await expect(found).to_be_in_viewport()
-        await shows(page, *texts[4:])
-
-        await old.send("From another client")
-        await query.fill("another")
-        await page.locator(".hit", has_text="another").click()
-        await expect(found).to_have_text("From another client")
-        await expect(found).to_be_in_viewport()
-
-        await button(page, "Delete").click()
-        await button(page.get_by_role("dialog"), "Delete").click()
-        await expect(page.get_by_text("No message matches.")).to_be_visible()
-        await query.fill("")
-        await expect(page.get_by_text("No conversations yet.")).to_be_visible()
-
-
-async def test_the_inspector_explains_recall_and_shows_a_reason_it_does_not_know(browser):
-    async def rename_reason(route):
-        body = await (await route.fetch()).text()
-        await route.fulfill(body=body.replace('"question"', '"brand_new"'))
-
-    agent = Agent(ScriptedModel(lambda _: "Noted."), memory=SlidingWindow(1), recall=Recall())
-    async with opened(browser, agent) as (page, _):
-        await page.route("**/preview", rename_reason)
-        await say(page, "My locker is 4417")
-        await shows(page, "My locker is 4417", "Noted.")
-        await box(page).fill("Which locker?")
-        await button(page, "Inspect the prompt").click()
-        await expect(page.locator(".in .badge")).to_have_text(
-            ["Recalled: its words match", "Next to a recalled message", "brand new"]
-        )
-
-
 async def test_enter_does_not_send_during_composition_or_with_shift(browser):
     async with opened(browser, Agent(ScriptedModel("好"))) as (page, _):
         await box(page).fill("你")
@@ -348,17 +194,3 @@ async def test_a_wrong_key_and_a_failed_reply_are_explained(browser):
         await expect(button(page, "Operator")).to_be_hidden()
         await button(page, "Sign out").click()
         await expect(page.get_by_label("Key")).to_be_visible()
-
-
-async def test_the_operator_sees_slots_and_queues_change(browser):
-    go_on = anyio.Event()
-    agent, limits = Agent(ScriptedModel(lambda _: [go_on, "Done."])), Limits(max_concurrency=1)
-    async with opened(browser, agent, key="operator", limits=limits) as (page, rt):
-        await button(page, "Operator").click()
-        slots, queues = page.locator(".legend").nth(0), page.locator(".legend").nth(1)
-        await expect(slots.locator("b")).to_have_text("0")
-        for number in range(3):
-            await rt.scope(MARKUP, "u1").session(f"chat-{number}").start("Hi")
-        await expect(queues.locator("span, b")).to_have_text([MARKUP, "2"])
-        await expect(slots.locator("b")).to_have_text("1")
-        go_on.set()
