@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
-from runtime import Agent, Limits, ModelError, Tool
+from runtime import Agent, Limits, ModelError, Quota, TenantLimit, Tool
 from runtime.storage.writes import End
 from runtime.testing import ScriptedModel, Thought, ToolCall
 from tests import node
@@ -241,6 +241,18 @@ async def test_the_browser_runs_a_tool_that_it_declared_once(client, fails):
         assert result.items() <= tools(state)[0].items()
 
 
+async def test_the_browser_runs_a_tool_of_the_agent_after_a_reload(client):
+    pick = Tool.from_schema("pick", "Ask for a day.", {"type": "object"})
+    model = ScriptedModel([ToolCall("c", "pick", '{"from": 1}'), "Booked."])
+    async with chatting(client, Agent(model, tools=[pick])) as server:
+        await client.send("Book it")
+        await client.load(server)
+        (call,) = (await client.do("await chat.resumeStream()")).toolCalls
+        state = await client.answer(call, output="Monday")
+        assert (texts(state), call["input"]) == (["Book it", "Booked."], {"from": 1})
+        assert model.prompts[-1].messages[-1].text == "Monday"
+
+
 async def test_a_result_and_an_approval_of_one_round_each_take_one_request(client):
     shop = Shop([[ToolCall("p", "pick", "{}"), Shop.REFUND], "Done."])
     async with chatting(client, shop.agent, client_tools=True, body={"tools": PICK}):
@@ -293,6 +305,36 @@ async def test_a_failed_turn_is_an_error_without_the_providers_words(client):
         assert state.messages[-1]["metadata"]["status"] == "failed"
         await assert_a_reload_shows_the_same(client, server)
         assert texts(await client.do("await chat.regenerate()")) == ["Hi", "Whole."]
+
+
+@pytest.mark.parametrize("action", ["regenerate()", "sendMessage({text: 'Uno', messageId})"])
+async def test_a_reply_that_the_client_dropped_goes_on_until_it_is_replaced(client, action):
+    async with chatting(client, ScriptedModel([["One ", anyio.Event()], "Again."])) as server:
+        await client.do("chat.sendMessage({text: 'Count'}); await shows('One ')")
+        await client.do("await chat.stop(); await until(() => chat.status === 'ready')")
+        assert (await server.session("chat").turn(1)).status == "running"
+        state = await client.do(f"const messageId = chat.messages[0].id; await chat.{action}")
+        assert (state.status, texts(state)[1:]) == ("ready", ["Again."])
+        await assert_a_reload_shows_the_same(client, server)
+
+
+async def test_a_quota_fails_the_turn_that_uses_it_up_and_refuses_the_next(client):
+    once_a_month = TenantLimit(user_quota=Quota(tokens=1, per="month"))
+    shop = Shop([["Sure.", Shop.REFUND], "Never."])
+    limits = Limits(shutdown_grace=0, default_tenant=once_a_month)
+    async with chatting(client, shop.agent, limits=limits) as server:
+        state = await client.approve(*tools(await client.send("Refund it")))
+        assert (state.status, "quota" in state.error, shop.refunds) == ("error", True, [5])
+        assert state.messages[-1]["metadata"]["status"] == "failed"
+        await assert_a_reload_shows_the_same(client, server)
+
+        stored = client.state.messages
+        edit = json.dumps({"text": "Uno", "messageId": stored[0]["id"]})
+        for action in ("sendMessage({text: 'More'})", "regenerate()", f"sendMessage({edit})"):
+            state = await client.do(f"await chat.{action}")
+            assert (state.status, state.posts) == ("error", 1)
+            assert json.loads(state.error)["error"]["code"] == "quota_exceeded"
+            assert (await client.load(server)).messages == stored
 
 
 async def test_a_reply_that_is_written_again_appears_once(client):

@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
-from runtime import Agent, Limits, ModelError, ToolContext
-from runtime.testing import ScriptedModel, ToolCall
+from runtime import Agent, Limits, ModelError, Quota, TenantLimit, ToolContext
+from runtime.testing import ScriptedModel, Thought, ToolCall
 from tests.server.frontends.kit import API, PNG_URL, Shop
 from tests.server.kit import bearer, connection, read_until, serving
 
@@ -196,6 +196,38 @@ async def test_no_route_reaches_another_users_session_call_or_file(stranger):
         assert ((await http.get(f"{API}/chat/messages")).json(), shop.refunds) == (before, [])
 
 
+@pytest.mark.parametrize("reveal", [None, "system", "tools", "reasoning"])
+async def test_every_route_shows_only_what_is_revealed(reveal):
+    def look(word: str) -> str:
+        """Look a word up."""
+        return "tools-result"
+
+    call, thought = ToolCall("c", "look", '{"word": "tools-argument"}'), Thought("reasoning-text")
+    agent = Agent(ScriptedModel([[thought, "A"], [thought, call], "B"]), tools=[look])
+    async with chatting(agent, reveal=[reveal] if reveal else []) as server:
+        await server.session("chat").append([{"role": "system", "content": "system-text"}])
+        await server.post(user("One"))
+        streamed = await server.post(user("Two", "q2"))
+        resumed = await server.http.get(f"{API}/chat/stream?ended=true")
+        history = await server.http.get(f"{API}/chat/messages")
+    shown = {"tools": {"tools-argument", "tools-result"}, "reasoning": {"reasoning-text"}}
+    private = "system-text|tools-argument|tools-result|reasoning-text"
+    for response in (streamed, resumed):
+        assert set(re.findall(private, response.text)) == shown.get(reveal, set())
+    shown["system"] = {"system-text"}
+    assert set(re.findall(private, history.text)) == shown.get(reveal, set())
+
+
+async def test_a_used_up_quota_refuses_new_turns_but_not_the_repeat_of_an_answered_one():
+    limits = Limits(default_tenant=TenantLimit(user_quota=Quota(tokens=1, per="month")))
+    async with chatting(ScriptedModel(["A", "B"]), limits=limits) as server:
+        assert [said(await server.post(user("One"))) for _ in "12"] == [(1, "A")] * 2
+        refused = await server.post(user("Two", "q2"))
+        assert (refused.status_code, int(refused.headers["Retry-After"]) > 0) == (429, True)
+        assert await server.stored() == ["One", "A"]
+        assert said(await server.post(user("One"), key="bob")) == (1, "B")
+
+
 async def test_the_hosts_options_reach_a_submit_and_a_regeneration():
     def plan(ctx: ToolContext) -> str:
         """Tell the user's plan."""
@@ -218,6 +250,8 @@ async def test_a_long_reply_is_resumed_whole_and_the_history_comes_in_pages():
         await server.post(user("One"))
         async with connection(server, "POST", API, body(user("Two", "q2"))) as stream:
             await read_until(stream, '!"')
+        async with connection(server, "GET", f"{API}/chat/stream") as stream:
+            assert "word " * 700 + "!" in await read_until(stream, '!"')
         page = (await server.http.get(f"{API}/chat/messages?limit=1")).json()
         assert page["messages"][1]["parts"][1]["text"] == "word " * 700 + "!"
         page = (await server.http.get(f"{API}/chat/messages?before={page['next_before']}")).json()
