@@ -4,6 +4,7 @@ import os
 from typing import Literal
 
 import anyio
+import httpx
 import pytest
 from pydantic import BaseModel
 
@@ -116,3 +117,37 @@ async def test_a_fact_from_a_hundred_turns_ago_is_in_the_prompt(sqlite):
         reply = await session(rt).send("What is my dog called?")
     assert "My dog is called Rex." in preview.messages[-1].text
     print(f"Used the fact: {'Rex' in reply.text}: {reply.text!r}")
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "Explain why the sky is blue.",
+        "Tell a short story about a dog who gets lost.",
+        "My parcel is a week late. Write me a polite apology from the shop.",
+        "How do I bake bread at home?",
+        "What should I see on a weekend in London?",
+    ],
+)
+async def test_the_estimate_for_a_cancelled_reply_is_within_30_percent(question):
+    system = "You are a helpful assistant. You answer at length, in plain English."
+    async with open_runtime(
+        Agent(model(max_tokens=400), system=system), storage="memory://"
+    ) as rt:
+        chat = session(rt)
+        async with chat.stream(question) as turn:
+            text = ""
+            async for piece in turn.text():
+                if len(text := text + piece) > 200:
+                    break
+        said = (await chat.history())[-1].text
+        [row] = await rt.charges("acme")
+        capped = Agent(model(max_tokens=1), system=system)
+        asked = (await session(rt, "again").send(question, agent=capped)).usage.input_tokens
+    async with httpx.AsyncClient(trust_env=False) as http:
+        tokenized = await http.post(URL.removesuffix("/v1") + "/tokenize", json={"content": said})
+    answered = len(tokenized.json()["tokens"])
+    print(f"Estimated {row.estimated}. The server counts {asked} in and {answered} out.")
+    assert row.estimated == row.usage
+    assert row.usage.input_tokens == pytest.approx(asked, rel=0.3)
+    assert row.usage.output_tokens == pytest.approx(answered, rel=0.3)

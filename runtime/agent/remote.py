@@ -31,7 +31,7 @@ def llm_task(model: Model, call: LlmCall, *, runs_in: RunsIn = "process") -> Tas
     made = call_model(model, call)
     tokens = estimate_rendered(model, call)
     # A rate limit's estimate takes three bytes for a token, and includes the whole reply.
-    asked = (tokens - (model.max_tokens or 0)) * 3 // BYTES_PER_TOKEN
+    asked = round((tokens - (model.max_tokens or 0)) * 3 / BYTES_PER_TOKEN)
     terms = ModelCallTerms(model.endpoint, model.rate_limit, tokens, model.max_retries, asked)
     return replace(made, _runs_in=runs_in, _model_call=terms)
 

@@ -6,6 +6,7 @@ go on a bill, so they aim at the middle.
 
 import json
 from collections.abc import Callable
+from math import ceil
 
 from runtime.errors import ErrorKind, ModelError
 from runtime.validation import utf8_size
@@ -13,9 +14,10 @@ from runtime.values.charges import Figures
 from runtime.values.messages import PromptMessage, Usage
 from runtime.values.model import Completion, EmptyReplyError, Prompt
 
-BYTES_PER_TOKEN = 4
+# Of English prose.
+BYTES_PER_TOKEN = 4.5
 # What a chat template puts around a message.
-_TEMPLATE_TOKENS = 4
+_TEMPLATE_TOKENS = 5
 _MAX_TOKENS = 2**31
 # After these the server may well have read the prompt, unless it answered with an error status.
 _BROKE_OFF = (ErrorKind.TIMEOUT, ErrorKind.INCOMPLETE)
@@ -72,4 +74,4 @@ def _size_of_calls(message: PromptMessage) -> int:
 
 
 def _to_tokens(size: int) -> int:
-    return -(-size // BYTES_PER_TOKEN)
+    return ceil(size / BYTES_PER_TOKEN)

@@ -5,13 +5,14 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import anyio
 import pytest
 from anyio.from_thread import start_blocking_portal
 
-from runtime import RateLimit, StorageError
+from runtime import Agent, RateLimit, StorageError, open_runtime
 from runtime.cli import main
 from runtime.models.apis import model_for
-from runtime.testing import HttpError, ScriptedServer, Stall
+from runtime.testing import HttpError, ScriptedModel, ScriptedServer, Stall
 from tests.kit import dialogue
 
 HOSTILE = "[/b] \x1b[2J \x9b"
@@ -212,3 +213,32 @@ def test_ctrl_c_stops_summarize_and_keeps_what_was_written(cli, store):
     with serving("The rest.") as (server, _, summarize):
         assert "3 up to date" in cli(*summarize).out
     assert len(server.prompts) == 2
+
+
+def test_usage_prints_the_same_charges_in_each_format_and_after_an_import(cli):
+    async def talk():
+        async with open_runtime(Agent(ScriptedModel("a b")), storage="sqlite:///chats.db") as rt:
+            for user in ("ann", "=1+1"):
+                await rt.scope("acme", user).session("chat").send("q")
+
+    anyio.run(talk)
+    assert [line.split() for line in cli("usage").out.splitlines()] == [
+        ["TENANT", "CALLS", "INPUT", "OUTPUT", "CACHED", "ESTIMATED"],
+        ["acme", "2", "2", "4", "0", "0"],
+    ]
+    as_csv = "usage", "--by", "user", "--by", "model", "--format", "csv"
+    assert cli(*as_csv).out.splitlines() == [
+        "tenant,user,model,calls,input_tokens,output_tokens,cached_tokens,estimated_tokens",
+        "acme,'=1+1,scripted,1,1,2,0,0",
+        "acme,ann,scripted,1,1,2,0,0",
+    ]
+    row = json.loads(cli("usage", "--tenant", "acme", "--user", "ann", "--format", "json").out)
+    assert (row["calls"], row["usage"]["output_tokens"]) == (1, 2)
+    assert not cli("usage", "--until", "2000-01-01", "--by", "day", "--format", "json").out
+    assert "such as 2027-01-31" in cli("usage", "--since", "May", status=2).err
+
+    cli("export", "-o", "all.jsonl")
+    copy = "--storage", "sqlite:///copy.db"
+    for _ in range(2):
+        assert "Rows of charges: 3." in cli("import", "all.jsonl", *copy).out
+    assert cli(*as_csv, *copy).out == cli(*as_csv).out

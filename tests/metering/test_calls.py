@@ -65,7 +65,7 @@ async def test_a_cancelled_reply_is_estimated_and_marked():
         await first_piece(turn)
         await turn.cancel()
         assert await rt.charges("acme") == [
-            Charge("acme", calls=1, usage=Usage(104, 125), estimated=Usage(104, 125))
+            Charge("acme", calls=1, usage=Usage(94, 112), estimated=Usage(94, 112))
         ]
 
 
@@ -74,7 +74,7 @@ async def test_a_typed_reply_that_broke_off_unseen_is_estimated_and_its_retry_is
     async with running(ScriptedModel([["x" * 40, cut], "7"], max_retries=1)) as rt:
         reply = await session(rt).send("q", output=int)
         [row] = await rt.charges("acme")
-    assert (row.calls, row.estimated.output_tokens) == (2, 10)
+    assert (row.calls, row.estimated.output_tokens) == (2, 9)
     assert row.usage == row.estimated + reply.usage
 
 
@@ -91,7 +91,7 @@ async def test_missing_or_absurd_usage_is_estimated_and_any_name_is_stored(usage
     async with running(model, sqlite) as rt:
         await rt.scope("acme", "u1").complete([{"role": "user", "content": "1234"}])
         [row] = await rt.charges("acme", by=["model"])
-    assert row.usage == row.estimated == Usage(5, 2)
+    assert row.usage == row.estimated == Usage(6, 2)
     assert row.model == "a\ufffdb\ufffd" + "c" * 124
 
 
@@ -138,7 +138,7 @@ async def test_calls_in_a_worker_are_counted():
             await turn.cancel()
             [row] = await rt.charges("acme")
             assert rt.statistics().workers.sent == row.calls == 2
-    assert (row.usage, row.estimated.output_tokens) == (reply.usage + row.estimated, 10)
+    assert (row.usage, row.estimated.output_tokens) == (reply.usage + row.estimated, 9)
 
 
 @pytest.mark.parametrize(
