@@ -131,9 +131,7 @@ async def test_a_fact_from_a_hundred_turns_ago_is_in_the_prompt(sqlite):
 )
 async def test_the_estimate_for_a_cancelled_reply_is_within_30_percent(question):
     system = "You are a helpful assistant. You answer at length, in plain English."
-    async with open_runtime(
-        Agent(model(max_tokens=400), system=system), storage="memory://"
-    ) as rt:
+    async with open_runtime(Agent(model(max_tokens=400), system=system), storage="memory://") as rt:
         chat = session(rt)
         async with chat.stream(question) as turn:
             text = ""

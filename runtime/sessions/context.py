@@ -321,11 +321,13 @@ class RunningTurn:
         if rate_limit is not None and not isinstance(rate_limit, RateLimit):
             raise InvalidInputError("rate_limit must be a RateLimit.")
         check_count("tokens", tokens)
+        prompt = None
         if tokens is None:
+            prompt = self._composer.compose(self.journal.transcript)
             tokens = self._composer.text_tokens_for(self.journal.transcript)
-            tokens += charge_for_files(self.messages)
+            tokens += charge_for_files(prompt.messages)
         endpoint = Endpoint("", model) if isinstance(model, str) else model
-        return TurnSlot(self._slots, Target(endpoint, rate_limit), tokens)
+        return TurnSlot(self._slots, Target(endpoint, rate_limit), tokens, prompt)
 
     def report_usage(self, usage: Usage, model: str) -> None:
         self._slots.report_usage(usage, model)

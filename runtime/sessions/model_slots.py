@@ -15,12 +15,12 @@ from typing import NamedTuple, Self
 from runtime.agent.call_limits import Permit
 from runtime.agent.caller import ModelCaller
 from runtime.errors import InvalidInputError
-from runtime.metering.estimates import estimated, is_reported, was_refused
+from runtime.metering.estimates import estimated, is_reported, prompt_tokens, was_refused
 from runtime.sessions.journal import TurnJournal
 from runtime.values.charges import Figures
 from runtime.values.limits import RateLimit
 from runtime.values.messages import NO_USAGE, PromptMessage, Role, Usage
-from runtime.values.model import Completion, Endpoint
+from runtime.values.model import Completion, Endpoint, Prompt
 
 # The slot that this task entered last, or the task that started it. It is never reset, since the
 # slot may be left elsewhere. It holds a token, so that a copy of it keeps no turn alive.
@@ -81,12 +81,15 @@ class TurnSlots:
 
 
 class TurnSlot:
-    """A `ModelSlot`."""
+    """A `ModelSlot`. If `tokens` was worked out from a `prompt`, it is too high for a bill."""
 
-    def __init__(self, slots: TurnSlots, target: Target, tokens: int) -> None:
+    def __init__(
+        self, slots: TurnSlots, target: Target, tokens: int, prompt: Prompt | None
+    ) -> None:
         self._slots = slots
         self._target = target
         self._tokens = tokens
+        self._prompt = prompt
         self._token = object()
         self._permit: Permit | None = None
         self._used = NO_USAGE
@@ -141,7 +144,8 @@ class TurnSlot:
         if error is not None and not received and was_refused(error):
             slots.count(model, Figures(calls=1))
         else:
-            slots.unreported[self._token] = model, estimated(self._tokens, received)
+            asked = self._tokens if self._prompt is None else prompt_tokens(self._prompt)
+            slots.unreported[self._token] = model, estimated(asked, received)
 
     def report_usage(self, usage: Usage) -> None:
         slots, model = self._slots, self._target.endpoint.model

@@ -14,11 +14,15 @@ from runtime import (
     Limits,
     ModelError,
     OpenAIChat,
+    Quota,
+    QuotaExceededError,
     SlidingWindow,
+    TenantLimit,
     TextEvent,
     ToolCallEvent,
     ToolResultEvent,
     TurnCancelledError,
+    Usage,
     open_runtime,
 )
 from runtime.memory.cleaning import UNKNOWN_OUTCOME
@@ -208,6 +212,46 @@ async def test_a_cancel_in_a_stream_frees_the_slot_and_the_connection(serving):
         await server.wait_for_no_streams()
         assert rt.statistics().pool.running == 0
         assert texts(await session(rt).history()) == ["Go", "So far"]
+
+
+async def test_each_call_is_charged_as_the_server_counted_it(serving):
+    script = [["Looking. ", REFUND], "It is done.", HttpError(500)]
+    async with (
+        serving(script, tools=[Shop().refund]) as (server, adapter),
+        open_runtime(adapter, storage="memory://") as rt,
+    ):
+        await session(rt).send("Refund 42.")
+        with pytest.raises(ModelError):
+            await session(rt).send("Again.")
+        [row] = await rt.charges("acme", by=["model", "purpose"])
+    asked = sum(len(each.text.split()) for p in server.prompts[:2] for each in p.messages)
+    assert (row.model, row.purpose, row.calls) == ("scripted", "turn", 3)
+    assert (row.usage.input_tokens, row.usage.output_tokens, row.estimated) == (asked, 4, Usage())
+
+
+async def test_a_cancelled_call_is_estimated_as_an_agents_would_be(serving):
+    async with (
+        serving(lambda _: ["x" * 90, anyio.Event()]) as (server, adapter),
+        open_runtime(adapter, storage="memory://") as rt,
+    ):
+        plain = Agent(OpenAIChat("m", base_url=server.base_url, api_key="k"))
+        for tenant, agent in (("adapted", None), ("plain", plain)):
+            turn = await session(rt, tenant=tenant).start("word " * 200, agent=agent)
+            await first_piece(turn)
+            await turn.cancel()
+        adapted, own = await rt.charges()
+    assert (adapted.calls, adapted.usage, adapted.estimated) == (1, own.usage, own.usage)
+
+
+async def test_a_turn_that_uses_up_its_quota_stops_before_its_next_call(serving):
+    limits = Limits(default_tenant=TenantLimit(quota=Quota(tokens=1, per="month")))
+    async with (
+        serving([REFUND, "Done."], tools=[Shop().refund]) as (server, adapter),
+        open_runtime(adapter, storage="memory://", limits=limits) as rt,
+    ):
+        with pytest.raises(QuotaExceededError):
+            await session(rt).send("Refund 42.")
+    assert len(server.requests) == 1
 
 
 async def test_an_adapter_and_an_agent_take_turns_in_one_session(serving):

@@ -14,7 +14,8 @@ from langchain.agents import AgentState, create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, PIIMiddleware, before_model
 from langchain.agents.structured_output import ToolStrategy
 from langchain_core.language_models import FakeListChatModel
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, ToolMessage
+from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.tools import tool
 from langgraph.channels import DeltaChannel
 from langgraph.checkpoint.memory import InMemorySaver
@@ -545,3 +546,21 @@ async def test_what_cannot_be_hosted_or_stored_is_named():
     async with chatting(chain(node, state=Client)) as chat:
         with pytest.raises(InvalidInputError, match="'client' cannot be stored"):
             await chat.send("Go")
+
+
+async def test_the_usage_at_a_streams_start_is_not_taken_for_that_of_a_broken_call():
+    class Breaks(FakeListChatModel):
+        async def _astream(self, *args, **options):
+            usage = {"input_tokens": 5, "output_tokens": 1, "total_tokens": 6}
+            yield ChatGenerationChunk(message=AIMessageChunk("x" * 900, usage_metadata=usage))
+            raise TimeoutError
+
+    async def node(state):
+        async for _ in Breaks(responses=[]).astream(state["messages"]):
+            pass
+
+    async with open_runtime(LangGraph(chain(node)), storage="memory://") as rt:
+        with pytest.raises((TimeoutError, ModelError)):
+            await session(rt).send("Go")
+        [row] = await rt.charges("acme")
+    assert (row.calls, row.usage.output_tokens, row.estimated) == (1, 200, row.usage)

@@ -2,7 +2,9 @@
 
 from contextlib import asynccontextmanager
 
+import anyio
 import pytest
+from anthropic import AsyncAnthropic
 from pydantic import BaseModel
 from pydantic_ai import (
     Agent,
@@ -12,14 +14,16 @@ from pydantic_ai import (
     ModelRetry,
     RunContext,
 )
+from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+from pydantic_ai.providers.anthropic import AnthropicProvider
 
 from runtime import Attachment, InvalidInputError, ModelError, ReasoningEvent, open_runtime
 from runtime.adapters import PydanticAI
 from runtime.storage.in_memory import MemoryStorage
 from runtime.testing import HttpError, ScriptedServer, Thought
 from tests.adapters.kits.pydantic_ai import open_model
-from tests.kit import call, session, texts
+from tests.kit import call, first_piece, session, texts
 from tests.transfer.kit import dump
 
 pytestmark = pytest.mark.anyio
@@ -200,3 +204,17 @@ async def test_a_refusal_that_less_history_does_not_cure_costs_the_session_nothi
         assert len(server.prompts) <= 4 + 5
         await chat.send("Good.")
     assert texts(server.prompts[-1])[0].startswith("0 ")
+
+
+async def test_the_usage_at_a_streams_start_is_not_taken_for_that_of_a_cancelled_call():
+    async with (
+        ScriptedServer([["x" * 900, anyio.Event()]]) as server,
+        AsyncAnthropic(base_url=server.base_url.removesuffix("/v1"), api_key="k") as client,
+    ):
+        model = AnthropicModel("scripted", provider=AnthropicProvider(anthropic_client=client))
+        async with open_runtime(PydanticAI(Agent(model)), storage="memory://") as rt:
+            turn = await session(rt).start("Go")
+            await first_piece(turn)
+            await turn.cancel()
+            [row] = await rt.charges("acme")
+    assert (row.calls, row.usage.output_tokens, row.estimated) == (1, 200, row.usage)

@@ -97,10 +97,13 @@ async def test_missing_or_absurd_usage_is_estimated_and_any_name_is_stored(usage
 
 class Embedder:
     endpoint, rate_limit = Endpoint("local://", "vectors"), None
-    calls = 0
+
+    def __init__(self):
+        self.calls, self.was_called = 0, anyio.Event()
 
     async def embed(self, texts, connections):
         self.calls += 1
+        self.was_called.set()
         vectors = Vectors(b"\0\0\x80?" for _ in texts)
         vectors.usage = Usage(7)
         return vectors

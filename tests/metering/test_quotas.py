@@ -15,6 +15,7 @@ from runtime import (
     Quota,
     QuotaExceededError,
     QuotaStatus,
+    Recall,
     RollingSummary,
     StorageError,
     TenantLimit,
@@ -22,11 +23,12 @@ from runtime import (
     llm_task,
     open_runtime,
 )
-from runtime.jobs import queue, summarizer
+from runtime.jobs import indexer, queue, summarizer
 from runtime.metering import quotas
 from runtime.storage.in_memory import MemoryStorage
 from runtime.testing import ScriptedModel
 from tests.kit import Connection, call, dialogue, session, statuses, texts
+from tests.metering.test_calls import Embedder
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("set_clock")]
 QUESTION = [{"role": "user", "content": "q"}]
@@ -173,6 +175,22 @@ async def test_a_summary_waits_for_the_quota_to_renew(set_clock, monkeypatch, ca
         assert not writer.calls
         set_clock(2027, 1, 16)
         await writer.wait_for_calls(1)
+    assert not caplog.records
+
+
+async def test_embeddings_wait_for_the_quota_to_renew(set_clock, monkeypatch, caplog):
+    monkeypatch.setattr(indexer, "SWEEP_INTERVAL", 0.01)
+    monkeypatch.setattr(queue, "_MAX_RETRY_DELAY", 0)  # As after the last retry.
+    storage, embedder = MemoryStorage(), Embedder()
+    async with capped(storage=storage) as rt:
+        await session(rt).send("q")
+    agent = Agent(ScriptedModel(), recall=Recall(embeddings=embedder))
+    async with capped(agent, storage, tenant=10) as rt:
+        with pytest.raises(QuotaExceededError):
+            await session(rt).wait_until_indexed()
+        assert not embedder.calls
+        set_clock(2027, 1, 16)
+        await embedder.was_called.wait()
     assert not caplog.records
 
 

@@ -1,6 +1,7 @@
 """Quotas as a client meets them, and charges as the operator reads them."""
 
 from contextlib import asynccontextmanager
+from typing import get_args
 
 import httpx
 import pytest
@@ -8,6 +9,7 @@ from fastapi import Request
 
 from runtime import Agent, Limits, Quota, TenantLimit
 from runtime.server import Metrics, operator_router
+from runtime.server.api import Routes
 from runtime.testing import ScriptedModel
 from tests.kit import call
 from tests.server.kit import CHAT, COMPLETIONS, GATEWAY, asking, bearer, make_app, parse_events
@@ -23,7 +25,7 @@ def is_operator(request: Request):
 @asynccontextmanager
 async def serving(agent):
     limits = Limits(tenants={"acme": TenantLimit(quota=Quota(tokens=3, per="month"))})
-    app, chat = make_app(agent, limits=limits)
+    app, chat = make_app(agent, limits=limits, routes=get_args(Routes))
     app.include_router(operator_router(chat, Metrics(), operator=is_operator))
     options = {"transport": httpx.ASGITransport(app), "headers": bearer("ann")}
     async with chat.lifespan(), httpx.AsyncClient(base_url="http://test", **options) as http:
@@ -32,17 +34,24 @@ async def serving(agent):
 
 async def test_past_its_quota_a_tenant_gets_a_429_of_its_own_on_every_route():
     async with serving(ScriptedModel("a b")) as http:
-        assert (await http.post(COMPLETIONS, json=asking())).status_code == 200
+        assert (await http.post(GATEWAY, json={"query": "Hi", "session_id": "chat"})).is_success
+        ui_message = {"id": "m", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}
         for path, body in (
             (COMPLETIONS, asking()),
             (COMPLETIONS, asking(stream=True)),
             (GATEWAY, {"query": "Hi", "session_id": "s"}),
             (f"{CHAT}/turns", {"text": "Hi"}),
+            (f"{CHAT}/turns", {"text": "Hi", "replace": 1}),
+            (f"{CHAT}/regenerate", {}),
+            ("/api/v1/ai-sdk", {"id": "ui", "messages": [ui_message], "trigger": "submit-message"}),
         ):
-            refused = await http.post(path, json=body)
-            assert (refused.status_code, refused.json()["error"]["code"]) == (429, "quota_exceeded")
-            assert int(refused.headers["retry-after"]) >= 1
-            assert refused.headers["x-should-retry"] == "false"
+            # Storage decides on a request with a key, which may repeat a turn that is paid for.
+            for headers in ({}, {"Idempotency-Key": "k"}):
+                refused = await http.post(path, json=body, headers=headers)
+                assert refused.status_code == 429, (path, refused.text)
+                assert refused.json()["error"]["code"] == "quota_exceeded"
+                assert int(refused.headers["retry-after"]) >= 1
+                assert refused.headers["x-should-retry"] == "false"
         assert (await http.post(COMPLETIONS, json=asking(), headers=bearer("eve"))).is_success
 
 

@@ -32,6 +32,7 @@ logger = logging.getLogger("runtime")
 
 # A loop that takes this long to answer a thread is taken to be waiting for that thread.
 _BLOCKED_SECONDS = 10.0
+_FINISH_REASONS = ("finish_reason", "stop_reason")
 _HOOKS = (".before_agent", ".before_model", ".after_model", ".after_agent")
 _Callback = Callable[..., Coroutine[Any, Any, None]]
 
@@ -201,7 +202,10 @@ class ModelCalls(BaseCallbackHandler):
         call = self._calls.get(run_id)
         if (ours := _to_model_error(call.model if call else "", error)) is not None:
             self._errors.append((error, ours))
-        await self._release(run_id, _messages_of(response) if response else [], ours)
+        # A stream that is cut short may have the usage of its start alone. The slot estimates it.
+        messages = _messages_of(response) if response else []
+        whole = [m for m in messages if any(map(m.response_metadata.get, _FINISH_REASONS))]
+        await self._release(run_id, whole, ours)
 
     async def _release(
         self, run_id: UUID, messages: Sequence[BaseMessage], error: ModelError | None

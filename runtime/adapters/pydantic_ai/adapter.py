@@ -305,11 +305,16 @@ class _ModelInSlot(WrapperModel):
                 async with super().request_stream(
                     messages, model_settings, model_request_parameters, run_context
                 ) as stream:
+                    is_whole = False
                     try:
                         yield stream
+                        is_whole = True
                     finally:
-                        slot.report_usage(usage := _to_usage(stream.usage))
-                        run.reported += usage
+                        run.reported += (usage := _to_usage(stream.usage))
+                        # A stream that is cut short may have the usage of its start alone, as
+                        # Anthropic's does. The slot estimates it instead.
+                        if is_whole or stream.finish_reason is not None:
+                            slot.report_usage(usage)
             except exceptions.ModelAPIError as error:
                 # The slot must hear of a 429, and the agent's own fallbacks need their own error.
                 await slot.__aexit__(ModelError, _to_model_error(error), None)
