@@ -105,6 +105,11 @@ class Adapter(Handler):
         await turn.wait_for(approvals=approvals, answers=answers, by=by, expires=expires)
 
 
+def has_cut_a_call_short(turn: TurnContext) -> bool:
+    """Whether a run failed beside a running tool. Only its caller may then have it run again."""
+    return any(call.state in ("started", "unknown") for call in turn.calls)
+
+
 def model_error(model: str, status: int | None, retry_after: str | None = None) -> ModelError:
     """Return the error for a framework's failed request. `status` is None if no response came.
 

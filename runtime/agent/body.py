@@ -204,14 +204,11 @@ class TurnContext(Protocol):
     def kept(self, name: str) -> list[Any]:
         """Return the values that any attempt at this turn kept under `name`, oldest first."""
 
-    def kept_before(self, name: str) -> list[Any]:
+    async def find_kept(self, name: str) -> list[Any]:
         """Return the values of the latest completed turn that kept any under `name`.
 
-        It looks at the turns in the window, and at those that the digest can reach.
+        If no recent turn did, it reads storage as far back as it takes, which may be all of it.
         """
-
-    async def find_kept(self, name: str) -> list[Any]:
-        """As `kept_before`, but read storage as far back as it takes, which may be all of it."""
 
     @property
     def rounds(self) -> int:

@@ -361,11 +361,8 @@ class RunningTurn:
     def kept(self, name: str) -> list[Any]:
         return PromptTurn(self.number, (), self.journal.kept).kept(name)
 
-    def kept_before(self, name: str) -> list[Any]:
-        return _latest_kept(self._past, name)
-
     async def find_kept(self, name: str) -> list[Any]:
-        found, session = self.kept_before(name), self._session
+        found, session = _latest_kept(self._past, name), self._session
         last = (self._past[0].number if self._past else self.number) - 1
         while last > 0 and not found:
             reader, first = self._services.turn_reads.of(self.key), max(last - _PAGE + 1, 1)

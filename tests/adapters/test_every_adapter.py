@@ -292,6 +292,53 @@ async def test_a_sessions_disk_grows_in_step_with_its_turns(serving):
     assert sizes[2] - sizes[1] <= (sizes[1] - sizes[0]) * 1.05
 
 
+@pytest.mark.parametrize("after", [None, "tools", "needs_approval"])
+async def test_a_session_that_outgrows_the_models_context_heals(serving, after):
+    ran, refused = [], []
+
+    async def look() -> str:
+        """Look."""
+        ran.append(1)
+        return "seen " * 600
+
+    def script(prompt):
+        if sum(len(text) for text in texts(prompt)) > 7000:
+            refused.append(prompt.messages[-1].role)
+            return HttpError(400, {"error": {"message": "Words that nobody has seen."}})
+        return call("look") if prompt.messages[-1].text == "Look." else "ok"
+
+    async with (
+        serving(script, strict=False, **{after or "tools": [look]}) as (_, adapter),
+        open_runtime(adapter, storage="memory://") as rt,
+    ):
+        for _ in range(3):
+            await session(rt).send("word " * 400)
+        turn = await session(rt).start("Look." if after else "word " * 400)
+        for pending in await turn.pending():
+            await turn.approve(pending.id)
+        assert (await turn.result()).text == "ok"
+        for _ in range(3):
+            assert (await session(rt).send("More.")).text == "ok"
+    assert (refused, ran) == ((["tool"], [1]) if after else (["user"], []))
+
+
+async def test_a_refusal_that_less_history_does_not_cure_costs_the_session_nothing(serving):
+    def script(prompt):
+        return HttpError(400) if prompt.messages[-1].text == "Bad." else "ok"
+
+    async with (
+        serving(script, strict=False) as (server, adapter),
+        open_runtime(adapter, storage="memory://") as rt,
+    ):
+        for number in range(4):
+            await session(rt).send(f"{number} " * 1000)
+        with pytest.raises(ModelError, match="model scripted answered with status 400"):
+            await session(rt).send("Bad.")
+        assert 4 + 1 < len(server.prompts) <= 4 + 5
+        await session(rt).send("Good.")
+    assert said(server.prompts[-1])[0].startswith("0 ")
+
+
 async def test_on_trio_the_first_turn_says_that_asyncio_is_needed(adapted):
     async def send(adapter):
         async with open_runtime(adapter, storage="memory://") as rt:

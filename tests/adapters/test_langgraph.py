@@ -564,3 +564,55 @@ async def test_the_usage_at_a_streams_start_is_not_taken_for_that_of_a_broken_ca
             await session(rt).send("Go")
         [row] = await rt.charges("acme")
     assert (row.calls, row.usage.output_tokens, row.estimated) == (1, 200, row.usage)
+
+
+async def test_the_refusal_of_a_tools_own_model_shortens_no_history():
+    async def delegate() -> str:
+        """Ask."""
+        return (await model.ainvoke("Help")).text
+
+    async with (
+        scripted(["ok", call("delegate"), HttpError(400), "Healed."]) as (_, model),
+        chatting(create_agent(model, [delegate])) as chat,
+    ):
+        await chat.send("word " * 1000)
+        with pytest.raises(ModelError, match="400"):
+            await chat.send("Go")
+
+
+async def test_healing_repeats_no_finished_step_and_frees_the_slots_of_other_branches():
+    began, aside, ran = anyio.Event(), anyio.Event(), []
+
+    async def first(state):
+        ran.append(1)
+
+    def side(state):  # Its thread outlives the run that fails.
+        if len(ran) == 2 and not began.is_set():
+            model.invoke("Aside", {"tags": ["nostream"]})
+
+    async def main(state):
+        if len(ran) == 2:
+            await began.wait()
+        return {"messages": [await model.ainvoke(state["messages"])]}
+
+    def script(prompt):
+        if prompt.messages[-1].text == "Aside":
+            began.set()
+            return [aside, "Late."]
+        if len(ran) == 2 and len("".join(texts(prompt))) > 4000:
+            return HttpError(400)
+        slots.append(rt.statistics().pool.running)
+        return "ok"
+
+    slots, builder = [], StateGraph(MessagesState).add_sequence([first, main]).add_node(side)
+    graph = builder.add_edge(START, "first").add_edge("first", "side").compile()
+    async with (
+        scripted(script) as (_, model),
+        open_runtime(LangGraph(graph), storage="memory://") as rt,
+    ):
+        await session(rt).send("word " * 1000)
+        try:
+            assert (await session(rt).send("Go")).text == "ok"
+        finally:
+            aside.set()
+    assert (ran, slots) == ([1, 1], [1, 1])

@@ -108,6 +108,17 @@ async def test_the_next_turn_begins_with_the_agent_that_was_handed_to(sqlite, ke
     assert (desk.triage.model, desk.triage.handoffs) == (model, [desk.billing])
 
 
+async def test_the_last_agent_outlasts_any_number_of_turns_that_people_took(sqlite):
+    async with serving([TO_BILLING, "Hello.", "Again."]) as (server, model):
+        triage = Desk(model).triage
+        async with chatting(triage, sqlite) as chat:
+            await chat.send("Go")
+            await chat.append([{"role": r, "content": "Hm."} for r in ("user", "assistant")] * 150)
+        async with chatting(triage, sqlite, memory=SlidingWindow(2)) as chat:
+            await chat.send("More")
+    assert speakers(server) == ["triage", "billing", "billing"]
+
+
 @pytest.mark.parametrize("kind", [OpenAIChatCompletionsModel, OpenAIResponsesModel])
 async def test_approvals_after_a_handoff_outlive_restarts_and_get_the_context(sqlite, kind):
     script = [TO_BILLING, REFUND, call("refund", "r2", order=43), "Done."]

@@ -168,44 +168,6 @@ def test_bad_options_are_named():
         PydanticAI(Agent(), tools=[])
 
 
-@pytest.mark.parametrize("after_a_tool", [False, True])
-async def test_a_session_that_outgrows_the_models_context_heals(after_a_tool):
-    ran, refused = [], []
-
-    def look() -> str:
-        ran.append(1)
-        return "seen " * 600
-
-    def script(prompt):
-        if sum(len(text) for text in texts(prompt)) > 7000:
-            refused.append(prompt.messages[-1].role)
-            return HttpError(400, {"error": {"message": "Words that nobody has seen."}})
-        return call("look") if prompt.messages[-1].text == "Look." else "ok"
-
-    async with running(script, tools=[look]) as (_, _, chat):
-        for _ in range(3):
-            await chat.send("word " * 400)
-        assert (await chat.send("Look." if after_a_tool else "word " * 400)).text == "ok"
-        for _ in range(3):
-            assert (await chat.send("More.")).text == "ok"
-    assert refused == ["tool" if after_a_tool else "user"]
-    assert ran == [1] * after_a_tool
-
-
-async def test_a_refusal_that_less_history_does_not_cure_costs_the_session_nothing():
-    def script(prompt):
-        return HttpError(400) if prompt.messages[-1].text == "Bad." else "ok"
-
-    async with running(script) as (server, _, chat):
-        for number in range(4):
-            await chat.send(f"{number} " * 1000)
-        with pytest.raises(ModelError, match="400"):
-            await chat.send("Bad.")
-        assert len(server.prompts) <= 4 + 5
-        await chat.send("Good.")
-    assert texts(server.prompts[-1])[0].startswith("0 ")
-
-
 async def test_the_usage_at_a_streams_start_is_not_taken_for_that_of_a_cancelled_call():
     async with (
         ScriptedServer([["x" * 900, anyio.Event()]]) as server,

@@ -133,7 +133,7 @@ async def test_kept_values_follow_the_window_and_survive_an_export():
     seen, storage, copy = [], MemoryStorage(), MemoryStorage()
 
     async def body(turn):
-        seen.append(([each.kept("n") for each in turn.turns], turn.kept_before("n")))
+        seen.append(([each.kept("n") for each in turn.turns], await turn.find_kept("n")))
         turn.keep("n", turn.number)
         await turn.flush()
         if turn.question == "fail":

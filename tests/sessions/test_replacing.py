@@ -324,7 +324,7 @@ async def test_a_handler_s_state_is_hidden_by_a_replacement_and_copied_by_a_fork
         await turn.step("charge", lambda: f"paid for {turn.question}")
         await turn.step("look", lambda: "seen", repeatable=True)
         turn.keep("last", turn.question)
-        return f"After {turn.kept_before('last')}"
+        return f"After {await turn.find_kept('last')}"
 
     async with open_runtime(Handler(body), storage="memory://") as rt:
         chat = session(rt)

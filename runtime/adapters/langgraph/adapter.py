@@ -21,7 +21,7 @@ from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Command
 
 from runtime import InvalidInputError, SessionRuntimeError, TurnContext
-from runtime.adapters.base import Adapter, AdapterOptions
+from runtime.adapters.base import Adapter, AdapterOptions, has_cut_a_call_short
 from runtime.adapters.langgraph.checkpoints import TurnSaver
 from runtime.adapters.langgraph.codec import Codec
 from runtime.adapters.langgraph.graph import HostedGraph
@@ -32,6 +32,7 @@ from runtime.adapters.langgraph.reply import ReplyText
 from runtime.adapters.langgraph.tools import ToolCalls
 
 _STATE = "langgraph_state"
+_RUN_AGAIN = object()
 
 
 class LangGraph(Adapter):
@@ -72,6 +73,12 @@ class LangGraph(Adapter):
 
     async def _run(self, turn: TurnContext) -> Any:
         var_child_runnable_config.set(None)  # The sender may be a node of some other graph.
+        while (reply := await self._run_graph(turn)) is _RUN_AGAIN:
+            pass
+        return reply
+
+    async def _run_graph(self, turn: TurnContext) -> Any:
+        """Return the reply, or `_RUN_AGAIN` if a model's refusal has shortened the history."""
         given = await given_to(turn, self._graph.serde)
         codec = Codec(turn, self._graph.serde, given)
         reply = ReplyText(turn)
@@ -95,15 +102,20 @@ class LangGraph(Adapter):
         thread = json.dumps(astuple(turn.key), ensure_ascii=False)
         config: RunnableConfig = {"callbacks": [models], "configurable": {"thread_id": thread}}
         try:
-            with tools.recording(), models.listening():
-                await self._graph.run(saver, start, config, turn.context)
-                await tools.wait_until_idle()
+            async with models.listening():
+                with tools.recording():
+                    await self._graph.run(saver, start, config, turn.context)
+                    await tools.wait_until_idle()
         except Exception as error:
             with suppress(SessionRuntimeError):
                 await saver.flush()  # A retry then skips the nodes that finished.
-            if (model_error := models.error_for(error)) is not None:
-                raise model_error from error
-            raise
+            if (failure := models.failure_for(error)) is None:
+                raise
+            # The error of a tool's own model says nothing about the session's history.
+            may_heal = not (failure.is_inside_tool or has_cut_a_call_short(turn))
+            if may_heal and turn.shorten_history(failure.error):
+                return _RUN_AGAIN
+            raise failure.error from error
 
         if raised := saver.keep_interrupts():
             await self._wait_for(turn, *await interrupts.ask(raised, saver.latest_messages()))

@@ -11,10 +11,10 @@ import asyncio
 import logging
 import threading
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from langchain_core import exceptions
@@ -45,6 +45,11 @@ class _Call:
     has_streamed: bool = False
 
 
+class Failure(NamedTuple):
+    error: ModelError
+    is_inside_tool: bool
+
+
 class ModelCalls(BaseCallbackHandler):
     run_inline = True
     raise_error = True
@@ -69,21 +74,23 @@ class ModelCalls(BaseCallbackHandler):
         # One call at a time writes to the reply, or parallel branches would mix their words.
         self._writer: UUID | None = None
         self._answers: set[str | None] = set()
-        self._errors: list[tuple[BaseException, ModelError]] = []
+        self._failures: list[tuple[BaseException, Failure]] = []
         self._waiting: set[asyncio.Task[Any]] = set()
         self._is_closed = False
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def listening(self) -> AsyncIterator[None]:
         try:
             yield
         finally:
             self._is_closed = True  # A thread cannot be cancelled, so its next callback raises.
             for task in self._waiting:
                 task.cancel()
+            while self._calls:  # These will report no end, and another run may need their slots.
+                await self._release(next(iter(self._calls)), [], None)
 
-    def error_for(self, error: BaseException) -> ModelError | None:
-        return next((ours for theirs, ours in self._errors if theirs is error), None)
+    def failure_for(self, error: BaseException) -> Failure | None:
+        return next((ours for theirs, ours in self._failures if theirs is error), None)
 
     # LangChain looks up a callback on the thread that makes the call, and awaits it if it is async.
 
@@ -201,7 +208,7 @@ class ModelCalls(BaseCallbackHandler):
     ) -> None:
         call = self._calls.get(run_id)
         if (ours := _to_model_error(call.model if call else "", error)) is not None:
-            self._errors.append((error, ours))
+            self._failures.append((error, Failure(ours, is_inside_tool())))
         # A stream that is cut short may have the usage of its start alone. The slot estimates it.
         messages = _messages_of(response) if response else []
         whole = [m for m in messages if any(map(m.response_metadata.get, _FINISH_REASONS))]

@@ -8,9 +8,9 @@ from agents.lifecycle import RunHooksBase
 from agents.run import DEFAULT_MAX_TURNS
 
 from runtime import InvalidInputError, TurnContext
-from runtime.adapters.base import Adapter, AdapterOptions
+from runtime.adapters.base import Adapter, AdapterOptions, has_cut_a_call_short
 from runtime.adapters.openai_agents.copies import check_recordable, reachable_from
-from runtime.adapters.openai_agents.models import MODEL_ERRORS, Slots, to_model_error
+from runtime.adapters.openai_agents.models import MODEL_ERRORS, Slots
 from runtime.adapters.openai_agents.run import AgentRun, RunSettings
 
 _LAST_AGENT = "openai_agents.last_agent"
@@ -69,20 +69,26 @@ class OpenAIAgents(Adapter):
         )
 
     async def _run(self, turn: TurnContext) -> Any:
-        first, settings = self._first_agent(turn), self._run_settings
+        first, settings = await self._first_agent(turn), self._run_settings
         # The SDK runs only the first agent's input guardrails, so a handoff would lift the others.
         if lifted := [g for g in self._agent.input_guardrails if g not in first.input_guardrails]:
             guardrails = [*lifted, *(settings.config.input_guardrails or ())]
             config = replace(settings.config, input_guardrails=guardrails)
             settings = replace(settings, config=config)
-        run = AgentRun(turn, settings, Slots(turn, self._rate_limit, self.name))
-        try:
-            reply, last = await run.run(first)
-        except MODEL_ERRORS as error:
-            raise to_model_error(self.name, error) from error
-        turn.keep(_LAST_AGENT, last.name)
-        return reply
+        while True:
+            slots = Slots(turn, self._rate_limit, self.name)
+            try:
+                reply, last = await AgentRun(turn, settings, slots).run(first)
+            except MODEL_ERRORS as theirs:
+                error = slots.error_for(theirs)
+                if has_cut_a_call_short(turn) or not turn.shorten_history(error):
+                    raise error from theirs
+            else:
+                turn.keep(_LAST_AGENT, last.name)
+                return reply
 
-    def _first_agent(self, turn: TurnContext) -> Agent[Any]:
-        names = turn.kept_before(_LAST_AGENT) if self._keeps_last_agent else []
+    async def _first_agent(self, turn: TurnContext) -> Agent[Any]:
+        if not (self._keeps_last_agent and self._agent.handoffs):
+            return self._agent
+        names = await turn.find_kept(_LAST_AGENT)
         return next((a for a in reachable_from(self._agent) if a.name in names), self._agent)

@@ -33,6 +33,7 @@ class Slots:
         self._turn = turn
         self._rate_limit = rate_limit
         self._reported = Usage()
+        self._errors: dict[Exception, ModelError] = {}
 
     @asynccontextmanager
     async def hold(self, model: Model) -> AsyncIterator[Callable[[Any], None]]:
@@ -50,8 +51,13 @@ class Slots:
                 yield report
             except MODEL_ERRORS as error:
                 # The slot must hear of a 429, and the SDK's own retries need their own error.
-                await slot.__aexit__(ModelError, to_model_error(name, error), None)
+                ours = self._errors[error] = _to_model_error(name, error)
+                await slot.__aexit__(ModelError, ours, None)
                 raise
+
+    def error_for(self, error: openai.APIError | ModelTimeoutError) -> ModelError:
+        """Return our form of the error, which names its model if the call had a slot."""
+        return self._errors.get(error) or _to_model_error(self._name, error)
 
     def report_the_rest(self, used: SdkUsage) -> None:
         """Count the calls of nested agents that had no slot."""
@@ -125,7 +131,7 @@ def _to_usage(usage: SdkUsage | ResponseUsage) -> Usage:
     return Usage(usage.input_tokens or 0, usage.output_tokens or 0, cached or 0)
 
 
-def to_model_error(name: str, error: openai.APIError | ModelTimeoutError) -> ModelError:
+def _to_model_error(name: str, error: openai.APIError | ModelTimeoutError) -> ModelError:
     if isinstance(error, openai.APITimeoutError | ModelTimeoutError):
         return ModelError(f"The call to {name} timed out.", kind="timeout")
     if isinstance(error, openai.APIConnectionError):
