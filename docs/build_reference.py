@@ -17,7 +17,8 @@ MODULES = ["runtime", "runtime.adapters", "runtime.model", "runtime.server", "ru
 ALIASES = [
     ("runtime", "Event", "runtime.values.events"),
     ("runtime", "SessionEvent", "runtime.values.feeds"),
-    ("runtime.server", "Observer", "runtime.server.observing"),
+    ("runtime", "Observer", "runtime.values.observing"),
+    ("runtime.server", "Observer", "runtime.values.observing"),
 ]
 
 

@@ -70,6 +70,7 @@ from runtime.values.events import (
 )
 from runtime.values.fallback import Fallback
 from runtime.values.feeds import Change, SessionDeletedEvent, SessionEvent, TurnStartedEvent
+from runtime.values.identity import BadIdentityError, Identity
 from runtime.values.keys import SessionKey
 from runtime.values.limits import Limits, Priority, Quota, RateLimit, TenantLimit
 from runtime.values.messages import (
@@ -83,6 +84,15 @@ from runtime.values.messages import (
     Usage,
 )
 from runtime.values.model import LlmCall, Prompt
+from runtime.values.observing import (
+    Call,
+    CallObservation,
+    CallOutcome,
+    Observation,
+    Observer,
+    Operation,
+    Outcome,
+)
 from runtime.values.reminders import Reminder
 
 __all__ = [
@@ -93,6 +103,10 @@ __all__ = [
     "Approval",
     "Attachment",
     "AttachmentRef",
+    "BadIdentityError",
+    "Call",
+    "CallObservation",
+    "CallOutcome",
     "Change",
     "ChangeFeed",
     "Charge",
@@ -104,6 +118,7 @@ __all__ = [
     "Fallback",
     "Handler",
     "Hit",
+    "Identity",
     "InvalidInputError",
     "Limits",
     "LlmCall",
@@ -114,9 +129,13 @@ __all__ = [
     "ModelSlot",
     "NotAllowedError",
     "NotFoundError",
+    "Observation",
+    "Observer",
     "OpenAIChat",
     "OpenAIEmbeddings",
     "OpenAIResponses",
+    "Operation",
+    "Outcome",
     "OutcomeUnknownError",
     "OverloadedError",
     "PendingCall",

@@ -27,6 +27,7 @@ from runtime.agent.health import OUTAGES, EndpointHealth
 from runtime.agent.threads import ToolThreads
 from runtime.errors import ErrorKind, ModelError
 from runtime.metering.estimates import cost_of, prompt_tokens
+from runtime.metering.observers import call_outcome, within
 from runtime.metering.quotas import Metering
 from runtime.pool.dispatcher import Dispatcher
 from runtime.scheduler.places import Places
@@ -96,7 +97,7 @@ class ModelCallResources:
         self.pool = pool
         self.workers = workers
         self.limits = limits
-        self.quotas, self.meter = metering
+        self.quotas, self.meter, self.observers = metering
         self.threads = ToolThreads(threads)
         self.renderers = Places(capacity=2, max_of_tenant=1)
         self.file_holders = Places(capacity=2 * threads, max_of_tenant=threads)
@@ -264,14 +265,18 @@ class ModelCaller:
     async def _run_and_count(
         self, model: Model, prompt: Prompt, call: LlmCall, sink: ReplySink
     ) -> Completion:
-        before = sink.received
+        before, observers = sink.received, self.resources.observers
+        watch = observers.watch_model_call(self.payer, model.endpoint.model)
 
         def count(outcome: Completion | BaseException) -> None:
             cost = cost_of(outcome, sink.received - before, partial(prompt_tokens, prompt))
             self.resources.meter.count(self.payer, model.endpoint.model, cost)
+            if watch:
+                watch.end(call_outcome(outcome))
 
         try:
-            completion = await self.resources.workers.run(model, call, sink)
+            with within(watch):
+                completion = await self.resources.workers.run(model, call, sink)
         except BaseException as error:
             count(error)
             raise

@@ -1,6 +1,7 @@
 """The handle of an open runtime."""
 
 from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import date, datetime
 
@@ -22,7 +23,9 @@ from runtime.storage.writes import Inspect
 from runtime.validation import check_time
 from runtime.values.charges import Charge, QuotaStatus
 from runtime.values.keys import SessionKey, check_part
+from runtime.values.limits import Limits
 from runtime.values.messages import Usage
+from runtime.values.observing import Operation
 from runtime.values.records import to_stamp
 from runtime.workers.calls import WorkerStatistics
 
@@ -45,6 +48,12 @@ def _owner(tenant: str, user: str | None) -> tuple[str, ...]:
     return (check_part("tenant", tenant), *(() if user is None else (check_part("user", user),)))
 
 
+def _owner_or_all(tenant: str | None, user: str | None) -> tuple[str, ...]:
+    if tenant is None and user is not None:
+        raise InvalidInputError("user needs tenant, since each tenant names its own users.")
+    return () if tenant is None else _owner(tenant, user)
+
+
 class Runtime:
     """What `open_runtime` gives."""
 
@@ -56,6 +65,11 @@ class Runtime:
         self._pool = pool
         self._actors = actors
         self._portal = portal
+
+    @property
+    def limits(self) -> Limits:
+        """The limits that the runtime was opened with."""
+        return self._services.limits
 
     @property
     def pool(self) -> TaskPool:
@@ -76,6 +90,16 @@ class Runtime:
         """Act as a user. `tenant` and `user` must come from your own authentication."""
         return Scope(self._parts, tenant, user, source)
 
+    def observe(self, operation: Operation) -> AbstractContextManager[None]:
+        """Have observers see the first turn or `complete` that begins in a `with` as `operation`.
+
+        It gives a route of your own a name. If nothing begins inside, the operation was refused.
+        """
+        if not isinstance(operation, Operation):
+            raise InvalidInputError(f"Pass an Operation, not {type(operation).__name__}.")
+        self._services.check_thread()
+        return self._services.observers.announce(operation)
+
     def session_keys(
         self,
         tenant: str | None = None,
@@ -87,25 +111,22 @@ class Runtime:
 
         With `updated_since`, give only those in which a turn began or ended then or later.
         """
-        if tenant is None and user is not None:
-            raise InvalidInputError("user needs tenant, since each tenant names its own users.")
-        owner = () if tenant is None else _owner(tenant, user)
-        scan = Scan(owner)
+        scan = Scan(_owner_or_all(tenant, user))
         if updated_since is not None:
             since = to_stamp(check_time("updated_since", updated_since))
             scan = scan._replace(updated_since=since)
         return SessionKeys(SessionPages(self._services, scan))
 
     def waiting_turns(
-        self, tenant: str, user: str | None = None, *, after: SessionKey | None = None
+        self, tenant: str | None = None, user: str | None = None, *, after: SessionKey | None = None
     ) -> AsyncIterator[WaitingTurn]:
-        """Give the turns of a tenant, or of one of its users, that wait for a decision.
+        """Give the turns that wait for a decision: all of them, a tenant's, or one user's.
 
         They come in order of key, from the one past `after`, whichever process left them waiting.
         """
         if after is not None and not isinstance(after, SessionKey):
             raise InvalidInputError(f"after must be a SessionKey, not {type(after).__name__}.")
-        return WaitingTurns(self._services, _owner(tenant, user), after)
+        return WaitingTurns(self._services, _owner_or_all(tenant, user), after)
 
     def begin_shutdown(self) -> None:
         """Refuse new turns and hand over those that can resume, as leaving the runtime does.

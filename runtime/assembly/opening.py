@@ -1,7 +1,7 @@
 """`open_runtime`: the order in which the parts start and stop."""
 
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
@@ -25,6 +25,7 @@ from runtime.jobs.reminders import DueReminders
 from runtime.jobs.retention import Retention
 from runtime.jobs.summarizer import Summarizer
 from runtime.metering.meter import Meter
+from runtime.metering.observers import Observers
 from runtime.metering.quotas import Metering, Quotas
 from runtime.pool.dispatcher import open_dispatcher
 from runtime.pool.pool import TaskPool
@@ -46,6 +47,7 @@ from runtime.storage.group_commit import GroupCommit
 from runtime.storage.urls import open_storage
 from runtime.transport import make_connections
 from runtime.values.limits import Limits
+from runtime.values.observing import Observer
 from runtime.values.records import Claim, now
 from runtime.workers.calls import check_call_workers, open_call_workers
 
@@ -66,6 +68,7 @@ def open_runtime(
     resume: bool | Resume = False,
     tune: Tune | None = None,
     call_workers: int = 0,
+    observers: Sequence[Observer] = (),
 ) -> AbstractAsyncContextManager[Runtime]:
     """Open a runtime on the running event loop, for the length of an `async with`.
 
@@ -76,7 +79,7 @@ def open_runtime(
     `fast=False` leaves the extra `fast` unused. With `resume`, the turns of a process that dies
     or closes are finished by another. `tune(agent, sampling)` returns the agent for a turn that
     was sent with `sampling=`, in whichever process runs it. `call_workers` is how many processes
-    run the model calls. With 0, they run on the loop.
+    run the model calls. With 0, they run on the loop. `observers` are told of each turn and call.
 
     Leaving refuses new turns, gives open ones `limits.shutdown_grace` seconds, and ends the rest
     as interrupted. Turns that can resume are handed over instead.
@@ -96,7 +99,7 @@ def open_runtime(
     sidecar = make_sidecar(storage, redis)
     options = limits or Limits(), retention, fast, check_resume(resume), tune
     workers = check_call_workers(call_workers)
-    return hosted(partial(_serve, agent, storage, sidecar, *options, workers))
+    return hosted(partial(_serve, agent, storage, sidecar, *options, workers, Observers(observers)))
 
 
 async def _serve(
@@ -109,6 +112,7 @@ async def _serve(
     resume: Resume | None,
     tune: Tune | None,
     call_workers: int,
+    observers: Observers,
     host: Host[Runtime],
 ) -> None:
     # The project's own tests pass a storage object, to share it or to make it fail.
@@ -118,7 +122,7 @@ async def _serve(
         make_connections(limits.max_concurrency, fast) as connections,
         open_call_workers(call_workers, connections, limits, fast) as workers,
         # Before the pool, so that the calls which its closing cancels are still counted.
-        _open_commits(storage, limits) as (commits, first_beat, peers, metering),
+        _open_commits(storage, limits, observers) as (commits, first_beat, peers, metering),
         open_dispatcher(limits, metering) as dispatcher,
         open_call_limits(sidecar, limits, dispatcher.slots) as call_limits,
         open_leases(storage, commits.process) as leases,
@@ -192,12 +196,12 @@ async def _serve(
 
 @asynccontextmanager
 async def _open_commits(
-    storage: Storage, limits: Limits
+    storage: Storage, limits: Limits, observers: Observers
 ) -> AsyncIterator[tuple[GroupCommit, Beat, Peers, Metering]]:
     """Join the database as a new process. Give its commits, and what is built on them."""
     commits = GroupCommit(storage, secrets.randbits(63))
     meter = Meter(storage, commits, lambda: peers.know_format_2)
-    metering = Metering(Quotas(storage, commits.process, meter, limits), meter)
+    metering = Metering(Quotas(storage, commits.process, meter, limits), meter, observers)
     try:
         first_beat = await storage.beat(commits.process, limits.max_silence)
         peers = Peers(first_beat)

@@ -9,6 +9,8 @@ import socket
 import sys
 import threading
 from argparse import Namespace
+from contextlib import nullcontext
+from tempfile import TemporaryDirectory
 
 import anyio
 
@@ -24,7 +26,7 @@ def run(args: Namespace) -> int:
         import uvicorn
 
         from runtime.server.settings import load_settings, unknown_variables
-        from runtime.server.standalone import HANDOVER, RUNTIME_FAILED, build_app
+        from runtime.server.standalone import FIGURES_FOLDER, HANDOVER, RUNTIME_FAILED, build_app
     except ModuleNotFoundError as error:
         raise SessionRuntimeError(
             f"serve needs {error.name}. "
@@ -62,15 +64,21 @@ def run(args: Namespace) -> int:
     signal.signal(RUNTIME_FAILED, stop_as_failed)
     if settings.resume and settings.workers > 1:
         _pass_sigterm_on()
-    uvicorn.run(
-        "runtime.server.standalone:worker_app",
-        factory=True,
-        host=settings.host,
-        port=settings.port,
-        workers=settings.workers,
-        lifespan="on",
-        timeout_graceful_shutdown=_FLUSH,
-    )
+    with (
+        TemporaryDirectory(prefix="session-runtime-")
+        if settings.workers > 1
+        else nullcontext("") as folder
+    ):
+        os.environ[FIGURES_FOLDER] = folder
+        uvicorn.run(
+            "runtime.server.standalone:worker_app",
+            factory=True,
+            host=settings.host,
+            port=settings.port,
+            workers=settings.workers,
+            lifespan="on",
+            timeout_graceful_shutdown=_FLUSH,
+        )
     if failed.is_set():
         raise SessionRuntimeError("The runtime failed, so the server stopped. The log says why.")
     return 0

@@ -24,6 +24,7 @@ import anyio
 
 from runtime.errors import QuotaExceededError, StorageError
 from runtime.metering.meter import Meter, today
+from runtime.metering.observers import Observers
 from runtime.storage.base import Storage
 from runtime.storage.charges import ChargeRange
 from runtime.storage.fair_reads import ReadLane
@@ -221,7 +222,8 @@ class Quotas:
 
 
 class Metering(NamedTuple):
-    """What a model call needs: to be let through before it starts, and counted when it ends."""
+    """What a model call needs: to be let through before it starts, observed, and counted."""
 
     quotas: Quotas
     meter: Meter
+    observers: Observers

@@ -28,6 +28,7 @@ import anyio
 from runtime.concurrency.cancellation import contain_cancellation
 from runtime.errors import ModelError, OverloadedError
 from runtime.metering.estimates import cost_of
+from runtime.metering.observers import call_outcome
 from runtime.pool.dispatcher import Dispatcher
 from runtime.pool.execution import RunningTask, TaskFailure, run_on_loop
 from runtime.pool.nesting import TaskSlot, current_task_slot
@@ -191,13 +192,17 @@ class Job(Work):
     async def _call_model(self, terms: ModelCallTerms) -> bytes | TaskFailure:
         metering = self._dispatcher.metering
         payer = Payer(self.options.tenant, self.options.user, Purpose.TASK, now())
+        watch = None
         if metering:
             await metering.quotas.check(payer.tenant, payer.user)
+            watch = metering.observers.watch_model_call(payer, terms.endpoint.model)
 
         def count(outcome: Completion | BaseException, received: int = 0) -> None:
             if metering:
                 cost = cost_of(outcome, received, lambda: terms.input_tokens)
                 metering.meter.count(payer, terms.endpoint.model, cost)
+            if watch:
+                watch.end(call_outcome(outcome))
 
         try:
             outcome = await self._execute()

@@ -12,8 +12,7 @@ except ModuleNotFoundError as error:
         "Install session-runtime with it: pip install '.[server]' in its folder.",
         name=error.name,
     ) from None
-from runtime.server.identity import Identity
-from runtime.server.observing import Observation, Observer, Operation, Outcome
+from runtime import Identity, Observation, Observer, Operation, Outcome
 from runtime.server.sampling import with_sampling
 
 __all__ = [

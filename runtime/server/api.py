@@ -13,6 +13,7 @@ from runtime import (
     Handler,
     InvalidInputError,
     Limits,
+    Observer,
     Resume,
     Runtime,
     SessionKey,
@@ -23,7 +24,6 @@ from runtime.server.body_limit import BodyLimit, room_for_files
 from runtime.server.caller import WithOptions, admission, with_options
 from runtime.server.errors import ErrorBody
 from runtime.server.frontends.ai_sdk import routes as ai_sdk
-from runtime.server.observing import Observer
 from runtime.server.route import route_class
 from runtime.server.sampling import with_sampling
 from runtime.server.service import Service
@@ -74,7 +74,7 @@ class ChatApi:
             "reasoning".
         tune: Returns a copy of an agent with a request's sampling options applied. It is called
             as the request arrives, and again in each process that runs the turn.
-        observers: Functions that are told of each turn, such as `Metrics` and `Tracing`.
+        observers: Functions that are told of the runtime's turns, such as `Metrics` and `Tracing`.
         max_body_bytes: A longer request body gets a 413.
         large_attachments: Whether a body may also have as many bytes of attachments as `limits`
             permit. Otherwise they count toward `max_body_bytes`.
@@ -107,8 +107,6 @@ class ChatApi:
             raise InvalidInputError("identity must be a dependency that returns an Identity.")
         if not set(reveal) <= set(get_args(Private)):
             raise InvalidInputError("reveal must be a list of 'system', 'tools' and 'reasoning'.")
-        if not (isinstance(observers, Sequence) and all(map(callable, observers))):
-            raise InvalidInputError("observers must be a list of functions, such as [Metrics()].")
         if type(max_body_bytes) is not int or max_body_bytes < 1:
             raise InvalidInputError("max_body_bytes must be a whole number, 1 or more.")
         if type(large_attachments) is not bool:
@@ -130,6 +128,7 @@ class ChatApi:
             retention=retention,
             tune=tune,
             call_workers=call_workers,
+            observers=observers,
         )
         opener(resume=resume)  # Checks the arguments now. Nothing opens until it is entered.
         self._service = Service(

@@ -7,9 +7,16 @@ from typing import Annotated, Any, Literal
 
 from fastapi import Depends, Header, Request, params
 
-from runtime import Agent, Attachment, Handler, InvalidInputError, Session
-from runtime.server.identity import BadIdentityError, Identity
-from runtime.server.observing import Operation
+from runtime import (
+    Agent,
+    Attachment,
+    BadIdentityError,
+    Handler,
+    Identity,
+    InvalidInputError,
+    Operation,
+    Session,
+)
 from runtime.server.sampling import model_name
 from runtime.server.service import Service
 from runtime.server.views import BodyWithUploads

@@ -7,11 +7,10 @@ from typing import Annotated, Any
 from fastapi import APIRouter
 from pydantic import AfterValidator
 
-from runtime import ClosedError, Turn, TurnStatus
+from runtime import ClosedError, Turn
 from runtime.server.caller import Admitted, Caller, WithOptions
 from runtime.server.sessions import SESSION
 from runtime.server.views import AnyTurnView, Body, view_of
-from runtime.server.waiting import pending_now
 
 
 class CallChoice(Body):
@@ -46,7 +45,6 @@ async def approve_call(
         caller,
         conversation,
         number,
-        body,
         lambda turn: turn.approve(body.id, context=caller.context, as_user=True),
     )
 
@@ -57,7 +55,6 @@ async def deny_call(caller: Admitted, conversation: str, number: int, body: Deni
         caller,
         conversation,
         number,
-        body,
         lambda turn: turn.deny(body.id, body.reason, context=caller.context, as_user=True),
     )
 
@@ -72,24 +69,20 @@ async def answer_call(
             body.id, body.result, is_error=body.is_error, context=caller.context, as_user=True
         )
 
-    return await _decide(caller, conversation, number, body, answer)
+    return await _decide(caller, conversation, number, answer)
 
 
 async def _decide(
     caller: Caller,
     conversation: str,
     number: int,
-    call: CallChoice,
     decide: Callable[[Turn], Awaitable[None]],
 ) -> AnyTurnView:
     service, session = caller.service, caller.session(conversation)
     turn = await session.turn(number)
-    was_pending = any(each.id == call.id for each in await pending_now(turn))
     if not service.ready:
         raise ClosedError  # The last decision would start a run here.
     await decide(turn)
-    if was_pending and turn.status is not TurnStatus.WAITING:
-        service.observe_the_rest(session.key, turn)
     return await view_of(turn, service.reveal)
 
 

@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from runtime import (
+    BadIdentityError,
     ClosedError,
     ConflictError,
     InvalidInputError,
@@ -29,7 +30,6 @@ from runtime import (
     StorageError,
     TurnCancelledError,
 )
-from runtime.server.identity import BadIdentityError
 
 
 class Problem(BaseModel):

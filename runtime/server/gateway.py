@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from runtime.server.caller import Admitted, RequestId, UntilSent, WithOptions
 from runtime.server.errors import to_api_error
-from runtime.server.observing import ObservedReply
+from runtime.server.replies import RelayedReply
 from runtime.server.route import report
 from runtime.server.streaming import TextStream, media, while_connected
 from runtime.server.views import BodyWithUploads
@@ -36,17 +36,17 @@ async def stream_reply(
     options = caller.options(attachments=files, author=body.author)
     running = caller.service.run_attached(operation, **options)
     stack.enter_context(caller.service.streaming())
-    observed_reply = await stack.enter_async_context(running)
-    first = await while_connected(request.receive, lambda: anext(observed_reply, ""))
-    response = TextStream(_pieces(first, observed_reply))
-    response.headers.update(observed_reply.headers)
+    relayed = await stack.enter_async_context(running)
+    first = await while_connected(request.receive, lambda: anext(relayed, ""))
+    response = TextStream(_pieces(first, relayed))
+    response.headers.update(relayed.headers)
     return response
 
 
-async def _pieces(first: str, observed_reply: ObservedReply) -> AsyncGenerator[bytes]:
+async def _pieces(first: str, relayed: RelayedReply) -> AsyncGenerator[bytes]:
     yield first.encode(errors="replace")
     try:
-        async for piece in observed_reply:
+        async for piece in relayed:
             yield piece.encode(errors="replace")
     except Exception as error:
         report(error)

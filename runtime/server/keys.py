@@ -9,8 +9,7 @@ from typing import Annotated
 from fastapi import Depends, HTTPException
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from runtime import InvalidInputError
-from runtime.server.identity import Identity
+from runtime import Identity, InvalidInputError
 
 # Whom the operator's key chats as, unless it is also given as a user's.
 OPERATOR = Identity("(operator)", "(operator)")

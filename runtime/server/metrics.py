@@ -1,23 +1,49 @@
 """Prometheus metrics. No label holds a user or a conversation, and tenants are capped."""
 
+import os
+import time
 from collections import Counter as Tally
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from pathlib import Path
+from typing import TypeVar
 
+import anyio
 from anyio import current_time
-from prometheus_client import Counter, Histogram
+from anyio.abc import TaskStatus
+from prometheus_client import Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from runtime import InvalidInputError, ModelError, SessionRuntimeError, Statistics, TurnStatus
-from runtime.server.observing import Observation, Operation, Outcome
+from runtime import (
+    Call,
+    CallObservation,
+    CallOutcome,
+    InvalidInputError,
+    Limits,
+    ModelError,
+    Observation,
+    Operation,
+    Outcome,
+    Runtime,
+    SessionRuntimeError,
+    Statistics,
+    TurnStatus,
+)
+from runtime.server.errors import to_api_error
+from runtime.server.figures import Family, Figures, Place, add_up
 
 _PREFIX = "session_runtime"
 _OTHER = "(other)"
 _BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300)
 _RECENT_SECONDS = 60
 _RECENT_SAMPLES = 2000
+_MAX_NAMES = 100
+# Seconds between a worker's writes of its figures.
+_SHARE_INTERVAL = 0.5
+
+_T = TypeVar("_T")
 
 
 def error_type(error: Exception) -> str:
@@ -41,7 +67,7 @@ class _Latency:
 
     def recent(self) -> list[float]:
         oldest = current_time() - _RECENT_SECONDS
-        return [seconds for time, seconds in self._samples if time > oldest]
+        return [seconds for at, seconds in self._samples if at > oldest]
 
 
 class _Stopwatch:
@@ -57,39 +83,87 @@ class _Stopwatch:
         self._report(self, outcome)
 
 
+class _CallTimer:
+    def __init__(self, report: Callable[[float, CallOutcome], None]) -> None:
+        self._began = current_time()
+        self._report = report
+
+    def end(self, outcome: CallOutcome) -> None:
+        self._report(current_time() - self._began, outcome)
+
+
+class _Labels:
+    """The first few values get a label each. None is taken back, or a counter would lose counts."""
+
+    def __init__(self, most: int) -> None:
+        self.known: set[str] = set()
+        self._most = most
+
+    def __call__(self, value: str) -> str:
+        if len(self.known) < self._most:
+            self.known.add(value)
+        return value if value in self.known else _OTHER
+
+
 class Metrics:
-    """An observer that keeps Prometheus metrics of turns, errors, tokens and latency.
+    """An observer that keeps Prometheus metrics of turns, calls, errors, tokens and latency.
 
     Give it to `ChatApi(observers=...)` to collect them, and to `operator_router` to serve them.
 
     The first `max_tenants` tenants that it meets get a label each. The rest share "(other)".
+    Workers that share a port must be given the same `folder`, and each then answers for them all.
     """
 
-    def __init__(self, *, max_tenants: int = 100) -> None:
+    def __init__(
+        self, *, max_tenants: int = 100, folder: str | os.PathLike[str] | None = None
+    ) -> None:
         if type(max_tenants) is not int or max_tenants < 0:
             raise InvalidInputError("max_tenants must be a whole number, 0 or more.")
-        self._max_tenants = max_tenants
-        self._tenants: set[str] = set()
-        self._statuses: Tally[str] = Tally()
+        if folder is not None and not (folder and isinstance(folder, str | os.PathLike)):
+            raise InvalidInputError("folder must be the path of a folder that the workers share.")
+        self._folder = None if folder is None else Path(folder)
+        self._place: Place | None = None
+        self._place_lock: anyio.Lock | None = None
+        self._tenant = _Labels(max_tenants)
+        self._name = {kind: _Labels(_MAX_NAMES) for kind in ("route", "model", "tool")}
         counter = partial(Counter, namespace=_PREFIX, registry=None)
         self._turns = counter("turns", "Turns and stateless calls.", ["tenant", "route", "status"])
         self._errors = counter("errors", "Turns that were refused or failed.", ["type"])
+        self._refusals = counter("refusals", "Turns that never began.", ["tenant", "reason"])
         self._tokens = counter("tokens", "Tokens of completed turns.", ["tenant", "type"])
         self._first_text = _Latency("first_text_seconds", "From a request to its first text.")
         self._duration = _Latency("turn_seconds", "From a request to its completed reply.")
+        self._model_calls = counter(
+            "model_calls", "Attempts at model calls.", ["model", "purpose", "status"]
+        )
+        self._tool_calls = counter("tool_calls", "Runs of tools.", ["tool", "status"])
+        self._call_seconds = Histogram(
+            "call_seconds",
+            "The length of calls.",
+            ["kind"],
+            _PREFIX,
+            registry=None,
+            buckets=_BUCKETS,
+        )
 
     def __call__(self, operation: Operation) -> AbstractContextManager[Observation]:
         return nullcontext(_Stopwatch(partial(self._count, operation)))
 
     def _count(self, operation: Operation, watch: _Stopwatch, end: Outcome) -> None:
-        tenant, route = self._label(operation.identity.tenant), operation.route
+        tenant, route = (
+            self._tenant(operation.identity.tenant),
+            self._name["route"](operation.route),
+        )
         status = "repeated" if end.repeat else str(end.status or "refused")
         self._turns.labels(tenant, route, status).inc()
-        self._statuses[status] += 1
         if end.repeat:
             return
         if end.error is not None and end.status in (None, TurnStatus.FAILED):
             self._errors.labels(error_type(end.error)).inc()
+        if end.status is None:
+            self._refusals.labels(
+                tenant, to_api_error(end.error).code if end.error else "cancelled"
+            ).inc()
         is_timed = route != "resumed"  # Its request came at another time.
         if is_timed and watch.first_text_at is not None:
             self._first_text.add(route, watch.began, watch.first_text_at)
@@ -100,14 +174,85 @@ class Metrics:
             self._tokens.labels(tenant, "output").inc(end.reply.usage.output_tokens)
             self._tokens.labels(tenant, "cached").inc(end.reply.usage.cached_tokens)
 
-    def _label(self, tenant: str) -> str:
-        # A label is never taken back, since a counter must not lose what it has counted.
-        if len(self._tenants) < self._max_tenants:
-            self._tenants.add(tenant)
-        return tenant if tenant in self._tenants else _OTHER
+    def observe_call(self, call: Call) -> AbstractContextManager[CallObservation]:
+        """Count a model call or a tool call."""
+        return nullcontext(_CallTimer(partial(self._count_call, call)))
 
-    def _families(self, now: Statistics) -> Iterator[Metric]:
-        for each in (self._turns, self._errors, self._tokens):
+    def _count_call(self, call: Call, seconds: float, end: CallOutcome) -> None:
+        name = self._name[call.kind](call.name)
+        if call.kind == "model":
+            self._model_calls.labels(name, call.purpose, end.status).inc()
+        else:
+            self._tool_calls.labels(name, end.status).inc()
+        self._call_seconds.labels(call.kind).observe(seconds)
+
+    async def exposition(self, runtime: Runtime) -> bytes:
+        """Return the metrics in Prometheus's text format, for a route of your own."""
+        return generate_latest(await self._of_all_workers(runtime))
+
+    async def share(
+        self, runtime: Runtime, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED
+    ) -> None:
+        """Keep this worker's figures in `folder`, until cancelled. A `ChatApi` runs this itself."""
+        if self._folder is None or self._place_lock is not None:
+            task_status.started()
+            return
+        try:
+            # It is kept for the life of this object, whose counts would otherwise be there twice.
+            place = self._place = self._place or Place(self._folder)
+        except OSError as error:
+            raise InvalidInputError(
+                f"Metrics cannot use the folder {self._folder}: {error.strerror}."
+            ) from None
+        for tenant in place.inherited.by_label(f"{_PREFIX}_turns_total", "tenant").keys() - {
+            _OTHER
+        }:
+            self._tenant(tenant)
+        lock = self._place_lock = anyio.Lock()
+        try:
+            place.write(self._own(runtime))
+            task_status.started()
+            while True:
+                await anyio.sleep(_SHARE_INTERVAL)
+                async with lock:
+                    await _on_thread(place.write, self._own(runtime))
+        finally:
+            self._place_lock = None
+            place.write(self._own(runtime).totals())
+
+    async def _of_all_workers(self, runtime: Runtime) -> Figures:
+        if self._place is None or self._place_lock is None:
+            return self._own(runtime)
+        async with self._place_lock:
+            return await _on_thread(self._place.exchange, self._own(runtime))
+
+    def _own(self, runtime: Runtime) -> Figures:
+        now = runtime.statistics()
+        own = Figures.model_construct(
+            at=time.time(),
+            workers=1,
+            families=[Family.of(each) for each in self._families(now, runtime.limits)],
+            running={name: work.running for name, work in now.pool.tenants.items()},
+            waiting={name: work.waiting for name, work in now.pool.tenants.items()},
+            first_text=self._first_text.recent(),
+            duration=self._duration.recent(),
+        )
+        return (
+            add_up([own, self._place.inherited])
+            if self._place and self._place.inherited.families
+            else own
+        )
+
+    def _families(self, now: Statistics, limits: Limits) -> Iterator[Metric]:
+        for each in (
+            self._turns,
+            self._errors,
+            self._refusals,
+            self._tokens,
+            self._model_calls,
+            self._tool_calls,
+            self._call_seconds,
+        ):
             yield from each.collect()
         for latency in (self._first_text, self._duration):
             yield from latency.histogram.collect()
@@ -116,6 +261,10 @@ class Metrics:
         for name, text, value in (
             ("open_turns", "Turns that are queued or running.", now.registry.open_turns),
             ("sessions", "Sessions in memory.", now.registry.sessions),
+            ("max_concurrency", "Slots for model calls and tasks.", limits.max_concurrency),
+            ("max_pending", "The most open turns.", limits.max_pending),
+            ("max_sessions", "The most sessions in memory.", limits.max_sessions),
+            ("workers", "Server processes that these figures cover.", 1),
             ("storage_waiting", "Writes that wait for a commit.", now.storage.waiting),
             ("actors", "Actors that are running.", now.actors.running),
             ("call_workers", "Call workers that are ready.", len(now.workers.pids)),
@@ -145,8 +294,13 @@ class Metrics:
     def _by_tenant(self, now: Statistics, field: str, text: str) -> Iterator[Metric]:
         totals: Tally[str] = Tally()
         for tenant, work in now.pool.tenants.items():
-            totals[self._label(tenant)] += getattr(work, field)
+            totals[self._tenant(tenant)] += getattr(work, field)
         family = GaugeMetricFamily(f"{_PREFIX}_pool_{field}", text, labels=["tenant"])
-        for label in sorted({*self._tenants, _OTHER}):
+        for label in sorted({*self._tenant.known, _OTHER}):
             family.add_metric([label], totals[label])
         yield family
+
+
+async def _on_thread(work: Callable[[Figures], _T], figures: Figures) -> _T:
+    # Not on the default limiter, which the host's threads may have filled.
+    return await anyio.to_thread.run_sync(work, figures, limiter=anyio.CapacityLimiter(1))

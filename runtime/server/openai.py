@@ -3,16 +3,16 @@
 import time
 import uuid
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 from urllib.parse import unquote_to_bytes
 
 from fastapi import APIRouter, Header, Request, Response
 
-from runtime import Attachment, NotFoundError, Reply
+from runtime import Attachment, NotFoundError, Operation, OverloadedError, Reply
 from runtime.server.caller import Admitted, Caller, RequestId, UntilSent, WithOptions
 from runtime.server.errors import FieldError, to_api_error
-from runtime.server.observing import ObservedReply, Operation
 from runtime.server.openai_shapes import (
     SYSTEM_ROLES,
     Answer,
@@ -23,6 +23,7 @@ from runtime.server.openai_shapes import (
     ModelCard,
     ModelList,
 )
+from runtime.server.replies import RelayedReply
 from runtime.server.route import forbid_retry, report, yielding
 from runtime.server.sampling import model_name
 from runtime.server.streaming import EventStream, frame, media, while_connected
@@ -87,21 +88,26 @@ async def create_completion(
         options["instructions"] = "\n\n".join(each["content"] for each in system) or None
         options = caller.options(**options)
         messages = [*system, messages[-1]]
-    agent = await service.agent_for(caller.identity, conversation)
-    service.warn_if_exposed(agent)  # What a factory makes is not known at the start.
-    if sampling := body.sampling():
-        # A refusal comes now, before anything is stored. A turn is tuned again where it runs.
-        agent = service.tune(agent, sampling)
-        options |= {"agent": agent} if conversation is None else {"sampling": sampling}
     operation = Operation(
         route="openai",
         identity=caller.identity,
         conversation=conversation,
         messages=messages,
-        model=model_name(agent),
+        model=None,
         request_id=request_id,
-        sampling=sampling,
+        sampling=body.sampling(),
     )
+    try:
+        agent = await service.agent_for(caller.identity, conversation)
+    except OverloadedError:
+        with service.runtime.observe(operation):  # It counts as a refusal.
+            raise
+    service.warn_if_exposed(agent)  # What a factory makes is not known at the start.
+    if sampling := operation.sampling:
+        # A refusal comes now, before anything is stored. A turn is tuned again where it runs.
+        agent = service.tune(agent, sampling)
+        options |= {"agent": agent} if conversation is None else {"sampling": sampling}
+    operation = replace(operation, model=model_name(agent))
     head: dict[str, Any] = {
         "id": f"chatcmpl-{uuid.uuid4().hex}",
         "created": int(time.time()),
@@ -109,17 +115,17 @@ async def create_completion(
     }
 
     stack.enter_context(service.streaming())
-    observed_reply = await stack.enter_async_context(service.run_attached(operation, **options))
+    relayed = await stack.enter_async_context(service.run_attached(operation, **options))
     if conversation is not None and request_id is None:
         forbid_retry(request)  # The question is stored, and a retry would store it again.
     if body.stream:
-        first = await while_connected(request.receive, lambda: anext(observed_reply, ""))
+        first = await while_connected(request.receive, lambda: anext(relayed, ""))
         with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        stream = EventStream(_chunks(head, first, observed_reply, with_usage), service.grace)
-        stream.headers.update(observed_reply.headers)
+        stream = EventStream(_chunks(head, first, relayed, with_usage), service.grace)
+        stream.headers.update(relayed.headers)
         return stream
-    reply = await while_connected(request.receive, observed_reply.finish)
-    response.headers.update(observed_reply.headers)
+    reply = await while_connected(request.receive, relayed.finish)
+    response.headers.update(relayed.headers)
     choice = Choice(message=Answer(content=reply.text), finish_reason=_finish_reason(reply))
     return ChatCompletion(**head, choices=[choice], usage=CompletionUsage.of(reply.usage))
 
@@ -153,7 +159,7 @@ def _finish_reason(reply: Reply) -> str:
 
 
 async def _chunks(
-    head: dict[str, Any], first: str, observed_reply: ObservedReply, with_usage: bool
+    head: dict[str, Any], first: str, relayed: RelayedReply, with_usage: bool
 ) -> AsyncGenerator[bytes]:
     head = {**head, "object": "chat.completion.chunk"}
 
@@ -162,15 +168,15 @@ async def _chunks(
 
     yield chunk({"role": "assistant", "content": first})
     try:
-        async for piece in observed_reply:
+        async for piece in relayed:
             yield chunk({"content": piece})
     except Exception as error:
         report(error)
         yield frame({"error": to_api_error(error).problem.model_dump()})
         return
-    yield chunk({}, _finish_reason(observed_reply.reply))
+    yield chunk({}, _finish_reason(relayed.reply))
     if with_usage:
-        usage = CompletionUsage.of(observed_reply.reply.usage).model_dump()
+        usage = CompletionUsage.of(relayed.reply.usage).model_dump()
         yield frame({**head, "choices": [], "usage": usage})
     yield b"data: [DONE]\n\n"
 

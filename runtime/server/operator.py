@@ -4,13 +4,10 @@ import base64
 import heapq
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Response
-from prometheus_client import generate_latest
-from prometheus_client.core import Metric
 from pydantic import BaseModel
 
 from runtime import InvalidInputError, SessionKey
@@ -18,6 +15,7 @@ from runtime.server.api import ChatApi
 from runtime.server.billing import add_billing_routes
 from runtime.server.body_limit import BodyLimit
 from runtime.server.errors import ErrorBody, FieldError
+from runtime.server.figures import Figures
 from runtime.server.metrics import Metrics
 from runtime.server.route import route_class
 from runtime.server.views import PendingView
@@ -41,8 +39,19 @@ class Percentiles(BaseModel):
     p95: float
 
 
+class Capacity(BaseModel):
+    """The limits on `running`, `open_turns` and `sessions`."""
+
+    running: int
+    open_turns: int
+    sessions: int
+
+
 class LiveStatistics(BaseModel):
-    """`tenants` are the eight with the most work waiting. `turns` are totals by status."""
+    """The figures of all `workers`. `turns` are totals by status, and `refusals` by error code.
+
+    `tenants` are the eight with the most work waiting, and `slots` the eight that hold the most.
+    """
 
     running: int
     waiting: int
@@ -52,9 +61,14 @@ class LiveStatistics(BaseModel):
     turns: dict[str, int]
     first_text: Percentiles | None
     duration: Percentiles | None
+    workers: int
+    capacity: Capacity
+    refusals: dict[str, int]
+    slots: list[TenantLoad]
 
 
 class WaitingEntry(BaseModel):
+    tenant: str
     user: str
     source: str
     conversation: str
@@ -68,24 +82,18 @@ class WaitingPage(BaseModel):
 
 
 def _cursor(entry: WaitingEntry) -> str:
-    parts = json.dumps([entry.user, entry.source, entry.conversation], ensure_ascii=False)
+    parts = json.dumps(
+        [entry.tenant, entry.user, entry.source, entry.conversation], ensure_ascii=False
+    )
     return base64.urlsafe_b64encode(parts.encode()).decode()
 
 
-def _key_at(tenant: str, cursor: str) -> SessionKey:
+def _key_at(cursor: str) -> SessionKey:
     try:
-        user, source, conversation = json.loads(base64.urlsafe_b64decode(cursor))
+        tenant, user, source, conversation = json.loads(base64.urlsafe_b64decode(cursor))
         return SessionKey(tenant, user, source, conversation)
     except (ValueError, TypeError, RecursionError, InvalidInputError):
         raise FieldError("after", "Send the `next_after` of a page, or leave it out.") from None
-
-
-@dataclass(frozen=True)
-class _Scrape:
-    families: Iterable[Metric]
-
-    def collect(self) -> Iterable[Metric]:
-        return self.families
 
 
 def _percentiles(samples: Sequence[float]) -> Percentiles | None:
@@ -94,6 +102,37 @@ def _percentiles(samples: Sequence[float]) -> Percentiles | None:
     ranked = sorted(samples)
     p50, p95 = (ranked[math.ceil(share * len(ranked)) - 1] for share in (0.5, 0.95))
     return Percentiles(p50=p50, p95=p95)
+
+
+def _statistics(now: Figures) -> LiveStatistics:
+    def value(name: str) -> int:
+        return now.value(f"session_runtime_{name}")
+
+    def loads(order: Callable[[str], tuple[int, int]]) -> list[TenantLoad]:
+        return [
+            TenantLoad(tenant=name, running=now.running[name], waiting=now.waiting[name])
+            for name in heapq.nlargest(_BUSIEST, now.running, key=order)
+        ]
+
+    holders = loads(lambda name: (now.running[name], now.waiting[name]))
+    return LiveStatistics(
+        running=value("pool_running"),
+        waiting=value("pool_waiting"),
+        open_turns=value("open_turns"),
+        sessions=value("sessions"),
+        tenants=loads(lambda name: (now.waiting[name], now.running[name])),
+        turns=now.by_label("session_runtime_turns_total", "status"),
+        first_text=_percentiles(now.first_text),
+        duration=_percentiles(now.duration),
+        workers=now.workers,
+        capacity=Capacity(
+            running=value("max_concurrency"),
+            open_turns=value("max_pending"),
+            sessions=value("max_sessions"),
+        ),
+        refusals=now.by_label("session_runtime_refusals_total", "reason"),
+        slots=[each for each in holders if each.running],
+    )
 
 
 def operator_router(chat: ChatApi, metrics: Metrics, *, operator: Callable[..., Any]) -> APIRouter:
@@ -123,45 +162,29 @@ def operator_router(chat: ChatApi, metrics: Metrics, *, operator: Callable[..., 
         "/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}}
     )
     async def read_metrics() -> Response:
-        """This process's metrics, for Prometheus."""
-        scrape = _Scrape(metrics._families(chat.runtime.statistics()))
-        return Response(generate_latest(scrape), media_type=_EXPOSITION)
+        """The metrics of all workers, for Prometheus."""
+        return Response(await metrics.exposition(chat.runtime), media_type=_EXPOSITION)
 
     @router.get("/api/v1/operator/statistics")
     async def read_statistics() -> LiveStatistics:
-        """This process's load and latency now."""
-        now = chat.runtime.statistics()
-        busiest = heapq.nlargest(
-            _BUSIEST, now.pool.tenants.items(), key=lambda each: (each[1].waiting, each[1].running)
-        )
-        return LiveStatistics(
-            running=now.pool.running,
-            waiting=now.pool.waiting,
-            open_turns=now.registry.open_turns,
-            sessions=now.registry.sessions,
-            tenants=[
-                TenantLoad(tenant=name, running=work.running, waiting=work.waiting)
-                for name, work in busiest
-            ],
-            turns=dict(metrics._statuses),
-            first_text=_percentiles(metrics._first_text.recent()),
-            duration=_percentiles(metrics._duration.recent()),
-        )
+        """The load and latency of all workers now."""
+        return _statistics(await metrics._of_all_workers(chat.runtime))
 
     @router.get("/api/v1/operator/waiting")
     async def list_waiting_turns(
-        tenant: str,
+        tenant: str | None = None,
         user: str | None = None,
         limit: Annotated[int, Query(ge=1, le=_MAX_PAGE)] = 50,
         after: str | None = None,
     ) -> WaitingPage:
-        """A tenant's turns that wait for a decision, whichever process left them waiting."""
+        """The turns that wait for a decision, of one tenant or of all, in any process."""
         entries: list[WaitingEntry] = []
-        start = _key_at(tenant, after) if after else None
+        start = _key_at(after) if after else None
         async for turn in chat.runtime.waiting_turns(tenant, user, after=start):
             if len(entries) == limit:
                 return WaitingPage(turns=entries, next_after=_cursor(entries[-1]))
             entry = WaitingEntry(
+                tenant=turn.key.tenant,
                 user=turn.key.user,
                 source=turn.key.source,
                 conversation=turn.key.conversation,

@@ -5,7 +5,7 @@ import math
 import anyio
 
 from runtime import Runtime, Scope
-from runtime.server.observing import log
+from runtime.server.replies import log
 
 _TIME_LIMIT = 1.0
 _CACHE_SECONDS = 1.0

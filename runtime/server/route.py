@@ -18,7 +18,7 @@ from runtime import ClosedError, ModelError, SessionRuntimeError, StorageError
 from runtime.server.body_limit import BodyLimit
 from runtime.server.caller import is_admitted
 from runtime.server.errors import INTERNAL, StillOpenError, to_api_error, to_response
-from runtime.server.observing import log
+from runtime.server.replies import log
 
 _KNOWN = (SessionRuntimeError, RequestValidationError, HTTPException)
 _CLIENT_LEFT = 499  # Only the access log sees it.

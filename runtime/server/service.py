@@ -3,37 +3,35 @@
 At shutdown `ready` turns false first, so that new turns are refused. Open responses and then open
 turns share one grace period. With `resume`, the hand-over begins at the server's signal, which
 comes before the server drains or drops its requests.
-
-A turn that outlives its request is followed by a watcher task, which exists only to tell the
-observers how the turn ended. It stops when the turn waits for a decision or leaves this process.
-Whichever process carries the turn on starts another.
 """
 
 import inspect
 import math
-from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
+    AsyncExitStack,
     asynccontextmanager,
     contextmanager,
     suppress,
 )
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import anyio
-from anyio.abc import TaskGroup, TaskStatus
+from anyio.abc import TaskGroup
 
 from runtime import (
     Agent,
     ClosedError,
     Event,
     Handler,
+    Identity,
     Limits,
-    ReplyStream,
+    Observer,
+    Operation,
     Resume,
     Runtime,
     Scope,
@@ -43,9 +41,9 @@ from runtime import (
     Turn,
     TurnStatus,
 )
-from runtime.server.identity import Identity
-from runtime.server.observing import Observation, ObservedReply, Observer, Operation, log, observed
+from runtime.server.metrics import Metrics
 from runtime.server.readiness import StorageCheck
+from runtime.server.replies import RelayedReply, log
 from runtime.server.sampling import Tune
 from runtime.server.signals import on_stop_signal
 from runtime.server.streaming import first_of
@@ -54,8 +52,6 @@ from runtime.server.waiting import until_held_up
 # The conversation that the runtime names to an agent factory for a call with no session.
 _STATELESS = "(stateless)"
 _PROBE_IDENTITY = Identity("(readiness)", "(readiness)")
-# Seconds that watchers get after the runtime has closed. Their turns have ended, so they are quick.
-_WATCHER_GRACE = 1.0
 # How long a request whose client has left waits for the cancellation to be stored.
 _CANCEL_TIMEOUT = 10.0
 
@@ -85,7 +81,7 @@ class Service:
     stopping: anyio.Event = field(init=False)
     _deadline: float = field(default=math.inf, init=False)
     _runtime: Runtime | None = field(default=None, init=False)
-    _watchers: TaskGroup = field(init=False)
+    _tasks: TaskGroup = field(init=False)
     # One thread, since decoding is bound by the GIL, and more would only take it from the loop.
     _decoder: anyio.CapacityLimiter | None = field(default=None, init=False)
     # Each tenant has one request in the decoder's queue, so tenants are served in rotation.
@@ -94,8 +90,6 @@ class Service:
     )
     _check: StorageCheck | None = field(default=None, init=False)
     _requests: set[object] = field(default_factory=set, init=False)
-    # The turns whose observers are being told of them.
-    _observed_turns: Counter[tuple[SessionKey, int]] = field(default_factory=Counter, init=False)
     # One event for each open response, which is set when that response ends.
     _streams: set[anyio.Event] = field(default_factory=set, init=False)
 
@@ -117,15 +111,15 @@ class Service:
         self.stopping, self._deadline = anyio.Event(), math.inf
         self.has_failed, self._decoder = False, anyio.CapacityLimiter(1)
         self.warn_if_exposed(self.agent)
-        resume = self.resume
-        if resume and self.observers:
-            resume = replace(resume, on_resume=partial(self._on_resume, resume))
         try:
-            async with anyio.create_task_group() as self._watchers:
+            async with anyio.create_task_group() as self._tasks:
                 with anyio.CancelScope() as closing:
-                    async with self.opener(resume=resume or False) as self._runtime:
+                    async with self.opener(resume=self.resume or False) as self._runtime:
                         self.ready = True
-                        self._watchers.start_soon(self._shut_down_when_signalled)
+                        self._tasks.start_soon(self._shut_down_when_signalled)
+                        for each in self.observers:
+                            if isinstance(each, Metrics):
+                                await self._tasks.start(each.share, self._runtime)
                         with on_stop_signal(self.stopping.set):
                             yield
                         self.begin_shutdown()
@@ -133,9 +127,9 @@ class Service:
                         closing.deadline = min(self._deadline, anyio.current_time() + self.grace)
                         while self._streams:
                             await next(iter(self._streams)).wait()
-                self._watchers.cancel_scope.deadline = anyio.current_time() + _WATCHER_GRACE
+                self._tasks.cancel_scope.cancel()
         except BaseExceptionGroup as group:
-            # Watchers raise nothing, so this is the runtime's error or the body's.
+            # Our tasks raise nothing, so this is the runtime's error or the body's.
             self.has_failed = True
             raise group.exceptions[0] from None
         finally:
@@ -170,7 +164,7 @@ class Service:
     async def storage_answers(self) -> bool:
         if self._check is None or self._check.is_stale:
             self._check = StorageCheck()
-            self._watchers.start_soon(self._check.run, self.runtime, self.scope(_PROBE_IDENTITY))
+            self._tasks.start_soon(self._check.run, self.runtime, self.scope(_PROBE_IDENTITY))
         return await self._check.passes()
 
     @contextmanager
@@ -200,50 +194,45 @@ class Service:
         agent: Agent | Handler = await made if inspect.isawaitable(made) else made
         return agent
 
-    def run_attached(
-        self, operation: Operation, **options: Any
-    ) -> AbstractAsyncContextManager[ObservedReply]:
-        """Run an operation that is cancelled if its caller leaves."""
-        return observed(self.observers, operation, partial(self._open, operation, options, True))
-
     async def start(self, operation: Operation, **options: Any) -> Turn:
         """Start a turn that outlives the request."""
-        watching = observed(
-            self.observers, operation, partial(self._open, operation, options, False)
-        )
-        if self.observers and self.ready:
-            turn = await self._watchers.start(_watch, watching)
-        else:
-            async with watching as observed_reply:
-                turn = observed_reply.stream
-        assert isinstance(turn, Turn)
+        with self._beginning(operation):
+            return await self._start(operation, options)
+
+    @asynccontextmanager
+    async def run_attached(
+        self, operation: Operation, **options: Any
+    ) -> AsyncIterator[RelayedReply]:
+        """Run an operation that is cancelled if its caller leaves."""
+        async with AsyncExitStack() as stack:
+            with self._beginning(operation):
+                if operation.conversation is None:
+                    opening = self.scope(operation.identity).complete_stream(**options)
+                    reply = RelayedReply(await stack.enter_async_context(opening))
+                else:
+                    reply = await stack.enter_async_context(self._attend(operation, options))
+            yield reply
+
+    @contextmanager
+    def _beginning(self, operation: Operation) -> Iterator[None]:
+        with self.runtime.observe(operation):
+            if not self.ready:
+                raise ClosedError
+            yield
+
+    def _session(self, operation: Operation) -> Session:
+        assert operation.conversation is not None
+        return self.scope(operation.identity).session(operation.conversation)
+
+    async def _start(self, operation: Operation, options: dict[str, Any]) -> Turn:
+        session = self._session(operation)
+        # An operation that brings no question asks a stored one again.
+        start: Callable[..., Awaitable[Turn]] = session.start_regenerating
+        if operation.messages:
+            start = partial(session.start, operation.messages[-1]["content"])
+        turn = await start(request_id=operation.request_id, **options)
+        options.pop("attachments", None)  # They are stored, and the turn may last long.
         return turn
-
-    def observe_the_rest(self, key: SessionKey, turn: Turn) -> None:
-        """Tell the observers of a turn that this process carries on, unless they follow it."""
-        if self.observers:
-            self._watchers.start_soon(self._watch_the_rest, key, turn)
-
-    def _on_resume(self, resume: Resume, key: SessionKey, turn: Turn) -> Any:
-        self.observe_the_rest(key, turn)
-        return resume.on_resume(key, turn) if resume.on_resume else None
-
-    async def _watch_the_rest(self, key: SessionKey, turn: Turn) -> None:
-        @asynccontextmanager
-        async def opening(observations: Sequence[Observation]) -> AsyncIterator[ObservedReply]:
-            with self._observing(key, turn):
-                yield ObservedReply(turn, observations, partial(self.until_held_up, key, turn))
-
-        if (key, turn.number) not in self._observed_turns:
-            identity = Identity(key.tenant, key.user, key.source)
-            operation = Operation(
-                route="resumed",
-                identity=identity,
-                conversation=key.conversation,
-                messages=(),
-                model=None,
-            )
-            await _watch(observed(self.observers, operation, opening))
 
     async def until_held_up(self, key: SessionKey, turn: Turn) -> int:
         return await until_held_up(self.runtime, key, turn)
@@ -261,17 +250,6 @@ class Service:
         return await anext(events)
 
     @contextmanager
-    def _observing(self, key: SessionKey, turn: Turn) -> Iterator[None]:
-        name = key, turn.number
-        self._observed_turns[name] += 1
-        try:
-            yield
-        finally:
-            self._observed_turns[name] -= 1
-            if not self._observed_turns[name]:
-                del self._observed_turns[name]
-
-    @contextmanager
     def _requesting(self, operation: Operation) -> Iterator[bool]:
         """Give whether a request with the same `Idempotency-Key` is open in this process."""
         name = (operation.identity, operation.conversation, operation.request_id)
@@ -285,46 +263,26 @@ class Service:
                 self._requests.discard(name)
 
     @asynccontextmanager
-    async def _open(
-        self,
-        operation: Operation,
-        options: dict[str, Any],
-        attached: bool,
-        observations: Sequence[Observation],
-    ) -> AsyncIterator[ObservedReply]:
-        scope = self.scope(operation.identity)
-        if not self.ready:
-            raise ClosedError
-        if operation.conversation is None:
-            async with scope.complete_stream(**options) as stream:
-                yield ObservedReply(stream, observations)
-            return
-        session = scope.session(operation.conversation)
-        # An operation that brings no question asks a stored one again.
-        start: Callable[..., Awaitable[Turn]] = session.start_regenerating
-        if operation.messages:
-            start = partial(session.start, operation.messages[-1]["content"])
-        has_id = operation.request_id is not None
+    async def _attend(
+        self, operation: Operation, options: dict[str, Any]
+    ) -> AsyncIterator[RelayedReply]:
+        session, has_id = self._session(operation), operation.request_id is not None
         with self._requesting(operation) as repeat:
             # `stream` would cancel even a waiting turn when we leave, so we cancel by ourselves.
             # Like it, we cancel only a turn that this request began.
-            first_free = await _first_free_number(session) if attached and has_id else 0
-            turn = await start(request_id=operation.request_id, **options)
-            options.pop("attachments", None)  # They are stored, and a watcher may last long.
-            must_cancel = attached and not repeat and turn.number >= first_free
-            if has_id:
-                repeat |= turn.status not in (TurnStatus.QUEUED, TurnStatus.RUNNING)
-                repeat |= (session.key, turn.number) in self._observed_turns
-            held_up = partial(self.until_held_up, session.key, turn)
-            reply = ObservedReply(turn, observations, held_up, can_repeat=has_id, is_repeat=repeat)
-            with self._observing(session.key, turn):
-                try:
-                    yield reply
-                finally:
-                    is_handed_over = self.resume is not None and not self.ready
-                    reply.is_left_open |= is_handed_over or turn.status is TurnStatus.WAITING
-                    if must_cancel and turn.status.is_open and not reply.is_left_open:
-                        await _cancel(turn)
+            first_free = await _first_free_number(session) if has_id else 0
+            turn = await self._start(operation, options)
+            must_cancel = not repeat and turn.number >= first_free
+            reply = RelayedReply(
+                turn, partial(self.until_held_up, session.key, turn), can_repeat=has_id
+            )
+            try:
+                yield reply
+            finally:
+                is_handed_over = self.resume is not None and not self.ready
+                reply.is_left_open |= is_handed_over or turn.status is TurnStatus.WAITING
+                if must_cancel and turn.status.is_open and not reply.is_left_open:
+                    await _cancel(turn)
 
 
 async def _first_free_number(session: Session) -> int:
@@ -336,14 +294,3 @@ async def _first_free_number(session: Session) -> int:
 async def _cancel(turn: Turn) -> None:
     with anyio.move_on_after(_CANCEL_TIMEOUT, shield=True), suppress(ClosedError, StorageError):
         await turn.cancel()
-
-
-async def _watch(
-    watching: AbstractAsyncContextManager[ObservedReply],
-    *,
-    task_status: TaskStatus[ReplyStream] = anyio.TASK_STATUS_IGNORED,
-) -> None:
-    async with watching as observed_reply:
-        task_status.started(observed_reply.stream)
-        with suppress(Exception):  # The observers are told of the error.
-            await observed_reply.finish()

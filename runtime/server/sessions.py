@@ -9,7 +9,7 @@ from starlette.convertors import PathConvertor, register_url_convertor
 
 from runtime import InvalidInputError, Message, NotFoundError
 from runtime.server.caller import Admitted, RequestId, WithOptions
-from runtime.server.observing import REPLAYED
+from runtime.server.replies import REPLAYED
 from runtime.server.views import (
     Body,
     BodyWithUploads,

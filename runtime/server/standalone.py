@@ -35,6 +35,8 @@ from runtime.testing import ScriptedModel
 
 # How `serve` hands its settings, as JSON, to the processes that uvicorn starts.
 HANDOVER = "_SESSION_RUNTIME_SETTINGS"
+# How it names the folder in which several workers share their figures.
+FIGURES_FOLDER = "_SESSION_RUNTIME_FIGURES"
 # How a worker tells `serve` that its runtime has failed. uvicorn has no handler for this one.
 RUNTIME_FAILED = signal.SIGABRT
 
@@ -42,7 +44,8 @@ RUNTIME_FAILED = signal.SIGABRT
 def worker_app() -> FastAPI:
     logging.getLogger("uvicorn.access").addFilter(_without_query)
     logging.getLogger("uvicorn.error").addFilter(_abort_in_one_line)
-    return build_app(Settings.model_validate_json(os.environ[HANDOVER]), _tell_serve)
+    settings = Settings.model_validate_json(os.environ[HANDOVER])
+    return build_app(settings, _tell_serve, os.environ.get(FIGURES_FOLDER) or None)
 
 
 def _tell_serve() -> None:
@@ -94,9 +97,11 @@ def _agent(settings: Settings) -> Agent:
     )
 
 
-def build_app(settings: Settings, on_failure: Callable[[], None] = lambda: None) -> FastAPI:
+def build_app(
+    settings: Settings, on_failure: Callable[[], None] = lambda: None, folder: str | None = None
+) -> FastAPI:
     keys = Keys(settings.key, settings.operator_key)
-    metrics = Metrics()
+    metrics = Metrics(folder=folder)
     provider = "anthropic" if settings.api == "anthropic" else "openai"
     chat = ChatApi(
         _agent(settings) if settings.app is None else load_agent(settings.app),

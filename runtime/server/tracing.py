@@ -2,24 +2,36 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider, get_tracer
+from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, TracerProvider, get_tracer
 
-from runtime import InvalidInputError, Reply, TurnStatus
+from runtime import (
+    Call,
+    CallObservation,
+    CallOutcome,
+    InvalidInputError,
+    Observation,
+    Operation,
+    Outcome,
+    Reply,
+    TurnStatus,
+    Usage,
+)
 from runtime.server.metrics import error_type
-from runtime.server.observing import Observation, Operation, Outcome
 
 # Only these options are recorded. Stop sequences are left out, since they are the caller's text.
 _SAMPLING = ("temperature", "top_p", "max_tokens", "seed")
 
 
 class Tracing:
-    """An observer that makes a span of each turn, as a child of the request's span.
+    """An observer that makes a span of each turn, model call and tool call.
 
-    `provider_name` is the model's vendor, such as "openai". Messages are recorded only with
-    `capture_text`. With no `tracer_provider`, the global one is used.
+    A turn's span is a child of the one that was current where the turn was sent.
+    `provider_name` is the model's vendor, such as "openai". Messages, and tools' arguments and
+    results, are recorded only with `capture_text`. With no `tracer_provider`, the global one is
+    used.
     """
 
     def __init__(
@@ -52,15 +64,64 @@ class Tracing:
             "session_runtime.tenant": operation.identity.tenant,
             "session_runtime.route": operation.route,
         }
-        known = {key: value for key, value in attributes.items() if value is not None}
-        span = self._tracer.start_span(name, kind=kind, attributes=known)
-        try:
+        with self._span(name, kind, attributes) as span:
             capture = self._capture_text and span.is_recording()
             if capture:
                 span.set_attribute("gen_ai.input.messages", _to_json(*operation.messages))
             yield _Recording(span, capture)
-        finally:
-            span.end()
+
+    @contextmanager
+    def observe_call(self, call: Call) -> Iterator[CallObservation]:
+        """Make the span of a model call or a tool call."""
+        if call.purpose == "complete":
+            # The operation's own span is a `chat` span, and a second would count its tokens again.
+            yield _CallRecording(INVALID_SPAN, False)
+            return
+        attributes: dict[str, Any]
+        if call.kind == "tool":
+            verb, kind = "execute_tool", SpanKind.INTERNAL
+            attributes = {
+                "gen_ai.tool.name": call.name,
+                "gen_ai.tool.call.id": call.id,
+                "gen_ai.tool.call.arguments": call.arguments if self._capture_text else None,
+            }
+        else:
+            verb, kind = "embeddings" if call.purpose == "embedding" else "chat", SpanKind.CLIENT
+            attributes = {
+                "gen_ai.provider.name": self._provider_name,
+                "gen_ai.request.model": call.name,
+                "session_runtime.purpose": call.purpose,
+            }
+        attributes |= {"gen_ai.operation.name": verb, "session_runtime.tenant": call.tenant}
+        with self._span(f"{verb} {call.name}", kind, attributes) as span:
+            yield _CallRecording(span, self._capture_text)
+
+    def _span(
+        self, name: str, kind: SpanKind, attributes: Mapping[str, Any]
+    ) -> AbstractContextManager[Span]:
+        known = {key: value for key, value in attributes.items() if value is not None}
+        return self._tracer.start_as_current_span(name, kind=kind, attributes=known)
+
+
+class _CallRecording:
+    def __init__(self, span: Span, capture: bool) -> None:
+        self._span = span
+        self._capture = capture
+
+    def end(self, outcome: CallOutcome) -> None:
+        span = self._span
+        span.set_attribute("session_runtime.status", outcome.status)
+        if outcome.finish_reason is not None:
+            span.set_attribute("gen_ai.response.finish_reasons", [outcome.finish_reason])
+        if outcome.usage.input_tokens or outcome.usage.output_tokens:
+            _record_usage(span, outcome.usage)
+        if self._capture and outcome.result is not None:
+            span.set_attribute("gen_ai.tool.call.result", outcome.result)
+        if outcome.status == "failed":
+            span.set_attribute(
+                "error.type", error_type(outcome.error) if outcome.error else "tool_error"
+            )
+            span.set_status(StatusCode.ERROR)
 
 
 class _Recording:
@@ -86,16 +147,20 @@ class _Recording:
             span.set_status(StatusCode.ERROR)
 
     def _record(self, reply: Reply, repeat: bool) -> None:
-        span, usage = self._span, reply.usage
+        span = self._span
         span.set_attribute("gen_ai.response.finish_reasons", [reply.finish_reason])
         if not repeat:
-            span.set_attribute("gen_ai.usage.input_tokens", usage.input_tokens)
-            span.set_attribute("gen_ai.usage.output_tokens", usage.output_tokens)
-            span.set_attribute("gen_ai.usage.cache_read.input_tokens", usage.cached_tokens)
+            _record_usage(span, reply.usage)
         if self._capture:
             said = {"role": "assistant", "content": reply.text}
             text = _to_json(said, finish_reason=reply.finish_reason)
             span.set_attribute("gen_ai.output.messages", text)
+
+
+def _record_usage(span: Span, usage: Usage) -> None:
+    span.set_attribute("gen_ai.usage.input_tokens", usage.input_tokens)
+    span.set_attribute("gen_ai.usage.output_tokens", usage.output_tokens)
+    span.set_attribute("gen_ai.usage.cache_read.input_tokens", usage.cached_tokens)
 
 
 def _to_json(*messages: Mapping[str, Any], **more: str) -> str:

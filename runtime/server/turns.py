@@ -25,7 +25,7 @@ from runtime import (
 )
 from runtime.server.caller import Admitted, Caller, RequestId, UntilSent, WithOptions
 from runtime.server.errors import FieldError
-from runtime.server.observing import REPLAYED
+from runtime.server.replies import REPLAYED
 from runtime.server.route import report
 from runtime.server.service import Service
 from runtime.server.sessions import SESSION, Question

@@ -133,6 +133,7 @@ class RunningTurn:
             return await self._reply(value)
         finally:
             journal.close()
+            self._rounds.close()
             if self._files is not None:
                 self._files.release()
             await self._slots.release_all()

@@ -1,6 +1,12 @@
 """How the end of a turn is stored, and how it reads to a caller."""
 
-from runtime.errors import ClosedError, ModelError, SessionRuntimeError, TurnCancelledError
+from runtime.errors import (
+    ClosedError,
+    ModelError,
+    OverloadedError,
+    SessionRuntimeError,
+    TurnCancelledError,
+)
 from runtime.metering.quotas import stored_quota_error
 from runtime.validation import mend_surrogates
 from runtime.values.messages import Reply, TurnStatus
@@ -11,7 +17,7 @@ def to_failure(error: Exception) -> Failure:
     if isinstance(error, ModelError):
         return Failure(mend_surrogates(str(error)), error.kind, error.retryable)
     if isinstance(error, SessionRuntimeError):
-        return Failure(mend_surrogates(str(error)))
+        return Failure(mend_surrogates(str(error)), retryable=isinstance(error, OverloadedError))
     # The host's own error may hold a secret, and a transcript is shown to users.
     return Failure(f"The turn failed with {type(error).__name__}.")
 
@@ -49,5 +55,6 @@ def to_outcome(turn: TurnRecord, text: str) -> Reply | Exception | None:
     if turn.status is TurnStatus.INTERRUPTED:
         return ClosedError(message)
     if kind is None:
-        return stored_quota_error(message) or SessionRuntimeError(message)
+        other = OverloadedError if retryable else SessionRuntimeError
+        return stored_quota_error(message) or other(message)
     return ModelError(message, kind=kind, retryable=retryable)

@@ -9,6 +9,7 @@ may report the usage of several calls at once, outside their slots.
 
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
+from functools import partial
 from types import TracebackType
 from typing import NamedTuple, Self
 
@@ -16,11 +17,13 @@ from runtime.agent.call_limits import Permit
 from runtime.agent.caller import ModelCaller
 from runtime.errors import InvalidInputError
 from runtime.metering.estimates import estimated, is_reported, prompt_tokens, was_refused
+from runtime.metering.observers import Watch, call_outcome
 from runtime.sessions.journal import TurnJournal
 from runtime.values.charges import Figures
 from runtime.values.limits import RateLimit
 from runtime.values.messages import NO_USAGE, PromptMessage, Role, Usage
 from runtime.values.model import Completion, Endpoint, Prompt
+from runtime.values.observing import CallOutcome
 
 # The slot that this task entered last, or the task that started it. It is never reset, since the
 # slot may be left elsewhere. It holds a token, so that a copy of it keeps no turn alive.
@@ -123,6 +126,9 @@ class TurnSlot:
             slots.journal.check_open()
             self._reports_before, self._received_before = slots.reports, slots.journal.log.received
             stack.push(self._estimate_if_unreported)
+            model = self._target.endpoint.model
+            if watch := caller.resources.observers.watch_model_call(caller.payer, model):
+                stack.push(partial(self._end_watch, watch))
             slots.held[self._token] = stack.pop_all()
         _latest.set(self._token)
         return self
@@ -135,6 +141,13 @@ class TurnSlot:
     ) -> None:
         if (stack := self._slots.held.pop(self._token, None)) is not None:
             await stack.__aexit__(kind, error, traceback)
+
+    def _end_watch(
+        self, watch: Watch[CallOutcome], kind: object, error: BaseException | None, _: object
+    ) -> None:
+        # Once the journal has stopped, it is the turn that releases a slot which was never left.
+        was_cut = error is None and self._slots.journal.stop is not None and not self._is_reported
+        watch.end(CallOutcome("cancelled") if was_cut else call_outcome(error, self._used))
 
     def _estimate_if_unreported(self, kind: object, error: BaseException | None, _: object) -> None:
         slots, model = self._slots, self._target.endpoint.model

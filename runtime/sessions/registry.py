@@ -11,9 +11,11 @@ from anyio.abc import TaskGroup
 
 from runtime.concurrency.wakeup import Wakeup
 from runtime.errors import ClosedError, ConflictError, OverloadedError
+from runtime.metering.observers import Watch
 from runtime.recall.finder import Finder
 from runtime.scheduler.admission import Admission
 from runtime.sessions.cache import SessionCache
+from runtime.sessions.observed import ObservedLog, report_repeat
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.run import TurnRun, blocked_claims
 from runtime.sessions.services import Services
@@ -23,6 +25,7 @@ from runtime.storage.resume_writes import Adopt, Expire, GiveUp, Suspend
 from runtime.storage.writes import MAX_INTERRUPTED, Accept, OnBusy, session_busy
 from runtime.values.keys import SessionKey
 from runtime.values.messages import TurnStatus
+from runtime.values.observing import Outcome
 from runtime.values.records import Claim, now
 
 _COUNTED: dict[type, str] = {Adopt: "adopted", GiveUp: "given_up", Expire: "expired"}
@@ -93,7 +96,11 @@ class SessionRegistry:
             raise ClosedError
 
     def begin(
-        self, key: SessionKey, request: TurnRequest, refusal: OverloadedError | None = None
+        self,
+        key: SessionKey,
+        request: TurnRequest,
+        refusal: OverloadedError | None = None,
+        watch: Watch[Outcome] | None = None,
     ) -> TurnRun:
         """Open a turn, or refuse. Nothing is awaited, so turns are numbered in order of call.
 
@@ -139,7 +146,7 @@ class SessionRegistry:
             )
 
         self._admission.check(key.tenant)
-        return self._start(key, request, accept)
+        return self._start(key, request, accept, watch)
 
     def start_run(
         self, key: SessionKey, request: TurnRequest, first_write: Callable[[Claim], Write[Any]]
@@ -151,7 +158,11 @@ class SessionRegistry:
         return self._start(key, request, first_write)
 
     def _start(
-        self, key: SessionKey, request: TurnRequest, first_write: Callable[[Claim], Write[Any]]
+        self,
+        key: SessionKey,
+        request: TurnRequest,
+        first_write: Callable[[Claim], Write[Any]],
+        watch: Watch[Outcome] | None = None,
     ) -> TurnRun:
         services = self._services
         self.cache.acquire(key)
@@ -159,7 +170,7 @@ class SessionRegistry:
 
         claim = Claim(services.process, next(self._run_ids))
         acceptance = services.commits.submit(first_write(claim))
-        run = TurnRun(services, self.cache, self._finder, key, claim, request, acceptance)
+        run = TurnRun(services, self.cache, self._finder, key, claim, request, acceptance, watch)
         self.runs[claim] = run
         runs = self._runs_of.get(key) or self._runs_of.setdefault(key, _SessionRuns())
         runs.asking[claim] = run
@@ -201,6 +212,28 @@ class SessionRegistry:
                 del self._runs_of[run.key]
                 self.cache.release(run.key)
             self._leave(run.key.tenant)
+            if isinstance(run.log, ObservedLog):
+                await self._report(run, run.log)
+
+    async def _report(self, run: TurnRun, log: ObservedLog) -> None:
+        """Tell the observers how a run went. Only a repeat of a turn that is not here waits."""
+        if run.accepted:
+            log.report(run.record.status)
+            return
+        watch, log.watch = log.watch, None
+        if watch is None:
+            return
+        try:
+            if not run.acceptance.is_settled:
+                raise ClosedError
+            repeated = run.acceptance.result()
+        except Exception as refusal:
+            watch.end(Outcome(None, error=refusal))
+            return
+        if (first := self.runs.get(repeated.claim)) and first.accepted:
+            first.add_repeat(watch)
+        else:
+            await report_repeat(self._services, watch, run.acceptance.outcome.session, repeated)
 
     def begin_stateless(self, run: StatelessRun) -> None:
         self._admission.check(run.key.tenant)
@@ -214,6 +247,8 @@ class SessionRegistry:
         finally:
             self._stateless.remove(run)
             self._leave(run.key.tenant)
+            if isinstance(run.log, ObservedLog):
+                run.log.report()
 
     def _leave(self, tenant: str) -> None:
         self._admission.leave(tenant)

@@ -15,10 +15,12 @@ from runtime.agent.signatures import ToolContext
 from runtime.agent.tool import Tool, ToolResult, error_result
 from runtime.errors import ConflictError, InvalidInputError, SessionRuntimeError
 from runtime.memory.cleaning import UNKNOWN_OUTCOME
+from runtime.metering.observers import Watch, within
 from runtime.sessions.journal import TurnJournal
 from runtime.sessions.services import Services
 from runtime.values.attachments import Attachment, Blobs, attach, blobs_of, check_attachments
 from runtime.values.messages import PromptMessage, ToolCall
+from runtime.values.observing import CallOutcome
 from runtime.values.progress import CallState, Note, NoteKind, OpenCall, Progress
 from runtime.values.records import message_id, now
 
@@ -52,6 +54,7 @@ class ToolRounds:
         self._records_starts = records_starts
         # The places of the calls that this run has started and not finished.
         self._running: set[int] = set()
+        self._watches: dict[int, Watch[CallOutcome]] = {}
 
     def calls(self) -> list[RoundCall]:
         results: dict[str | None, PromptMessage] = {}
@@ -109,6 +112,13 @@ class ToolRounds:
             except BaseException:
                 self._stop_running(place)
                 raise
+        if watch := self._services.observers.watch_tool_call(journal.key, call.call):
+            self._watches[place] = watch
+
+    def close(self) -> None:
+        """The body has ended, so the calls that are still running will get no result from it."""
+        while self._watches:
+            self._watches.popitem()[1].end(CallOutcome("cancelled"))
 
     def may_have_run(self, place: int) -> bool:
         return self.open[place].state in _MAY_HAVE_RUN and place not in self._running
@@ -118,6 +128,8 @@ class ToolRounds:
     ) -> None:
         """If the `attachments` cannot be stored, the text is stored without them, and says why."""
         del self.open[place]
+        if watch := self._watches.pop(place, None):
+            watch.end(CallOutcome("failed" if result.is_error else "completed", result=result.text))
         result, blobs = self._attach(result, attachments) if attachments else (result, None)
         try:
             await self._journal.add(result, None, blobs)
@@ -232,14 +244,16 @@ class ToolRounds:
         place, call, _ = open_call
         if tool._is_async:
             await self.start(place)
-            return await tool._run(call, context)
+            with within(self._watches.get(place)):
+                return await tool._run(call, context)
         with self._services.resources.threads.reserve(context.key) as thread:
             # The start is recorded after the wait, so a later attempt can run a call that waited.
             if not await thread.wait(tool._timeout):
                 logger.warning("The tool %s got no thread in %r", call.name, context.key)
                 return None
             await self.start(place)
-            return await tool._run(call, context, thread)
+            with within(self._watches.get(place)):
+                return await tool._run(call, context, thread)
 
 
 def _place_of(request: DecisionRequest) -> int:

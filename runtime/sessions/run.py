@@ -51,12 +51,14 @@ from runtime.concurrency.wakeup import Wakeup
 from runtime.errors import SessionRuntimeError, StorageError
 from runtime.memory.composer import Composer
 from runtime.memory.window import reach_of
+from runtime.metering.observers import Watch, within
 from runtime.recall.finder import Finder
 from runtime.sessions import endings
 from runtime.sessions.cache import SessionCache
 from runtime.sessions.context import RunningTurn
 from runtime.sessions.journal import TurnJournal, TurnMerged
-from runtime.sessions.log import TurnLog, rows_with_events
+from runtime.sessions.log import rows_with_events
+from runtime.sessions.observed import ObservedLog, log_for, turn_operation
 from runtime.sessions.replacing import with_effects
 from runtime.sessions.request import TurnRequest
 from runtime.sessions.run_writes import RunEnded, RunMovedCut
@@ -76,6 +78,7 @@ from runtime.values.messages import (
     plain_text,
 )
 from runtime.values.model import Completion
+from runtime.values.observing import Outcome
 from runtime.values.progress import Note, NoteKind
 from runtime.values.records import Claim, SessionRecord, StoredTurn, TurnRecord, now
 
@@ -110,12 +113,13 @@ class TurnRun:
         claim: Claim,
         request: TurnRequest,
         acceptance: Receipt[Any],
+        watch: Watch[Outcome] | None = None,
     ) -> None:
         self.key = key
         self.claim = claim
         self.request = request
         self.acceptance = acceptance
-        self.log = TurnLog(services.limits.max_reply_bytes)
+        self.log = log_for(services, watch)
         self.accepted = False
         self._services = services
         self._cache = cache
@@ -140,7 +144,8 @@ class TurnRun:
             if self.accepted:
                 self.request.blobs.clear()
                 self._is_counted = first.resume is not None and first.status is TurnStatus.RUNNING
-                result = await self._work()
+                with within(self._watch()):
+                    result = await self._work()
                 ending = await (self._suspend if self._must_suspend(result) else self._end)(result)
         except SessionRuntimeError as error:
             # The last commit failed. Whether or not it landed, a turn that can resume goes on.
@@ -156,6 +161,21 @@ class TurnRun:
                 self.log.finish(self.record.attempt, *ending)
             else:
                 self.log.finish(0, *ending)
+
+    def _watch(self) -> Watch[Outcome] | None:
+        if not isinstance(log := self.log, ObservedLog):
+            return None
+        if log.watch is None:
+            operation = turn_operation(
+                self._services, self.key, self.request, "resumed", is_asked=False
+            )
+            log.watch = self._services.observers.watch(operation)
+        return log.watch
+
+    def add_repeat(self, watch: Watch[Outcome]) -> None:
+        """Tell the observers of a request that repeats this turn how it goes."""
+        assert isinstance(self.log, ObservedLog)
+        self.log.add_repeat(watch, self.record.status)
 
     @property
     def has_whole_log(self) -> bool:

@@ -12,6 +12,7 @@ from runtime.memory.cleaning import well_formed
 from runtime.memory.message_lists import parse_with_attachments
 from runtime.recall.finder import Hit
 from runtime.sessions.feeds.changes import ChangeFeed
+from runtime.sessions.observed import stateless_operation
 from runtime.sessions.parts import Parts
 from runtime.sessions.request import check_agent
 from runtime.sessions.session import Session
@@ -82,12 +83,11 @@ class Scope:
         registry.check_open()
         parse = partial(parse_with_attachments, messages, attachments, services.limits)
         parsed = await services.parse(messages, parse)
-        await services.resources.quotas.check(*self._owner[:2])
-        registry.check_open()  # It may have closed meanwhile.
         given = [each.content for each in parsed]
         if not (spoken := well_formed(given)):
             raise InvalidInputError("messages needs a user's or an assistant's message with text.")
-        run = StatelessRun(
+        make_run = partial(
+            StatelessRun,
             services,
             SessionKey(*self._owner, STATELESS),
             [message.text for message in given if message.role is Role.SYSTEM],
@@ -97,7 +97,11 @@ class Scope:
             typed_output(output),
             blobs_of(file for each in parsed for file in each.attachments),
         )
-        registry.begin_stateless(run)
+        describe = partial(stateless_operation, services, self._owner, given, agent)
+        with services.observers.admitting(describe) as watch:
+            await services.resources.quotas.check(*self._owner[:2])
+            registry.check_open()  # It may have closed meanwhile.
+            registry.begin_stateless(run := make_run(watch))
         try:
             yield ReplyStream(self._parts, run)
         finally:

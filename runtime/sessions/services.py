@@ -81,6 +81,7 @@ class Services:
         self.process = commits.process
         self.resources = resources
         self.pool = resources.pool
+        self.observers = resources.observers
         self.limits = limits
         self.reads = ReadLane(storage, limits)
         self.turn_reads = ReadLane(storage, limits, storage.turn_read_slots)

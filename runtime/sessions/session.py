@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, Unpack
 
 from anyio.lowlevel import checkpoint_if_cancelled
@@ -22,6 +23,7 @@ from runtime.memory.speakers import check_author
 from runtime.sessions import endings
 from runtime.sessions.feeds.session import SessionFeed
 from runtime.sessions.forking import fork
+from runtime.sessions.observed import turn_operation
 from runtime.sessions.parts import Parts
 from runtime.sessions.preview import preview
 from runtime.sessions.recipients import Sender
@@ -141,14 +143,21 @@ class Session:
         registry = self._parts.registry
         request = TurnRequest.parse(text, options, self._services.limits, blocks)
         await checkpoint_if_cancelled()
-        refusal = await self._check_quota(request)
-        try:
-            return registry.begin(self._key, request, refusal), True
-        except OverloadedError:
-            # Joining takes no room.
-            if run := registry.find_repeated(self._key, request):
+        services, key = self._services, self._key
+        describe = partial(
+            turn_operation, services, key, request, "direct", is_asked=isinstance(text, str)
+        )
+        with services.observers.admitting(describe) as watch:
+            refusal = await self._check_quota(request)
+            try:
+                return registry.begin(key, request, refusal, watch), True
+            except OverloadedError:
+                # Joining takes no room.
+                if (run := registry.find_repeated(key, request)) is None:
+                    raise
+                if watch:
+                    run.add_repeat(watch)
                 return run, False
-            raise
 
     async def _check_quota(self, request: TurnRequest) -> QuotaExceededError | None:
         """A request with an id may repeat a turn that is paid for, so storage decides on those."""

@@ -12,7 +12,8 @@ from runtime.errors import ClosedError, InvalidInputError, TurnCancelledError
 from runtime.memory.attachments import keep_newest
 from runtime.memory.prompt import arrange
 from runtime.memory.speakers import label_speakers
-from runtime.sessions.log import TurnLog
+from runtime.metering.observers import Watch, within
+from runtime.sessions.observed import log_for
 from runtime.sessions.services import Services
 from runtime.values.attachments import Blobs
 from runtime.values.charges import Purpose
@@ -20,6 +21,7 @@ from runtime.values.keys import SessionKey
 from runtime.values.limits import Priority
 from runtime.values.messages import PromptMessage, Reply, TurnStatus
 from runtime.values.model import Completion, Prompt
+from runtime.values.observing import Outcome
 
 # The conversation in the key that an agent factory is given for such a call.
 STATELESS = "(stateless)"
@@ -36,9 +38,11 @@ class StatelessRun:
         priority: Priority,
         output: TypedOutput | None,
         blobs: Blobs,
+        watch: Watch[Outcome] | None,
     ) -> None:
         self.key = key
-        self.log = TurnLog(services.limits.max_reply_bytes)
+        self.log = log_for(services, watch)
+        self._watch = watch
         self._services = services
         self._system = system
         self._messages = label_speakers(keep_newest(messages, services.limits))
@@ -56,7 +60,7 @@ class StatelessRun:
     async def run(self) -> None:
         outcome: Reply | Exception = ClosedError("The runtime closed before the reply was whole.")
         try:
-            with self._scope, contain_cancellation():
+            with within(self._watch), self._scope, contain_cancellation():
                 outcome = await self._answer()
                 self._status = TurnStatus.COMPLETED
             if self._status is TurnStatus.CANCELLED:

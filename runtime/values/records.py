@@ -64,7 +64,10 @@ class Claim(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """Why a turn did not complete. Only a model's failure has a `kind`."""
+    """Why a turn did not complete. Only a model's failure has a `kind`.
+
+    One that is `retryable` and has no `kind` was an `OverloadedError`.
+    """
 
     message: str
     kind: ErrorKind | None = None

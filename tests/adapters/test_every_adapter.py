@@ -30,6 +30,7 @@ from runtime.storage.in_memory import MemoryStorage
 from runtime.testing import HttpError, ScriptedServer
 from tests.adapters.kits import SYSTEM
 from tests.kit import call, first_piece, session, texts
+from tests.metering.test_observers import Recorder
 from tests.transfer.kit import dump
 
 pytestmark = pytest.mark.anyio
@@ -88,6 +89,18 @@ async def test_text_tool_events_and_usage_come_through(serving):
     assert reply.text == "It is done."
     assert reply.usage.input_tokens > reply.usage.output_tokens > 0
     assert all(each in str(server.requests[1].body) for each in (SYSTEM, "Be kind."))
+
+
+async def test_observers_hear_of_each_model_call_and_tool_call(serving):
+    heard = Recorder()
+    async with (
+        serving([REFUND, "It is done."], tools=[Shop().refund]) as (_, adapter),
+        open_runtime(adapter, storage="memory://", observers=[heard]) as rt,
+    ):
+        reply = await session(rt).send("Refund 42.")
+    ended = [(each.kind, end.status) for each, end in heard.calls]
+    assert ended == [(kind, "completed") for kind in ("model", "tool", "model")]
+    assert sum(end.usage.output_tokens for _, end in heard.calls) == reply.usage.output_tokens
 
 
 async def test_twenty_sends_at_once_run_in_order(serving):

@@ -76,6 +76,10 @@ async def test_outcomes_errors_and_tokens_are_counted_and_nothing_private_is_sho
             ("gateway", status, "acme"): 1 for status in ("completed", "failed", "refused")
         }
         assert await scrape(client, "errors_total") == {("quota",): 1, ("InvalidInputError",): 1}
+        assert await scrape(client, "refusals_total") == {("invalid_input", "acme"): 1}
+        assert await scrape(client, "model_calls_total") == {
+            (model.endpoint.model, "turn", status): 1 for status in ("completed", "failed")
+        }
         assert (await scrape(client, "tokens_total"))["acme", "output"] == 3
         assert await scrape(client, "turn_seconds_count") == {("gateway",): 1}
         assert await scrape(client, "first_text_seconds_count") == {("gateway",): 1}

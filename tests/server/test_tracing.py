@@ -10,9 +10,10 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
 
-from runtime import Agent, InvalidInputError, ModelError
+from runtime import Agent, InvalidInputError, ModelError, open_runtime
 from runtime.server import ChatApi, Identity, Tracing
 from runtime.testing import ScriptedModel
+from tests.kit import call, session
 
 pytestmark = pytest.mark.anyio
 
@@ -56,10 +57,11 @@ async def test_a_span_is_a_child_of_the_request_and_holds_no_text(path):
     async with traced("secret answer") as (client, spans):
         (await client.post(path, json=ROUTES[path])).raise_for_status()
 
-    span, request = spans
+    *calls, span, request = spans
     assert span.parent == request.context
     assert span.attributes["gen_ai.usage.output_tokens"] == 2
-    assert "secret" not in span.to_json()
+    assert [each.parent for each in calls] == ([] if "v1/chat/c" in path else [span.context])
+    assert not any("secret" in each.to_json() for each in spans)
 
 
 async def test_a_turns_span_outlives_its_request():
@@ -68,7 +70,7 @@ async def test_a_turns_span_outlives_its_request():
         await client.post(TURNS, json={"text": "Hi there"})
         go_on.set()
 
-    span, _ = spans
+    _, span, _ = spans
     assert (span.name, span.kind) == ("invoke_agent", SpanKind.INTERNAL)
     assert [event.name for event in span.events] == ["session_runtime.first_text"]
     assert dict(span.attributes) == {
@@ -108,10 +110,37 @@ async def test_a_failure_gives_its_kind_and_not_its_words():
     async with traced([ModelError("You said: secret", kind="content_filter")]) as (client, spans):
         await client.post(TURNS, json={"text": "Hi"})
 
-    span, _ = spans
-    assert span.status.status_code is StatusCode.ERROR
-    assert span.attributes["error.type"] == "content_filter"
-    assert "secret" not in span.to_json()
+    assert [span.name for span in spans] == ["chat m1", "invoke_agent", "request"]
+    for span in spans[:2]:
+        assert span.status.status_code is StatusCode.ERROR
+        assert span.attributes["error.type"] == "content_filter"
+        assert "secret" not in span.to_json()
+
+
+@pytest.mark.parametrize("capture_text", [False, True])
+async def test_a_tools_own_spans_are_children_of_its_span(capture_text):
+    exporter, provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+
+    async def find(order: str) -> str:
+        """Find an order."""
+        with provider.get_tracer("host").start_as_current_span("query"):
+            return "secret result"
+
+    agent = Agent(ScriptedModel([call("find", order="secret"), "Ok"], name="m1"), tools=[find])
+    tracing = Tracing(tracer_provider=provider, capture_text=capture_text)
+    async with open_runtime(agent, storage="memory://", observers=[tracing]) as rt:
+        await session(rt).send("Hi")
+
+    first, query, tool, second, turn = exporter.get_finished_spans()
+    assert [span.name for span in (first, tool, second)] == [
+        "chat m1",
+        "execute_tool find",
+        "chat m1",
+    ]
+    assert {span.parent.span_id for span in (first, tool, second)} == {turn.context.span_id}
+    assert query.parent == tool.context
+    assert tool.to_json().count("secret") == (2 if capture_text else 0)
 
 
 async def test_a_stopped_turn_is_no_error():
@@ -119,8 +148,8 @@ async def test_a_stopped_turn_is_no_error():
         await client.post(TURNS, json={"text": "Hi"})
         await client.post(f"{TURNS}/1/cancel")
 
-    assert spans[0].attributes["session_runtime.status"] == "cancelled"
-    assert spans[0].status.status_code is StatusCode.UNSET
+    assert spans[-3].attributes["session_runtime.status"] == "cancelled"
+    assert all(span.status.status_code is StatusCode.UNSET for span in spans)
 
 
 def test_a_text_cannot_turn_capture_on():

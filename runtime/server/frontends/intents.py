@@ -256,8 +256,7 @@ class Thread:
         decisions = {call.id: (call, each) for each in sent if (call := _asked(calls, each))}
         if not decisions:
             raise ConflictError("The reply did not wait for any of these approvals or results.")
-        was_waiting = turn.status is TurnStatus.WAITING
-        if was_waiting and not service.ready:
+        if turn.status is TurnStatus.WAITING and not service.ready:
             raise ClosedError  # The last decision would start a run here.
         as_user: dict[str, Any] = {"context": self._caller.context, "as_user": True}
         for call, each in decisions.values():
@@ -271,8 +270,6 @@ class Thread:
                 await turn.approve(each.pending_id, **as_user)
             else:
                 await turn.deny(each.pending_id, each.reason, **as_user)
-        if was_waiting and turn.status is not TurnStatus.WAITING:
-            service.observe_the_rest(self.session.key, turn)
         waits = (call.waited_at for call, _ in decisions.values() if call.waited_at)
         return answering._replace(seen=max(waits))
 

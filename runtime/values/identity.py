@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass
 
-from runtime import InvalidInputError, SessionKey
+from runtime.errors import InvalidInputError
+from runtime.values.keys import SessionKey
 
 
 class BadIdentityError(InvalidInputError):
-    """The host's `identity` dependency gave a bad result. That is a 500, and not a 400."""
+    """The host's own code gave a bad identity. Over HTTP that is a 500, and not a 400."""
 
 
 @dataclass(frozen=True, slots=True)
 class Identity:
-    """Whom a request comes from, as your `identity` dependency returns it.
+    """Whom a request comes from, as the `identity` dependency of a `ChatApi` returns it.
 
     The three parts choose the `runtime.Scope`, so the request can reach only their sessions.
     """
