@@ -39,6 +39,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from runtime.agent.call_limits import Limited, LocalLimits, Permit
 from runtime.errors import ModelError
 from runtime.scheduler.backlog import RequestState, SlotRequest
+from runtime.scheduler.plans import limit_of
 from runtime.scheduler.rates import (
     has_caps,
     pause_after_429,
@@ -205,7 +206,7 @@ class SharedLimits:
         permit = SharedPermit(
             self._sidecar,
             f"{self._process}.{next(self._leases)}",
-            _Budget(self._name(tenant), limits.tenants.get(tenant, limits.default_tenant)),
+            _Budget(self._name(tenant), limit_of(limits, tenant)),
             _Budget(endpoint_name, model.rate_limit or _NO_LIMIT),
             tokens,
             can_fall_back,

@@ -12,6 +12,7 @@ from runtime.errors import InvalidInputError
 from runtime.metering.report import ChargeQuery, report
 from runtime.pool.pool import TaskPool
 from runtime.recall.finder import RecallStatistics
+from runtime.scheduler.plans import as_given
 from runtime.scheduler.statistics import PoolStatistics
 from runtime.sessions.parts import Parts
 from runtime.sessions.registry import RegistryStatistics
@@ -69,7 +70,7 @@ class Runtime:
     @property
     def limits(self) -> Limits:
         """The limits that the runtime was opened with."""
-        return self._services.limits
+        return as_given(self._services.limits)
 
     @property
     def pool(self) -> TaskPool:

@@ -30,6 +30,7 @@ from runtime.metering.quotas import Metering, Quotas
 from runtime.pool.dispatcher import open_dispatcher
 from runtime.pool.pool import TaskPool
 from runtime.recall.finder import Finder
+from runtime.scheduler.plans import open_plans
 from runtime.sessions.decisions import Decisions
 from runtime.sessions.follower import Followers
 from runtime.sessions.heartbeat import Heartbeat, retire
@@ -119,6 +120,7 @@ async def _serve(
     opening = nullcontext(url) if isinstance(url, Storage) else open_storage(url)
     async with (
         opening as storage,
+        open_plans(limits) as limits,
         make_connections(limits.max_concurrency, fast) as connections,
         open_call_workers(call_workers, connections, limits, fast) as workers,
         # Before the pool, so that the calls which its closing cancels are still counted.

@@ -21,6 +21,7 @@ from runtime.jobs.leases import Leases
 from runtime.jobs.queue import JobQueue, QueuePolicy, RunResult
 from runtime.jobs.sweep import SessionSweep
 from runtime.recall.passages import MAX_CHARS
+from runtime.scheduler.plans import limit_of
 from runtime.scheduler.semaphore import FairSemaphore
 from runtime.sessions.run_writes import RunEnded
 from runtime.sessions.services import Services
@@ -124,7 +125,7 @@ class Indexer:
 
     async def _embed_pages(self, session: SessionRecord, embeddings: Embeddings) -> None:
         services, name = self._services, session.key.tenant
-        slots = services.limits.tenants.get(name, services.limits.default_tenant).max_in_flight
+        slots = limit_of(services.limits, name).max_in_flight
         tenant = self._tenants.setdefault(name, _TenantPages(slots))
         first: int | None = 1
         while first is not None:

@@ -25,6 +25,7 @@ import anyio
 from runtime.errors import QuotaExceededError, StorageError
 from runtime.metering.meter import Meter, today
 from runtime.metering.observers import Observers
+from runtime.scheduler.plans import limit_of, plans_of
 from runtime.storage.base import Storage
 from runtime.storage.charges import ChargeRange
 from runtime.storage.fair_reads import ReadLane
@@ -115,6 +116,7 @@ class Quotas:
         self._process = process
         self._meter = meter
         self._limits = limits
+        self._plans = plans_of(limits)
         # A lane of their own, since turns wait for these reads.
         self._reads = ReadLane(storage, limits, _READ_SLOTS)
         self._accounts: OrderedDict[_Owner, _Account] = OrderedDict()
@@ -122,7 +124,9 @@ class Quotas:
         meter.subscribe(self._add)
 
     def _quotas_of(self, tenant: str, user: str | None) -> Sequence[tuple[_Owner, Quota]]:
-        limit = self._limits.tenants.get(tenant, self._limits.default_tenant)
+        if self._plans is not None:
+            self._plans.check_known(tenant)
+        limit = limit_of(self._limits, tenant)
         found: list[tuple[_Owner, Quota]] = []
         if limit.quota is not None:
             found.append(((tenant,), limit.quota))
@@ -141,14 +145,22 @@ class Quotas:
         if refusal is not None:
             raise _exceeded(*refusal)
 
+    async def check_new(self, tenant: str, user: str) -> None:
+        """`check` for work that holds no slot yet, and so can wait for its tenant's limits."""
+        if self._plans is not None:
+            await self._plans.wait_for(tenant)
+        await self.check(tenant, user)
+
     async def check_in_order(self, key: SessionKey) -> None:
-        """`check` for a new turn. A session's return in order, so its turns keep their order."""
-        if self._quotas_of(key.tenant, key.user):
+        """`check_new` for a turn. A session's return in order, so its turns keep their order."""
+        if self._plans is not None or self._quotas_of(key.tenant, key.user):
             line = self._lines.setdefault(key, _Line())
             async with line.lock:
-                await self.check(key.tenant, key.user)
+                await self.check_new(key.tenant, key.user)
 
     async def status(self, tenant: str, user: str | None) -> QuotaStatus | None:
+        if self._plans is not None:
+            await self._plans.wait_for(tenant)
         for owner, quota in self._quotas_of(tenant, user):
             if user is None or len(owner) == 2:
                 account = await self._current_account(owner, quota)

@@ -14,6 +14,7 @@ from runtime.pool.job import Job, RunnerQueue
 from runtime.pool.options import TaskOptions, check_seconds, read_options
 from runtime.pool.task import Task, TaskCall
 from runtime.pool.work import Work
+from runtime.scheduler.plans import open_plans
 from runtime.scheduler.statistics import PoolStatistics
 from runtime.validation import check_count
 from runtime.values.limits import Limits
@@ -33,7 +34,7 @@ def open_pool(limits: Limits | None = None) -> AbstractAsyncContextManager["Task
 
 
 async def _serve(limits: Limits, host: Host["TaskPool"]) -> None:
-    async with open_dispatcher(limits) as dispatcher:
+    async with open_plans(limits) as limits, open_dispatcher(limits) as dispatcher:
         await host.serve(TaskPool(dispatcher))
         with host.grace(limits.shutdown_grace):
             await dispatcher.drain()

@@ -52,6 +52,10 @@ def has_caps(limit: RateLimit) -> bool:
     return bool(limit.max_in_flight or limit.requests_per_minute or limit.tokens_per_minute)
 
 
+def _rates(limit: RateLimit) -> tuple[float | None, float | None]:
+    return limit.requests_per_minute, limit.tokens_per_minute
+
+
 def request_seconds(limit: RateLimit) -> float:
     """Return how long one call delays the next, under `requests_per_minute`."""
     return _MINUTE / limit.requests_per_minute if limit.requests_per_minute else 0.0
@@ -203,6 +207,7 @@ class Limiter:
     __slots__ = (
         "adaptive_pace",
         "in_flight",
+        "is_held",
         "key",
         "pace",
         "reserved_for",
@@ -218,6 +223,8 @@ class Limiter:
     def __init__(self, key: str | Endpoint, limit: RateLimit | None, weight: float = 1.0) -> None:
         self.key = key
         self.weight = weight
+        # Whether this tenant's model calls wait for its limits to be looked up.
+        self.is_held = False
         self.pace = None if limit is None else Pace(limit)
         self.adaptive_pace: AdaptivePace | None = None
         self.running = self.waiting = self.started = self.throttled = 0
@@ -234,12 +241,22 @@ class Limiter:
         else:
             self.pace.limit = limit
 
+    def change_plan(self, limit: RateLimit | None, weight: float) -> None:
+        """Apply a tenant's new limits at once. What it owed under other rates is forgiven."""
+        self.weight = weight
+        if limit is None or self.pace is None or _rates(limit) != _rates(self.pace.limit):
+            self.pace = None if limit is None else Pace(limit)
+        else:
+            self.pace.limit = limit
+
     def reserve(self, endpoint: "Limiter | None", until: float = -inf) -> None:
         """Reserve this tenant's next model call for `endpoint`. None ends the reservation."""
         self.reserved_for, self.reserved_until = endpoint, until
 
     def opens_at(self) -> float:
         """Return when a model call may start. Infinity means only after another has ended."""
+        if self.is_held:
+            return inf
         at = -inf if self.adaptive_pace is None else self.adaptive_pace.ready_at
         if self.pace is None:
             return at

@@ -39,6 +39,7 @@ from types import MappingProxyType
 from runtime.scheduler.backlog import RequestState, SlotRequest
 from runtime.scheduler.fair_queue import FairQueue
 from runtime.scheduler.heap import Heap
+from runtime.scheduler.plans import limit_of, plans_of
 from runtime.scheduler.rates import AdaptivePace, Limiter, has_caps
 from runtime.scheduler.statistics import PoolStatistics, WorkStatistics
 from runtime.values.limits import Limits, Priority, RateLimit, TenantLimit
@@ -50,10 +51,7 @@ class Scheduler:
 
     def __init__(self, limits: Limits) -> None:
         self._slots = limits.max_concurrency
-        self._tenant_settings = {
-            name: _tenant_settings(limit) for name, limit in limits.tenants.items()
-        }
-        self._default_settings = _tenant_settings(limits.default_tenant)
+        self._limits, self._plans = limits, plans_of(limits)
         self._tenants: dict[str, Limiter] = {}
         self._endpoints: dict[Endpoint, Limiter] = {}
         self._queue, self._idle_queue = FairQueue(idle=False), FairQueue(idle=True)
@@ -90,8 +88,9 @@ class Scheduler:
         """
         owner = self._tenants.get(tenant)
         if owner is None:
-            settings = self._tenant_settings.get(tenant, self._default_settings)
+            settings = _tenant_settings(limit_of(self._limits, tenant))
             owner = self._tenants[tenant] = Limiter(tenant, *settings)
+            owner.is_held = self._plans is not None and self._plans.is_awaited(tenant)
         # Skip the queue only if that overtakes no waiting request which could start.
         free = self._running < self._slots and (
             not self._waiting or (self._nothing_can_start and self.wake_at() > now)
@@ -162,6 +161,13 @@ class Scheduler:
         endpoint.adaptive_pace = endpoint.adaptive_pace or AdaptivePace()
         endpoint.adaptive_pace.throttled(retry_after, request.started_at, now)
         self._refresh(endpoint, now)
+
+    def plan_changed(self, tenant: str, now: float) -> None:
+        """Apply the tenant's latest limits, also to the work that already waits."""
+        if limiter := self._tenants.get(tenant):
+            limiter.is_held = False
+            limiter.change_plan(*_tenant_settings(limit_of(self._limits, tenant)))
+            self._refresh(limiter, now)
 
     def statistics(self) -> PoolStatistics:
         """Return a snapshot of the counts."""

@@ -10,6 +10,7 @@ import anyio
 from runtime.concurrency.threads import make_call_on_loop
 from runtime.scheduler.backlog import RequestState, SlotRequest
 from runtime.scheduler.fair_queue import FairQueue
+from runtime.scheduler.plans import limit_of
 from runtime.scheduler.rates import Limiter
 from runtime.values.limits import Limits, Priority
 
@@ -49,7 +50,7 @@ class FairSemaphore:
         """
         owner = self._tenants.get(tenant)
         if owner is None:
-            weight = self._limits.tenants.get(tenant, self._limits.default_tenant).weight
+            weight = limit_of(self._limits, tenant).weight
             owner = self._tenants[tenant] = Limiter(tenant, None, weight)
         now = anyio.current_time()
         request = SlotRequest(owner, user, priority, None, 0, now, on_grant)

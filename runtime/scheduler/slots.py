@@ -13,6 +13,7 @@ import anyio
 
 from runtime.errors import InvalidInputError, ModelError
 from runtime.scheduler.backlog import RequestState, SlotRequest
+from runtime.scheduler.plans import plans_of
 from runtime.scheduler.rates import pauses_endpoint, used_tokens
 from runtime.scheduler.scheduler import Scheduler
 from runtime.scheduler.statistics import PoolStatistics
@@ -30,6 +31,9 @@ class Slots:
         self._timer: anyio.CancelScope | None = None
         self._wake_at = inf
         self._granting = False
+        self._plans = plans_of(limits)
+        if self._plans is not None:
+            self._plans.subscribe(self._apply_plan)
 
     async def run(self) -> None:
         """Start waiting work when its rate limits open. Runs until it is cancelled."""
@@ -69,6 +73,11 @@ class Slots:
     def statistics(self) -> PoolStatistics:
         """Return a snapshot of the counts."""
         return self._scheduler.statistics()
+
+    def _apply_plan(self, tenant: str) -> None:
+        now = anyio.current_time()
+        self._scheduler.plan_changed(tenant, now)
+        self._grant(now)
 
     def _grant(self, now: float) -> None:
         # A callback may itself ask for a slot or release one, which calls this again. The loop
@@ -183,6 +192,8 @@ class Slot:
     def _ask(self, now: float) -> SlotRequest:
         if self._request is not None:
             raise RuntimeError("A slot is used once. Call hold() again for another.")
+        if self._slots._plans is not None:
+            self._slots._plans.refresh(self._arguments[0])
         self._request = self._slots._scheduler.ask(now, *self._arguments)
         return self._request
 

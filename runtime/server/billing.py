@@ -1,13 +1,15 @@
 """The operator's routes for charges, and for each tenant's usage against its quota."""
 
 from collections import Counter
+from contextlib import suppress
 from datetime import UTC, date, datetime
 from typing import Annotated, Literal
 
+import anyio
 from fastapi import APIRouter, Query
 from pydantic import BaseModel
 
-from runtime import Charge, QuotaStatus
+from runtime import Charge, OverloadedError, QuotaStatus
 from runtime.server.api import ChatApi
 
 _MAX_PAGE = 200
@@ -59,13 +61,26 @@ def add_billing_routes(router: APIRouter, chat: ChatApi) -> None:
             month[row.tenant] += tokens
             today[row.tenant] += tokens if row.day == day else 0
         end = offset + limit
+        page = month.most_common()[offset:end]
+        quotas: dict[str, QuotaStatus | None] = {}
+
+        async def read_quota(name: str) -> None:
+            with suppress(OverloadedError):  # Its limits could not be looked up.
+                quotas[name] = await chat.runtime.quota(name)
+
+        try:
+            async with anyio.create_task_group() as tasks:
+                for name, _ in page:
+                    tasks.start_soon(read_quota, name)
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
         tenants = [
             TenantUsage(
                 tenant=name,
                 today=today[name],
                 this_month=tokens,
-                quota=await chat.runtime.quota(name),
+                quota=quotas.get(name),
             )
-            for name, tokens in month.most_common()[offset:end]
+            for name, tokens in page
         ]
         return UsagePage(tenants=tenants, next_offset=end if end < len(month) else None)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from runtime import Approval, InvalidInputError, McpServer
+from runtime import Approval, Identity, InvalidInputError, McpServer, TenantLimit
 
 _PREFIX = "SESSION_RUNTIME_"
 # Variables that other parts of the library read.
@@ -88,6 +88,15 @@ class Settings(BaseModel):
     large_attachments: bool = False
     max_silence: float = Field(10, ge=0.5)
     mcp: dict[str, McpSettings] = Field({}, repr=False)
+    tenants: dict[str, TenantLimit] = {}
+    default_tenant: TenantLimit = TenantLimit()
+
+    @field_validator("tenants")
+    @classmethod
+    def _check_names(cls, tenants: dict[str, TenantLimit]) -> dict[str, TenantLimit]:
+        for name in tenants:
+            Identity(name, "any")
+        return tenants
 
     @property
     def echoes(self) -> bool:
@@ -170,6 +179,8 @@ def _describe(fault: Mapping[str, Any]) -> str:
     name = fault["loc"][0]
     if name == "mcp":
         return _describe_mcp(fault)
+    if name in ("tenants", "default_tenant"):
+        return _describe_tenant(fault)
     if fault["type"] == "extra_forbidden":
         # Its name is not quoted if it may be a key, written as `KEY = "tenant:user"`.
         which = name
@@ -181,6 +192,13 @@ def _describe(fault: Mapping[str, Any]) -> str:
     if name == "key":
         return "key: Give a list of texts, each of the form KEY=TENANT:USER."
     return f"{name}: {fault['msg']}."
+
+
+def _describe_tenant(fault: Mapping[str, Any]) -> str:
+    where = ".".join(map(str, fault["loc"]))
+    if fault["type"] != "value_error":
+        return f"{where}: Give a table, such as [tenants.acme] or [default_tenant]."
+    return f"{where}: {fault['ctx']['error']}"
 
 
 def _describe_mcp(fault: Mapping[str, Any]) -> str:

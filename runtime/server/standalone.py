@@ -26,7 +26,7 @@ from runtime.server.gateway import ReplyAborted
 from runtime.server.keys import Keys
 from runtime.server.loading import load_agent
 from runtime.server.metrics import Metrics
-from runtime.server.observing import REPLAYED
+from runtime.server.replies import REPLAYED
 from runtime.server.operator import operator_router
 from runtime.server.sampling import with_sampling
 from runtime.server.settings import Settings
@@ -114,7 +114,12 @@ def build_app(
         resume=settings.resume,
         large_attachments=settings.large_attachments,
         call_workers=settings.call_workers,
-        limits=Limits(shutdown_grace=settings.grace, max_silence=settings.max_silence),
+        limits=Limits(
+            shutdown_grace=settings.grace,
+            max_silence=settings.max_silence,
+            tenants=settings.tenants,
+            default_tenant=settings.default_tenant,
+        ),
         # A model's reasoning often quotes its system prompt, and an app's tools may be private.
         reveal=() if settings.system or settings.app else get_args(Private),
         # The echo model ignores sampling options, so that clients which always send them work.

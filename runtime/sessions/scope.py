@@ -99,7 +99,7 @@ class Scope:
         )
         describe = partial(stateless_operation, services, self._owner, given, agent)
         with services.observers.admitting(describe) as watch:
-            await services.resources.quotas.check(*self._owner[:2])
+            await services.resources.quotas.check_new(*self._owner[:2])
             registry.check_open()  # It may have closed meanwhile.
             registry.begin_stateless(run := make_run(watch))
         try:

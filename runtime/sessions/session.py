@@ -15,7 +15,6 @@ from runtime.errors import (
     InvalidInputError,
     NotFoundError,
     OverloadedError,
-    QuotaExceededError,
 )
 from runtime.memory.message_lists import parse_with_attachments, with_author
 from runtime.memory.preview import Preview
@@ -159,12 +158,12 @@ class Session:
                     run.add_repeat(watch)
                 return run, False
 
-    async def _check_quota(self, request: TurnRequest) -> QuotaExceededError | None:
+    async def _check_quota(self, request: TurnRequest) -> OverloadedError | None:
         """A request with an id may repeat a turn that is paid for, so storage decides on those."""
         self._parts.registry.check_open()
         try:
             await self._services.resources.quotas.check_in_order(self._key)
-        except QuotaExceededError as error:
+        except OverloadedError as error:
             if request.request_id is None:
                 raise
             return error

@@ -1,12 +1,19 @@
 """How much work the runtime takes on, and in what order."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from enum import StrEnum
-from typing import Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    WrapValidator,
+)
 
-from runtime.validation import ValidatedModel
+from runtime.validation import ValidatedModel, takes_arguments
 
 _MIB = 1024 * 1024
 
@@ -59,6 +66,24 @@ class TenantLimit(RateLimit):
     user_quota: Quota | None = None
 
 
+def _keep_a_function(value: object, check_mapping: Callable[[object], object]) -> object:
+    if not callable(value) or isinstance(value, Mapping):
+        return check_mapping(value)
+    if not takes_arguments(value, 1):
+        raise ValueError("a function must take one argument, the tenant's name")
+    return value
+
+
+if TYPE_CHECKING:
+    _Tenants = (
+        Mapping[str, TenantLimit]
+        | Callable[[str], TenantLimit | Awaitable[TenantLimit | None] | None]
+    )
+else:
+    # With a union, pydantic would describe each fault of a mapping twice.
+    _Tenants = Annotated[Mapping[str, TenantLimit], WrapValidator(_keep_a_function)]
+
+
 class Limits(ValidatedModel):
     """The limits of one runtime. docs/limits.md says what happens past each.
 
@@ -81,7 +106,8 @@ class Limits(ValidatedModel):
         max_feeds: Open feeds. `tenant_share` applies to them too.
         shutdown_grace: Seconds that open turns get to finish when the runtime closes.
         max_silence: Seconds without a heartbeat after which others take this process for dead.
-        tenants: The weight and rate limits of particular tenants, by name.
+        tenants: The weight and rate limits of particular tenants, by name. Or a function,
+            sync or async, from a tenant's name to its `TenantLimit` or None.
         default_tenant: The weight and rate limits of each other tenant.
     """
 
@@ -103,5 +129,5 @@ class Limits(ValidatedModel):
     max_mcp_processes: PositiveInt = 64
     max_fork_bytes: PositiveInt = 512 * _MIB
     max_feeds: PositiveInt = 20_000
-    tenants: Mapping[str, TenantLimit] = Field(default_factory=dict)
+    tenants: _Tenants = Field(default_factory=dict)
     default_tenant: TenantLimit = TenantLimit()

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from fastapi import HTTPException
 from fastapi.security import HTTPAuthorizationCredentials
@@ -5,8 +7,10 @@ from fastapi.security import HTTPAuthorizationCredentials
 from runtime import InvalidInputError
 from runtime.server import Identity
 from runtime.server.keys import OPERATOR, Keys
-from runtime.server.settings import load_settings
+from runtime.server.settings import Settings, load_settings
 from runtime.server.standalone import build_app
+from tests.server.kit import COMPLETIONS, asking, bearer
+from tests.server.test_metrics import client_of
 
 
 def load(tmp_path, content, flags=None, **environment):
@@ -27,6 +31,10 @@ def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path):
     ("content", "message"),
     [
         (b"prot = 1", "prot"),
+        (b"[tenants.acme]\nwieght = 2", r"tenants\.acme: .*wieght"),
+        (b"[default_tenant]\nquota = {tokens = 5, per = 'week'}", "default_tenant: .*per"),
+        (b"[tenants]\nweight = 2", r"tenants\.weight: Give a table"),
+        (b"[tenants.'']", "tenant is empty"),
         (b"port = 70000", "port"),
         (b"port = ", "line 1|end of document"),
         ("port = 1".encode("utf-16"), "UTF-8"),
@@ -92,3 +100,23 @@ def test_a_wrong_mcp_server_is_named_and_no_key_is_quoted(tmp_path, content, mes
     with pytest.raises(InvalidInputError, match=message) as raised:
         build_app(load(tmp_path, content))
     assert "SECRET" not in str(raised.value)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_tenants_get_the_limits_of_the_file(tmp_path, anyio_backend):
+    content = b"""
+        storage = "memory://"
+        key = ["ann=acme:ann", "eve=rival:eve"]
+        default-tenant = { quota = { tokens = 0, per = "day" } }
+        tenants.acme = { weight = 4, user_quota = { tokens = 1000, per = "month" } }
+    """
+    # Workers get their settings as JSON.
+    handed_over = json.dumps(load(tmp_path, content).model_dump())
+    app = build_app(Settings.model_validate_json(handed_over))
+    async with app.router.lifespan_context(app), client_of(app) as http:
+        ann, eve = [
+            await http.post(COMPLETIONS, json=asking(), headers=bearer(key))
+            for key in ("ann", "eve")
+        ]
+    assert (ann.status_code, eve.json()["error"]["code"]) == (200, "quota_exceeded")
