@@ -11,7 +11,6 @@ before it answers, and any later answer includes at least what this one did.
 import logging
 import os
 import time
-import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -128,7 +127,7 @@ class Place:
             if lock_descriptor(lock, blocking=False):
                 break
             os.close(lock)
-        weakref.finalize(self, os.close, lock)
+        self._lock = lock
         self._path = folder / f"worker-{number}.json"
         self._is_failing = False
         self.inherited = _read(self._path).totals()
@@ -153,6 +152,10 @@ class Place:
         ]
         oldest = time.time() - _MAX_AGE
         return add_up([own, *(each if each.at > oldest else each.totals() for each in others)])
+
+    def leave(self, totals: Figures) -> None:
+        self.write(totals)
+        os.close(self._lock)
 
 
 def _read(path: Path) -> Figures:

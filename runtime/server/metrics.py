@@ -123,9 +123,12 @@ class Metrics:
             raise InvalidInputError("folder must be the path of a folder that the workers share.")
         self._folder = None if folder is None else Path(folder)
         self._place: Place | None = None
-        self._place_lock: anyio.Lock | None = None
+        self._place_lock: anyio.Lock
         self._tenant = _Labels(max_tenants)
         self._name = {kind: _Labels(_MAX_NAMES) for kind in ("route", "model", "tool")}
+        self._count_from_zero()
+
+    def _count_from_zero(self) -> None:
         counter = partial(Counter, namespace=_PREFIX, registry=None)
         self._turns = counter("turns", "Turns and stateless calls.", ["tenant", "route", "status"])
         self._errors = counter("errors", "Turns that were refused or failed.", ["type"])
@@ -194,12 +197,11 @@ class Metrics:
         self, runtime: Runtime, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED
     ) -> None:
         """Keep this worker's figures in `folder`, until cancelled. A `ChatApi` runs this itself."""
-        if self._folder is None or self._place_lock is not None:
+        if self._folder is None or self._place is not None:
             task_status.started()
             return
         try:
-            # It is kept for the life of this object, whose counts would otherwise be there twice.
-            place = self._place = self._place or Place(self._folder)
+            place = self._place = Place(self._folder)
         except OSError as error:
             raise InvalidInputError(
                 f"Metrics cannot use the folder {self._folder}: {error.strerror}."
@@ -217,14 +219,19 @@ class Metrics:
                 async with lock:
                     await _on_thread(place.write, self._own(runtime))
         finally:
-            self._place_lock = None
-            place.write(self._own(runtime).totals())
+            with anyio.CancelScope(shield=True):
+                async with lock:
+                    place.leave(self._own(runtime).totals())
+                    # The folder has our counts now, and a second run must not add them again.
+                    self._place = None
+                    self._count_from_zero()
 
     async def _of_all_workers(self, runtime: Runtime) -> Figures:
-        if self._place is None or self._place_lock is None:
-            return self._own(runtime)
-        async with self._place_lock:
-            return await _on_thread(self._place.exchange, self._own(runtime))
+        if self._place is not None:
+            async with self._place_lock:
+                if self._place is not None:
+                    return await _on_thread(self._place.exchange, self._own(runtime))
+        return self._own(runtime)
 
     def _own(self, runtime: Runtime) -> Figures:
         now = runtime.statistics()

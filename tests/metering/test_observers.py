@@ -92,9 +92,9 @@ async def test_a_hosts_own_turn_is_observed_with_each_attempt_and_tool(caplog):
 
 async def test_summaries_and_stateless_calls_are_observed():
     heard, model = Recorder(), ScriptedModel(name="m")
-    async with observed(Agent(model, memory=RollingSummary(2, model=model)), heard) as rt:
+    async with observed(Agent(model, memory=RollingSummary(model=model)), heard) as rt:
         await rt.scope("acme", "u1").complete([{"role": "user", "content": "Hi"}])
-        await session(rt).append(dialogue(8))
+        await session(rt).append(dialogue(60))
         await session(rt).summarize()
     assert [(op.conversation, end.status) for op, end in heard.operations] == [(None, "completed")]
     assert {purpose for _, purpose, _ in heard.called} == {"complete", "summary"}

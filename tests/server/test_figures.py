@@ -1,6 +1,5 @@
 """The operator's figures, when several workers serve."""
 
-import gc
 import time
 from contextlib import asynccontextmanager
 
@@ -69,8 +68,6 @@ async def test_totals_outlive_a_worker_and_its_successor_takes_its_file(tmp_path
         for _ in range(2):
             async with worker(agent, tmp_path) as brief:
                 await ask(brief)
-            del brief
-            gc.collect()  # A worker holds its place for as long as its `Metrics` exists.
         await ask(lasting)
         now = await figures(lasting)
         assert await scrape(lasting, "turn_seconds_count") == {("gateway",): 3}
