@@ -26,8 +26,8 @@ from runtime.server.gateway import ReplyAborted
 from runtime.server.keys import Keys
 from runtime.server.loading import load_agent
 from runtime.server.metrics import Metrics
-from runtime.server.replies import REPLAYED
 from runtime.server.operator import operator_router
+from runtime.server.replies import REPLAYED
 from runtime.server.sampling import with_sampling
 from runtime.server.settings import Settings
 from runtime.server.tracing import Tracing
