@@ -23,13 +23,14 @@ from runtime.server import attachments, decisions, feeds, gateway, openai, searc
 from runtime.server.body_limit import BodyLimit, room_for_files
 from runtime.server.caller import WithOptions, admission, with_options
 from runtime.server.errors import ErrorBody
+from runtime.server.frontends.ag_ui import routes as ag_ui
 from runtime.server.frontends.ai_sdk import routes as ai_sdk
 from runtime.server.route import route_class
 from runtime.server.sampling import with_sampling
 from runtime.server.service import Service
 
 Private = Literal["system", "tools", "reasoning"]
-Routes = Literal["sessions", "gateway", "openai", "ai-sdk"]
+Routes = Literal["sessions", "gateway", "openai", "ai-sdk", "ag-ui"]
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": ErrorBody, "description": "Refused. A 429 has `Retry-After`."},
@@ -50,7 +51,9 @@ def _add_routes(router: APIRouter, routes: Collection[Routes], options: WithOpti
         openai.add_routes(router, options)
     if "ai-sdk" in routes:
         ai_sdk.add_routes(router, options)
-    if "sessions" in routes or "ai-sdk" in routes:
+    if "ag-ui" in routes:
+        ag_ui.add_routes(router, options)
+    if {"sessions", "ai-sdk", "ag-ui"} & set(routes):
         attachments.add_routes(router)
 
 
@@ -63,8 +66,8 @@ class ChatApi:
 
     Args:
         identity: A FastAPI dependency that returns the caller's `Identity`, or raises.
-        routes: Which groups of routes `router` has: any of "sessions", "gateway", "openai" and
-            "ai-sdk".
+        routes: Which groups of routes `router` has: any of "sessions", "gateway", "openai",
+            "ai-sdk" and "ag-ui".
         options: A FastAPI dependency that returns a dict with any of a turn's `context`,
             `instructions` and `metadata`. It runs where a turn starts or is decided on.
         client_tools: Whether a turn is given the tools that its front end declares.

@@ -1,6 +1,5 @@
 // `useChat` without React, for tests/server/frontends. Usage: node ai_sdk_chat.mjs ai6
-// Each line of input is the body of an async function, and gets one line of JSON in answer.
-import { createInterface } from "node:readline";
+import { serve, until } from "./scripts.mjs";
 
 const ai = await import(process.argv[2]);
 
@@ -45,16 +44,7 @@ async function open(api, { headers, body, ended }) {
   return page;
 }
 
-async function until(condition) {
-  const deadline = Date.now() + 40_000;
-  while (!condition()) {
-    if (Date.now() > deadline) throw new Error(`It never came true: ${condition}`);
-    await new Promise((resolve) => setTimeout(resolve, 2));
-  }
-}
-
 let page;
-const AsyncFunction = (async () => {}).constructor;
 const scope = {
   until,
   load: async (api, options) => {
@@ -70,14 +60,10 @@ const scope = {
   },
 };
 
-for await (const line of createInterface({ input: process.stdin })) {
-  try {
-    const run = new AsyncFunction("chat", ...Object.keys(scope), JSON.parse(line));
-    await run(page?.chat, ...Object.values(scope));
+await serve(
+  () => ({ chat: page?.chat, ...scope }),
+  () => {
     const { chat, ...seen } = page;
-    const { status, messages } = chat;
-    console.log(JSON.stringify({ status, messages, error: chat.error?.message, ...seen }));
-  } catch (error) {
-    console.log(JSON.stringify({ crash: String(error.stack) }));
-  }
-}
+    return { status: chat.status, messages: chat.messages, error: chat.error?.message, ...seen };
+  },
+);

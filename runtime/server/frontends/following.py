@@ -5,8 +5,9 @@ a wait that is over for one that is open. A batch therefore has all that is know
 holds at its end is how the turn stands now.
 """
 
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, suppress
+from typing import Any, Protocol
 
 import anyio
 from anyio.lowlevel import checkpoint
@@ -15,9 +16,18 @@ from runtime import ClosedError, Event, SessionKey, StorageError, Turn
 from runtime.server.frontends.replies import Piece, compact
 from runtime.server.route import report
 from runtime.server.service import Service
+from runtime.server.streaming import frame
 
 # The events that are read before other tasks get to run.
 _BURST = 256
+
+
+class Encoder(Protocol):
+    is_done: bool
+
+    def encode(self, batch: Sequence[Event]) -> list[dict[str, Any]]: ...
+
+    def cut(self) -> dict[str, Any]: ...
 
 
 async def so_far(events: AsyncIterator[Event]) -> list[Event]:
@@ -36,7 +46,7 @@ async def so_far(events: AsyncIterator[Event]) -> list[Event]:
         await checkpoint()
 
 
-async def batches(service: Service, key: SessionKey, turn: Turn) -> AsyncGenerator[list[Event]]:
+async def _batches(service: Service, key: SessionKey, turn: Turn) -> AsyncGenerator[list[Event]]:
     """The first batch may be empty. If none has an `EndEvent`, the client must come back."""
     events = turn.events()
     try:
@@ -48,3 +58,16 @@ async def batches(service: Service, key: SessionKey, turn: Turn) -> AsyncGenerat
         pass
     except StorageError as error:
         report(error)
+
+
+async def encoded(
+    service: Service, key: SessionKey, turn: Turn, encoder: Encoder
+) -> AsyncGenerator[bytes]:
+    """Give the turn's frames. The last always says how it stands."""
+    async with aclosing(_batches(service, key, turn)) as reading:
+        async for batch in reading:
+            if chunks := encoder.encode(batch):
+                yield b"".join(map(frame, chunks))
+            if encoder.is_done:
+                return
+    yield frame(encoder.cut())

@@ -24,6 +24,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
+from urllib.parse import quote
 
 from runtime import (
     Attachment,
@@ -49,12 +50,14 @@ Action = Literal["submit", "edit", "regenerate"]
 MARK = "front_end"
 MAX_ID_LENGTH = 128
 _STORED_FILE = re.compile("/attachments/([0-9a-f]{1,128})$")
+# The id of a stored message, by which a client knows a question that came by another route.
+_STORED_ID = re.compile("[0-9a-f]{16}-[0-9]+-[0-9]+")
 _REPLY_ID = re.compile("(.+):([0-9]{1,9})", re.DOTALL)
 _ANSWERED = (TurnStatus.COMPLETED, TurnStatus.MERGED)
 # Nearly every search ends in the last turn or two, so the first page is short.
 _FIRST_PAGE, _PAGE = 2, 100
 # How far back open turns are looked for, past those that were appended or merged after them.
-_RECENT_TURNS = 50
+RECENT_TURNS = 50
 
 
 class File(NamedTuple):
@@ -121,11 +124,15 @@ def reply_id(question_id: str, turn: int) -> str:
     return f"{question_id}:{turn}"
 
 
+def files_url(mount: str, conversation: str) -> str:
+    return f"{mount}/api/v1/sessions/{quote(conversation, safe='')}/attachments"
+
+
 class Thread:
     """One session, as a front end's request acts on it.
 
     `tools` are those that the client declares, each with `name`, `description` and `parameters`.
-    They are ignored unless the host allows them.
+    They are ignored unless the host allows them, and so are its `instructions`.
     """
 
     def __init__(
@@ -134,11 +141,13 @@ class Thread:
         route: Literal["ai-sdk", "ag-ui"],
         conversation: str,
         tools: Sequence[Mapping[str, Any]] = (),
+        instructions: str | None = None,
     ) -> None:
         self.session = caller.session(conversation)
         self._caller = caller
         self._route = route
         self._tools = tools if caller.service.client_tools else ()
+        self._instructions = instructions if caller.service.client_instructions else None
 
     async def question(self, id: str, text: str, files: Sequence[File] = ()) -> Question:
         """Check the id and read the files. No URL is fetched."""
@@ -179,20 +188,27 @@ class Thread:
             limit, before = _PAGE, page[0].turn
         return None
 
-    async def submit(self, question: Question) -> Answering:
-        """Ask a new question. This reads no history, unless the id was sent before."""
-        try:
-            answering = await self._start("submit", question)
-        except (ConflictError, TurnCancelledError):
-            if (stored := await self.find(question.id)) is None:
-                raise
-        else:
-            stored = await self.find(question.id) if answering.turn.is_repeat else None
-            if stored is None or stored.turn == answering.turn.number:
-                return answering
-        if not question.is_stored_as(stored):
+    async def submit(self, question: Question, *, may_edit: bool = False) -> Answering:
+        """Ask a new question. This reads no history, unless the id was in use before.
+
+        `may_edit` is for a protocol in which an edit is only a known id with other content.
+        """
+        stored = await self.find(question.id) if _STORED_ID.fullmatch(question.id) else None
+        if stored is None:
+            try:
+                answering = await self._start("submit", question)
+            except (ConflictError, TurnCancelledError):
+                if (stored := await self.find(question.id)) is None:
+                    raise
+            else:
+                stored = await self.find(question.id) if answering.turn.is_repeat else None
+                if stored is None or stored.turn == answering.turn.number:
+                    return answering
+        if question.is_stored_as(stored):
+            return await self._join(stored)
+        if not may_edit:
             raise ConflictError("The message with this id has other content. Use a new id.")
-        return await self._join(stored)
+        return await self._edit(question, stored)
 
     async def edit(self, question: Question) -> Answering:
         if (stored := await self.find(question.id)) is None:
@@ -233,8 +249,15 @@ class Thread:
         else:
             own = {"replace": replaced and replaced.turn, "metadata": metadata}
             own["attachments"] = question.files
+        if self._instructions:
+            own["instructions"] = self._instructions
         options = caller.options(**own, on_busy="merge", client_tools=self._tools)
         return Answering(await caller.service.start(operation, **options), question.id)
+
+    async def answer_to(self, question_id: str) -> Answering:
+        if (stored := await self.find(question_id)) is None:
+            raise NotFoundError("The conversation has no such question. Load the history again.")
+        return await self._join(stored)
 
     async def reply(self, id: str) -> Answering:
         """Return the turn of the reply that has this id."""
@@ -249,13 +272,14 @@ class Thread:
 
         A result of any other call is only the client's copy, and is passed over. So is a second
         result of a call, since the copy may be of what we sent back, which can be cut short.
+        If no decision is left, what this returns has no `seen`.
         """
         turn, service, calls = answering.turn, self._caller.service, Calls()
         for event in await so_far(turn.events()):
             calls.take(event)
         decisions = {call.id: (call, each) for each in sent if (call := _asked(calls, each))}
         if not decisions:
-            raise ConflictError("The reply did not wait for any of these approvals or results.")
+            return answering
         if turn.status is TurnStatus.WAITING and not service.ready:
             raise ClosedError  # The last decision would start a run here.
         as_user: dict[str, Any] = {"context": self._caller.context, "as_user": True}
@@ -275,17 +299,24 @@ class Thread:
 
     async def latest(self, *, ended: bool = False) -> Answering | None:
         """Return the last open turn. With `ended`, fall back on the last that has a reply."""
-        page = await self.session.history(_RECENT_TURNS)
-        shown = [each for each in page if each.status.is_open]
-        if ended and not shown:
-            shown = [m for m in page if m.role is Role.ASSISTANT or m.status not in _ANSWERED]
-        if not shown:
+        page = await self.session.history(RECENT_TURNS)
+        found = await self.last_open(page)
+        if found or not ended:
+            return found
+        shown = [m for m in page if m.role is Role.ASSISTANT or m.status not in _ANSWERED]
+        return await self._join_last(page, shown)
+
+    async def last_open(self, page: Sequence[Message]) -> Answering | None:
+        return await self._join_last(page, [each for each in page if each.status.is_open])
+
+    async def _join_last(self, page: Sequence[Message], of: Sequence[Message]) -> Answering | None:
+        if not of:
             return None
-        return await self._join(next(each for each in page if each.turn == shown[-1].turn))
+        return await self._join(next(each for each in page if each.turn == of[-1].turn))
 
     async def stop(self) -> None:
         """Cancel the open turns, the last first so that none starts just to be cancelled."""
-        page = await self.session.history(_RECENT_TURNS)
+        page = await self.session.history(RECENT_TURNS)
         for number in sorted({each.turn for each in page if each.status.is_open}, reverse=True):
             await (await self.session.turn(number)).cancel()
 

@@ -19,6 +19,7 @@ from runtime import (
 )
 
 Piece = TextEvent | ReasoningEvent
+NO_RESULT = "The turn ended before this call had a result."
 
 
 def restarts(event: Event, attempt: int) -> bool:

@@ -1,8 +1,6 @@
 """The real `ai` 6 and 7 on Node, against a real server."""
 
 import json
-import subprocess
-import sys
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
@@ -28,15 +26,13 @@ def anyio_backend():
 
 
 class Client:
-    def __init__(self, process, version):
-        self._process = process
+    def __init__(self, run, version):
+        self._run = run
         self.version = version
 
     async def do(self, script):
         """Run JavaScript that has `chat`, and return the chat's state after it."""
-        print(json.dumps(script), file=self._process.stdin, flush=True)
-        state = json.loads(await anyio.to_thread.run_sync(self._process.stdout.readline))
-        assert "crash" not in state, state["crash"]
+        state = await self._run(script)
         self.state = SimpleNamespace(**{"error": None, "finished": None, **state})
         return self.state
 
@@ -60,11 +56,8 @@ class Client:
 @pytest.fixture(scope="module", params=[6, 7])
 def client(request):
     node.require(f"ai{request.param}")
-    command = ["node", node.FOLDER / "ai_sdk_chat.mjs", f"ai{request.param}"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": sys.__stderr__}
-    with subprocess.Popen(command, encoding="utf-8", **pipes) as process:
-        yield Client(process, request.param)
-        process.kill()
+    with node.scripting("ai_sdk_chat.mjs", f"ai{request.param}") as run:
+        yield Client(run, request.param)
 
 
 @asynccontextmanager

@@ -29,7 +29,7 @@ from runtime import (
     WaitingEvent,
 )
 from runtime.server.errors import to_api_error
-from runtime.server.frontends.replies import Call, Calls, Piece, restarts
+from runtime.server.frontends.replies import NO_RESULT, Call, Calls, Piece, restarts
 
 Chunk = dict[str, Any]
 
@@ -181,7 +181,7 @@ class Encoder:
 
     def _end(self, end: EndEvent, unfinished: Sequence[Call]) -> Iterator[Chunk]:
         for call in unfinished:
-            yield _tool_error(call, "The turn ended before this call had a result.")
+            yield _tool_error(call, NO_RESULT)
         yield from self._end_step()
         if end.error is None:
             reason = end.reply.finish_reason if end.reply else ""

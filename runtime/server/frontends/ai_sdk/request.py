@@ -1,74 +1,52 @@
 """What `useChat` posts. Of its history, only the message that it acts on is read."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 
 from runtime.server.errors import FieldError
 from runtime.server.frontends.intents import Choice, File, Result
+from runtime.server.frontends.shapes import ClientTool, Objects, Shape, read
 
 
-class _Shape(BaseModel):
-    """Unknown fields are passed over, since apps and later versions add their own."""
-
-    model_config = ConfigDict(strict=True)
-
-
-class ClientTool(_Shape):
-    description: str = ""
-    parameters: dict[str, Any] = {"type": "object", "properties": {}}
-
-
-class _Text(_Shape):
+class _Text(Shape):
     text: str
 
 
-class _File(_Shape):
+class _File(Shape):
     url: str
     filename: str | None = None
 
 
-class _Approval(_Shape):
+class _Approval(Shape):
     id: str
     approved: bool
     reason: str | None = None
 
 
-class _Responded(_Shape):
+class _Responded(Shape):
     approval: _Approval
 
 
-class _Output(_Shape):
+class _Output(Shape):
     call_id: str = Field(alias="toolCallId")
     output: Any = None
     error: str = Field("", alias="errorText")
 
 
-_S = TypeVar("_S", bound=_Shape)
-_Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
-
-
-def _read(shape: type[_S], value: object, where: str) -> _S:
-    try:
-        return shape.model_validate(value)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise FieldError(".".join(map(str, (where, *fault["loc"]))), f"{fault['msg']}.") from None
-
-
-class ClientMessage(_Shape):
+class ClientMessage(Shape):
     id: str
     role: Literal["user", "assistant"]
-    parts: _Objects
+    parts: Objects
 
     def content(self, where: str) -> tuple[str, list[File]]:
         texts, files = [], []
         for index, part in enumerate(self.parts):
             kind, place = str(part.get("type")), f"{where}.parts.{index}"
             if kind == "text":
-                texts.append(_read(_Text, part, place).text)
+                texts.append(read(_Text, part, place).text)
             elif kind == "file":
-                file = _read(_File, part, place)
+                file = read(_File, part, place)
                 files.append(File(file.url, file.filename))
             elif not kind.startswith("data-"):  # Those are for the app, and not for a model.
                 raise FieldError(f"{place}.type", "A question has only text and file parts.")
@@ -82,19 +60,19 @@ class ClientMessage(_Shape):
             if part.get("type") == "step-start":
                 break
             if state == "approval-responded":
-                approval = _read(_Responded, part, place).approval
+                approval = read(_Responded, part, place).approval
                 found.append(Choice(approval.id, approval.approved, approval.reason or ""))
             elif state in ("output-available", "output-error"):
-                sent, is_error = _read(_Output, part, place), state == "output-error"
+                sent, is_error = read(_Output, part, place), state == "output-error"
                 found.append(
                     Result(sent.call_id, sent.error if is_error else sent.output, is_error)
                 )
         return found[::-1]
 
 
-class ChatPost(_Shape):
+class ChatPost(Shape):
     id: str = Field(description="The conversation.")
-    messages: Annotated[_Objects, Field(min_length=1)]
+    messages: Annotated[Objects, Field(min_length=1)]
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
     message_id: str | None = Field(None, alias="messageId")
     tools: dict[str, Any] | None = Field(
@@ -111,10 +89,10 @@ class ChatPost(_Shape):
             )
             index = next(named, index)
         where = f"messages.{index}"
-        return _read(ClientMessage, self.messages[index], where), where
+        return read(ClientMessage, self.messages[index], where), where
 
     def declared_tools(self) -> list[dict[str, Any]]:
         return [
-            {"name": name, **dict(_read(ClientTool, tool, f"tools.{name[:64]}"))}
+            {"name": name, **dict(read(ClientTool, tool, f"tools.{name[:64]}"))}
             for name, tool in (self.tools or {}).items()
         ]

@@ -3,18 +3,18 @@
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
 from typing import Annotated
-from urllib.parse import quote
 
 from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import BaseModel
 
+from runtime import ConflictError
 from runtime.server.caller import Admitted, Caller, UntilSent, WithOptions
 from runtime.server.errors import FieldError
 from runtime.server.frontends.ai_sdk.encoder import Encoder
 from runtime.server.frontends.ai_sdk.history import UiMessage, ui_messages
 from runtime.server.frontends.ai_sdk.request import ChatPost
-from runtime.server.frontends.following import batches
-from runtime.server.frontends.intents import Answering, Thread
+from runtime.server.frontends.following import encoded
+from runtime.server.frontends.intents import Answering, Thread, files_url
 from runtime.server.sessions import MAX_PAGE, next_before
 from runtime.server.streaming import EventStream, frame, media
 
@@ -50,7 +50,10 @@ async def _act(thread: Thread, body: ChatPost) -> Answering:
         if regenerates:
             raise FieldError(f"{where}.role", "To regenerate, end with the user's message.")
         decisions = message.decisions(where)
-        return await thread.decide(await thread.reply(message.id), decisions)
+        answering = await thread.decide(await thread.reply(message.id), decisions)
+        if answering.seen is None:
+            raise ConflictError("The reply did not wait for any of these approvals or results.")
+        return answering
     question = await thread.question(message.id, *message.content(where))
     if regenerates:
         return await thread.regenerate(question)
@@ -86,10 +89,9 @@ async def list_ui_messages(
     """The messages, oldest first, of the last `limit` turns before turn `before`."""
     session = caller.session(conversation)
     stored = await session.history(limit, before)
-    mount, name = str(request.url).partition(f"{_ROOT}/")[0], quote(conversation, safe="")
-    files_url = f"{mount}/api/v1/sessions/{name}/attachments"
+    files = files_url(str(request.url).partition(f"{_ROOT}/")[0], conversation)
     return UiMessagePage(
-        messages=await ui_messages(session, stored, caller.service.reveal, files_url),
+        messages=await ui_messages(session, stored, caller.service.reveal, files),
         next_before=next_before(stored, limit),
     )
 
@@ -102,14 +104,9 @@ def _stream(
     async def frames() -> AsyncGenerator[bytes]:
         encoder = Encoder(service.reveal, seen=answering.seen, version=version)
         yield frame(encoder.start(answering.reply_id, answering.turn.number))
-        async with aclosing(batches(service, thread.session.key, answering.turn)) as reading:
-            async for batch in reading:
-                if chunks := encoder.encode(batch):
-                    yield b"".join(map(frame, chunks))
-                if encoder.is_done:
-                    break
-            else:
-                yield frame(encoder.cut())
+        async with aclosing(encoded(service, thread.session.key, answering.turn, encoder)) as rest:
+            async for each in rest:
+                yield each
         yield b"data: [DONE]\n\n"
 
     stack.enter_context(service.streaming())

@@ -1,0 +1,1 @@
+"""AG-UI 1.0, which `HttpAgent` and CopilotKit speak."""
