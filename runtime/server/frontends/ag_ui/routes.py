@@ -15,6 +15,8 @@ from runtime.server.frontends.following import encoded, so_far
 from runtime.server.frontends.intents import (
     RECENT_TURNS,
     Answering,
+    Choice,
+    Result,
     Thread,
     files_url,
     reply_id,
@@ -67,6 +69,7 @@ async def run_agent(
 
 async def _act(thread: Thread, body: RunPost, at: int) -> Answering:
     id, text, files = body.question(at)
+    sent: list[Choice | Result]
     if body.has_reply(at) and not body.regenerates:
         sent = [*body.choices(), *body.results(at)]
         return await thread.decide(await thread.answer_to(id), sent)
