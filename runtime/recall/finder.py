@@ -2,7 +2,7 @@
 
 import heapq
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Protocol
 
@@ -16,6 +16,7 @@ from runtime.recall.index import Index
 from runtime.recall.index_cache import IndexCache, scope_of
 from runtime.recall.listing import Reach
 from runtime.recall.ranking import MAX_HITS, fuse, shortlist, with_neighbours
+from runtime.recall.words import matches_in
 from runtime.storage.base import Write, WriteOutcome
 from runtime.storage.fair_reads import ReadLane
 from runtime.storage.group_commit import GroupCommit
@@ -47,6 +48,8 @@ class Hit:
     """Its BM25 score, raised for a phrase. Higher is better, within one search."""
     author: str | None = None
     """Who wrote the message, if it was given an `author`."""
+    matches: tuple[str, ...] = ()
+    """The words of `text` that match, as they are written there, if the search asked for them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,7 +161,7 @@ class Finder:
         self._words_only += 1
         return None
 
-    async def search(self, reach: Reach, query: str, limit: int) -> list[Hit]:
+    async def search(self, reach: Reach, query: str, limit: int, matches: bool) -> list[Hit]:
         """Search by words, and return each matching message once, with its best passage."""
         self._searches += 1
 
@@ -182,6 +185,9 @@ class Finder:
                 )
                 for score, at, p in top
             ]
+            if matches:
+                found = matches_in([hit.text for hit in hits], query)
+                hits = [replace(hit, matches=each) for hit, each in zip(hits, found, strict=True)]
             return hits, {p.session_id for _, _, p in top}
 
         return await self._indexes.run(reach, lambda index: index.run(rank, index))

@@ -39,6 +39,11 @@ def words_of(folded: str) -> list[str]:
     return _WORD.findall(_UNSPACED.sub(_characters_and_pairs, folded))
 
 
+def pieces_of(text: str) -> list[str]:
+    """Return the words as they are written. In a script with no spaces, each character is one."""
+    return _WORD.findall(_UNSPACED.sub(lambda found: f" {' '.join(found[0])} ", text))
+
+
 def _characters_and_pairs(found: regex.Match[str]) -> str:
     """Interleave them, so that the words of any part of a run are consecutive, like a phrase."""
     run = found[0]

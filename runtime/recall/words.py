@@ -15,9 +15,10 @@ import re
 import sqlite3
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from itertools import accumulate
 
-from runtime.recall.folding import fold, words_of
+from runtime.recall.folding import fold, pieces_of, words_of
 
 MAX_SCORED = 1000
 _MAX_TERMS = 200
@@ -147,6 +148,16 @@ class WordIndex:
 
     def close(self) -> None:
         self._db.close()
+
+
+def matches_in(texts: Sequence[str], query: str) -> list[tuple[str, ...]]:
+    """Return the words of each text that a search for `query` takes for its own."""
+    pieces = [dict.fromkeys(pieces_of(text)) for text in texts]
+    words = list({word for each in pieces for word in each})
+    with closing(WordIndex(words.__getitem__)) as index:
+        index.add(enumerate(words))
+        found = {words[at] for at in index.scores(query, len(words))}
+    return [tuple(word for word in each if word in found) for each in pieces]
 
 
 def _prepare(text: str) -> str:

@@ -22,6 +22,7 @@ from runtime import (
 from runtime.server import attachments, decisions, feeds, gateway, openai, search, sessions, turns
 from runtime.server.body_limit import BodyLimit, room_for_files
 from runtime.server.caller import WithOptions, admission, with_options
+from runtime.server.console import routes as console
 from runtime.server.errors import ErrorBody
 from runtime.server.frontends.ag_ui import routes as ag_ui
 from runtime.server.frontends.ai_sdk import routes as ai_sdk
@@ -45,6 +46,7 @@ def _add_routes(router: APIRouter, routes: Collection[Routes], options: WithOpti
         feeds.add_routes(router)
         turns.add_routes(router, options)
         decisions.add_routes(router, options)
+        console.add_routes(router)
     if "gateway" in routes:
         gateway.add_routes(router, options)
     if "openai" in routes:

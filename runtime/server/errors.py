@@ -6,6 +6,7 @@ prompt or a secret, so the caller gets a fixed text in its place.
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -93,6 +94,8 @@ _HTTP_CODES = {
     413: "body_too_large",
 }
 MAX_FAULTS = 10
+# The host can raise a limit. A caller cannot.
+_FOR_THE_HOST = re.compile(r", or raise Limits\.\w+( or Limits\.\w+)?")
 _PASSED_ON = {
     InvalidInputError: (400, "invalid_input"),
     NotAllowedError: (403, "forbidden"),
@@ -140,7 +143,8 @@ def to_api_error(error: Exception) -> ApiError:
             return INTERNAL
     for kind, (status, code) in _PASSED_ON.items():
         if isinstance(error, kind):
-            return ApiError(status, code, str(error), getattr(error, "param", None))
+            message = _FOR_THE_HOST.sub("", str(error))
+            return ApiError(status, code, message, getattr(error, "param", None))
     return INTERNAL
 
 

@@ -20,6 +20,7 @@ class HitView(BaseModel):
     text: str
     created_at: datetime
     score: float
+    matches: list[str]
 
 
 class Hits(BaseModel):
@@ -31,10 +32,11 @@ async def search_messages(
     q: Annotated[str, Query(min_length=1, max_length=1000, description="Words, with no syntax.")],
     conversation: Annotated[str | None, Query(description="Search only this session.")] = None,
     limit: Annotated[int, Query(ge=1, le=200)] = 20,
+    matches: Annotated[bool, Query(description="Name the words that match.")] = False,
 ) -> Hits:
     """The caller's questions and replies that match, the best first."""
     scope = caller.service.scope(caller.identity)
-    found = await scope.search(q, conversation=conversation, limit=limit)
+    found = await scope.search(q, conversation=conversation, limit=limit, matches=matches)
     return Hits(hits=[HitView.model_validate(each, from_attributes=True) for each in found])
 
 

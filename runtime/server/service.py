@@ -181,7 +181,7 @@ class Service:
         return self.runtime.scope(identity.tenant, identity.user, identity.source)
 
     async def decode(self, tenant: str, work: Callable[[], _Decoded]) -> _Decoded:
-        """Decode a request's attachments off the loop."""
+        """Decode a request's attachments, or parse its Markdown, off the loop."""
         lock = self._uploads.setdefault(tenant, anyio.Lock())
         async with lock:
             return await anyio.to_thread.run_sync(work, limiter=self._decoder)

@@ -68,6 +68,10 @@ class Question(BodyWithUploads):
     author: str | None = None
 
 
+class PreviewQuestion(Question):
+    recall: bool = True
+
+
 async def list_sessions(
     caller: Admitted,
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 50,
@@ -79,6 +83,12 @@ async def list_sessions(
         sessions=[SessionView.model_validate(each, from_attributes=True) for each in found[:limit]],
         next_offset=offset + limit if len(found) > limit else None,
     )
+
+
+async def read_session(caller: Admitted, conversation: str) -> SessionView:
+    if (found := await caller.session(conversation).info()) is None:
+        raise NotFoundError("There is no such session.")
+    return SessionView.model_validate(found, from_attributes=True)
 
 
 async def rename_session(caller: Admitted, conversation: str, body: Renaming) -> None:
@@ -144,7 +154,7 @@ async def read_summary(caller: Admitted, conversation: str) -> Summary:
     return Summary(summary=await caller.session(conversation).summary())
 
 
-async def preview_prompt(caller: Admitted, conversation: str, body: Question) -> PreviewView:
+async def preview_prompt(caller: Admitted, conversation: str, body: PreviewQuestion) -> PreviewView:
     """The prompt that this question would send now, and the reasons. Nothing is stored."""
     session, reveal = caller.session(conversation), caller.service.reveal
     preview = await session.preview(
@@ -152,6 +162,7 @@ async def preview_prompt(caller: Admitted, conversation: str, body: Question) ->
         attachments=await caller.attachments(body),
         author=body.author,
         instructions=caller.host_options.get("instructions"),
+        recall=body.recall,
     )
     return PreviewView(
         messages=[PromptView.of(each, reveal) for each in preview.messages],
@@ -161,6 +172,7 @@ async def preview_prompt(caller: Admitted, conversation: str, body: Question) ->
 
 def add_routes(router: APIRouter, with_options: WithOptions) -> None:
     router.get("/api/v1/sessions")(list_sessions)
+    router.get(f"{SESSION}/info")(read_session)
     router.get(f"{SESSION}/messages")(list_messages)
     router.post(f"{SESSION}/messages", status_code=204)(append_message)
     router.get(f"{SESSION}/summary")(read_summary)

@@ -139,7 +139,7 @@ class PromptView(BaseModel):
 
 
 class MessageView(PromptView):
-    """`status` and `error` are those of the message's turn."""
+    """`status`, `error` and `finish_reason` are those of the message's turn."""
 
     id: str
     turn: int
@@ -150,6 +150,7 @@ class MessageView(PromptView):
     replaces: int | None = Field(description="The turn that this one was sent in place of.")
     replaced_by: int | None = Field(description="The turn that now stands in place of this one.")
     author: str | None
+    finish_reason: str | None
 
     @classmethod
     def stored(cls, message: Message, reveal: Container[str]) -> Self:
@@ -164,6 +165,7 @@ class MessageView(PromptView):
             replaces=message.replaces,
             replaced_by=message.replaced_by,
             author=message.author,
+            finish_reason=message.finish_reason,
         )
 
 

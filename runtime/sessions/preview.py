@@ -16,7 +16,7 @@ from runtime.values.records import Marks, StoredTurn, message_id
 
 
 async def preview(
-    services: Services, finder: Finder, key: SessionKey, request: TurnRequest
+    services: Services, finder: Finder, key: SessionKey, request: TurnRequest, recall: bool
 ) -> Preview:
     storage, question = services.reader(key), request.question
     agent = request.agent or await services.agent_for(key)
@@ -44,7 +44,7 @@ async def preview(
         marks,
         question,
     )
-    if agent.recall is not None:
+    if recall and agent.recall is not None:
         last = composer.turns[-1].number if composer.turns else 0
         await finder.recall(agent.recall, key, plain_text(question), composer, last)
     messages, reasons = explain(composer, past, question)

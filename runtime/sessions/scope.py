@@ -108,15 +108,18 @@ class Scope:
             await abandon_call(run)
 
     async def search(
-        self, query: str, *, conversation: str | None = None, limit: int = 20
+        self, query: str, *, conversation: str | None = None, limit: int = 20, matches: bool = False
     ) -> list[Hit]:
-        """Find messages by their words, the best first, in one session or in all of this scope."""
+        """Find messages by their words, the best first, in one session or in all of this scope.
+
+        With `matches`, each hit also names its words that match, for a page to mark.
+        """
         services, registry = self._parts.services, self._parts.registry
         registry.check_open()
         query = check_text("The query", query, services.limits.max_message_bytes)
         check_count("limit", limit or 0, 1)
         reach = self._owner if conversation is None else SessionKey(*self._owner, conversation)
-        return await self._parts.finder.search(reach, query, limit)
+        return await self._parts.finder.search(reach, query, limit, matches)
 
     async def sessions(self, limit: int | None = None, offset: int = 0) -> list[SessionInfo]:
         """List the sessions, the most recently active first."""

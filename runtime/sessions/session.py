@@ -31,7 +31,7 @@ from runtime.sessions.replacing import StoredQuestion, find_question
 from runtime.sessions.request import TurnOptions, TurnRequest, check_agent
 from runtime.sessions.run import TurnRun, blocked_claims
 from runtime.sessions.source import TurnSource, feed_of
-from runtime.sessions.transcript import to_messages_in_steps
+from runtime.sessions.transcript import to_info, to_messages_in_steps
 from runtime.sessions.turn import Turn, abandon_turn
 from runtime.storage.live_turns import read_live
 from runtime.storage.reminder_writes import CancelReminder, SetReminder
@@ -40,7 +40,7 @@ from runtime.validation import check_count, check_text
 from runtime.values.attachments import Attachment, detect_media_type, is_content_id
 from runtime.values.events import Position
 from runtime.values.keys import SessionKey, check_part
-from runtime.values.messages import Message, Reply, TurnStatus
+from runtime.values.messages import Message, Reply, SessionInfo, TurnStatus
 from runtime.values.records import Claim, SessionRecord, StoredTurn, now
 from runtime.values.reminders import Reminder
 from runtime.values.replaced import NONE_REPLACED
@@ -297,13 +297,22 @@ class Session:
         instructions: str | None = None,
         attachments: Sequence[Attachment] | None = None,
         author: str | None = None,
+        recall: bool = True,
     ) -> Preview:
-        """Give the prompt that a turn would send now, and the reasons. Nothing is stored."""
+        """Give the prompt that a turn would send now, and the reasons. Nothing is stored.
+
+        With `recall=False` nothing is recalled, which suits a question that only holds a place.
+        """
         options = TurnOptions(
             agent=agent, instructions=instructions, attachments=attachments, author=author
         )
         request = TurnRequest.parse(question, options, self._services.limits)
-        return await preview(self._services, self._parts.finder, self._key, request)
+        return await preview(self._services, self._parts.finder, self._key, request, recall)
+
+    async def info(self) -> SessionInfo | None:
+        """Return what `Scope.sessions` lists of it, or None if nothing is stored."""
+        session = await self._services.reader(self._key).session(self._key)
+        return None if session is None else to_info(session)
 
     async def summary(self) -> str | None:
         """Return the latest summary that a model wrote, if there is one."""

@@ -55,6 +55,7 @@ def to_messages(session: SessionRecord, turns: Iterable[StoredTurn]) -> list[Mes
                     replaces=record.replaces,
                     replaced_by=session.replaced.by(row.turn),
                     author=content.author,
+                    finish_reason=record.finish_reason,
                 )
             )
     return messages

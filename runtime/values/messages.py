@@ -275,7 +275,7 @@ def may_adopt(question: PromptMessage, saved: bytes | None) -> bool:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Message:
-    """One message of a transcript. `status` and `error` are those of its turn.
+    """One message of a transcript. `status`, `error` and `finish_reason` are those of its turn.
 
     `replaces` is the turn that its own was sent in place of. `replaced_by` is the turn that now
     stands in place of its own, and is None unless the history was read with `replaced=True`.
@@ -297,6 +297,7 @@ class Message:
     replaces: int | None = None
     replaced_by: int | None = None
     author: str | None = None
+    finish_reason: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,11 +2,18 @@
 
 const ROOT = new URL("../api/v1/", import.meta.url);
 const KEY = `key ${ROOT}`;
+const PATIENCE = 30_000;
+const UPLOAD_PATIENCE = 300_000;
 const MAX_PAUSE = 5000;
+
+export const OWNER_URL = new URL("console/owner", ROOT);
 
 export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 export const setKey = (key) => sessionStorage.setItem(KEY, key);
 export const forgetKey = () => sessionStorage.removeItem(KEY);
+
+// It sends "expired" whenever the server does not know who is calling.
+export const signIn = new EventTarget();
 
 // `crypto.randomUUID` is missing on plain HTTP.
 export const randomId = () =>
@@ -15,101 +22,106 @@ export const randomId = () =>
   ).join("");
 
 class ApiError extends Error {
-  constructor(message, status) {
+  constructor(message, status, { wantsKey = false, isRedirect = false } = {}) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, wantsKey, isRedirect });
+  }
+
+  get mayPass() {
+    return this.status === 0 || this.status === 429 || this.status >= 500;
   }
 }
 
+const unreachable = () => {
+  throw new ApiError("The server cannot be reached. Check your connection, and try again.", 0);
+};
+
 async function explain(response) {
+  // No route redirects, so this is a host that sends its user to its own sign-in page.
+  if (response.type === "opaqueredirect")
+    return new ApiError("You are not signed in.", 401, { isRedirect: true });
   const body = await response.json().catch(() => null);
   const said = [body?.error?.message, body?.detail].find((each) => typeof each === "string");
-  return new ApiError(
-    said ?? `The server answered with status ${response.status}.`,
-    response.status,
-  );
+  const wantsKey = /^bearer/i.test(response.headers.get("WWW-Authenticate"));
+  const message = said ?? `The server answered with status ${response.status}.`;
+  return new ApiError(message, response.status, { wantsKey });
 }
 
-async function request(method, path, { body, headers = {}, signal } = {}) {
+async function request(method, path, { body, id, signal = AbortSignal.timeout(PATIENCE) } = {}) {
+  const headers = {};
   if (hasKey()) headers.Authorization = `Bearer ${sessionStorage.getItem(KEY)}`;
   if (body) headers["Content-Type"] = "application/json";
-  const options = {
+  if (id) headers["Idempotency-Key"] = id;
+  const response = await fetch(new URL(path, ROOT), {
     method,
     headers,
     signal,
     cache: "no-store",
+    redirect: "manual",
     body: body && JSON.stringify(body),
-  };
-  const response = await fetch(new URL(path, ROOT), options).catch(() => {
-    throw new ApiError("The server cannot be reached. Check your connection, and try again.", 0);
-  });
-  if (!response.ok) throw await explain(response);
-  return response;
+  }).catch(unreachable);
+  if (response.ok) return response;
+  const error = await explain(response);
+  if (error.status === 401) signIn.dispatchEvent(new Event("expired"));
+  throw error;
 }
 
-const json = async (...args) => (await request(...args)).json();
+// Waits longer after each failure in a row.
+export const pauseAfter = (failures) =>
+  new Promise((resolve) => setTimeout(resolve, Math.min(250 * 2 ** failures, MAX_PAUSE)));
+
+// Repeats a request until the server has answered it.
+export async function insist(send) {
+  for (let failures = 0; ; await pauseAfter(failures++)) {
+    try {
+      return await send();
+    } catch (error) {
+      if (!error.mayPass) throw error;
+    }
+  }
+}
+
+const json = async (...args) => (await request(...args)).json().catch(unreachable);
 const at = (conversation) => `sessions/${encodeURIComponent(conversation)}`;
 
+export const owner = async () => (await json("GET", OWNER_URL)).owner;
+export const markdown = (texts) => json("POST", "console/markdown", { body: { texts } });
+export const feed = (query, signal) => request("GET", `feed?${query}`, { signal });
+
 export const statistics = () => json("GET", "operator/statistics");
+export const waiting = (limit) => json("GET", `operator/waiting?limit=${limit}`);
+export const usage = (limit) => json("GET", `operator/usage?limit=${limit}`);
+
 export const sessions = async (limit, offset) =>
   (await json("GET", `sessions?limit=${limit}&offset=${offset}`)).sessions;
-export const search = (q, limit) => json("GET", `search?${new URLSearchParams({ q, limit })}`);
+export const search = (q, limit) =>
+  json("GET", `search?${new URLSearchParams({ q, limit, matches: true })}`);
+
+export const info = (conversation) => json("GET", `${at(conversation)}/info`);
 export const rename = (conversation, title) =>
   request("PATCH", at(conversation), { body: { title } });
 export const remove = (conversation) => request("DELETE", at(conversation));
-export const preview = (conversation, text) =>
-  json("POST", `${at(conversation)}/preview`, { body: { text } });
-export const cancel = (conversation, turn) =>
-  request("POST", `${at(conversation)}/turns/${turn}/cancel`);
+export const fork = (conversation, body) => request("POST", `${at(conversation)}/fork`, { body });
+export const preview = (conversation, body) =>
+  json("POST", `${at(conversation)}/preview`, { body });
+export const messages = (conversation, limit, before) =>
+  json(
+    "GET",
+    `${at(conversation)}/messages?${new URLSearchParams(before ? { limit, before } : { limit })}`,
+  );
+export const attachment = async (conversation, id) => {
+  const signal = AbortSignal.timeout(UPLOAD_PATIENCE);
+  return (await request("GET", `${at(conversation)}/attachments/${id}`, { signal })).blob();
+};
 
-export async function messages(conversation, limit, before) {
-  const query = new URLSearchParams(before ? { limit, before } : { limit });
-  return (await json("GET", `${at(conversation)}/messages?${query}`)).messages;
-}
+export const start = (conversation, body, id) => {
+  const signal = AbortSignal.timeout(body.attachments.length ? UPLOAD_PATIENCE : PATIENCE);
+  return json("POST", `${at(conversation)}/turns`, { body, id, signal });
+};
+export const regenerate = (conversation, turn, id) =>
+  json("POST", `${at(conversation)}/regenerate`, { body: { turn }, id });
+export const turn = (conversation, number) => json("GET", `${at(conversation)}/turns/${number}`);
 
-export async function start(conversation, text, requestId) {
-  const headers = { "Idempotency-Key": requestId };
-  return (await json("POST", `${at(conversation)}/turns`, { body: { text }, headers })).number;
-}
-
-// `EventSource` cannot send a key, so the stream is parsed here.
-async function* parse(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  let fields = {};
-  for (let chunk; !(chunk = await reader.read()).done;) {
-    const lines = (rest + chunk.value).split(/\r?\n/);
-    rest = lines.pop();
-    for (const line of lines) {
-      const field = /^(id|event|data): ?(.*)$/s.exec(line);
-      if (field) fields[field[1]] = field[2];
-      if (line) continue;
-      if (fields.data) yield { id: fields.id, kind: fields.event, data: JSON.parse(fields.data) };
-      fields = {};
-    }
-  }
-}
-
-// Gives each event of a turn once, through any number of lost connections.
-export async function* follow(conversation, turn, signal, onConnection) {
-  const headers = {};
-  for (let pause = 250; !signal.aborted; pause = Math.min(pause * 2, MAX_PAUSE)) {
-    try {
-      const response = await request("GET", `${at(conversation)}/turns/${turn}/events`, {
-        headers,
-        signal,
-      });
-      onConnection(true);
-      for await (const event of parse(response)) {
-        headers["Last-Event-ID"] = event.id;
-        pause = 250;
-        yield event;
-        if (event.kind === "end") return;
-      }
-    } catch (error) {
-      if (error.status >= 400 && error.status < 500 && error.status !== 429) throw error;
-    }
-    onConnection(false);
-    await new Promise((resolve) => setTimeout(resolve, pause));
-  }
-}
+// `verb` is "cancel", "approve" or "deny".
+export const steer = (conversation, number, verb, body) =>
+  json("POST", `${at(conversation)}/turns/${number}/${verb}`, { body });

@@ -1,56 +1,116 @@
-// The box for the next message. Its draft survives a reload.
+// The box for the next message, with its files.
 
 import { randomId } from "./api.js";
 import { html, iconButton } from "./dom.js";
+import * as drafts from "./drafts.js";
+import { ACCEPTED, thumbnail } from "./files.js";
 
 const IME_KEY_CODE = 229;
 
 export class Composer {
-  #attempt = null;
+  #draft;
   #busy = true;
 
-  constructor(conversation, { onSend, onStop, onInput }) {
-    this.storageKey = `draft ${conversation}`;
-    this.onSend = onSend;
+  constructor(conversation, { onSend, onStop, onInput, onRefusal }) {
+    Object.assign(this, { conversation, onSend, onRefusal });
+    this.#draft = drafts.read(conversation);
     this.input = html("textarea", {
       rows: 1,
       dir: "auto",
+      autocomplete: "off", // Back must not bring an earlier user's words into it.
       placeholder: "Write a message",
       "aria-label": "Message",
       keydown: (event) => this.#onKey(event, onStop),
+      paste: (event) => this.#onPaste(event),
       input: () => {
         this.#save();
         onInput();
       },
     });
-    this.input.value = sessionStorage.getItem(this.storageKey) ?? "";
+    this.input.value = this.#draft.text;
+    const picker = html("input", { type: "file", accept: ACCEPTED, multiple: true, hidden: true });
+    picker.onchange = () => {
+      this.#attach(picker.files);
+      picker.value = "";
+    };
+    this.files = html("ul", { class: "files" });
     this.send = iconButton("send", "Send", () => this.#submit());
-    this.stop = iconButton("stop", "Stop", () => {
+    this.stop = iconButton("stop", "Stop", (event) => {
       this.input.focus();
-      onStop();
+      // Stop takes the place of Send, so the second half of a double click lands on it.
+      if (event.detail < 2) onStop();
     });
-    this.element = html("div", { class: "composer" }, this.input, this.send, this.stop);
-    this.show({ busy: true, replying: false });
+    const attach = iconButton("attach", "Attach an image or a PDF", () => picker.click());
+    this.element = html(
+      "div",
+      { class: "composer" },
+      ...[this.files, picker, attach, this.input, this.send, this.stop],
+    );
+    this.#drawFiles();
+    this.show({ busy: true, replying: false, isNew: this.#draft.isNew });
   }
 
-  show({ busy, replying }) {
+  show({ busy, replying, isNew }) {
     this.#busy = busy;
-    this.send.disabled = busy || !this.input.value.trim();
+    this.#draft.isNew = isNew;
     this.send.hidden = replying;
     this.stop.hidden = !replying;
-  }
-
-  // Takes out what was sent, and keeps whatever was typed while it was on its way.
-  sent(text) {
-    this.#attempt = null;
-    if (this.input.value.startsWith(text)) this.input.value = this.input.value.slice(text.length);
     this.#save();
   }
 
+  // Takes out what was sent, and keeps whatever was added while it was on its way.
+  sent(text, files) {
+    this.#draft.attempt = null;
+    this.#draft.files = this.#draft.files.filter((file) => !files.includes(file));
+    if (this.input.value.startsWith(text)) this.input.value = this.input.value.slice(text.length);
+    this.#drawFiles();
+    this.#save();
+  }
+
+  get #canSend() {
+    return !this.#busy && Boolean(this.input.value.trim() || this.#draft.files.length);
+  }
+
   #save() {
-    this.send.disabled = this.#busy || !this.input.value.trim();
-    if (this.input.value) sessionStorage.setItem(this.storageKey, this.input.value);
-    else sessionStorage.removeItem(this.storageKey);
+    this.send.disabled = !this.#canSend;
+    this.#draft.text = this.input.value;
+    drafts.write(this.conversation, this.#draft);
+  }
+
+  #attach([...files]) {
+    const isTaken = (file) => ACCEPTED.split(",").includes(file.type);
+    const refused = files.find((file) => !isTaken(file));
+    this.onRefusal(refused ? `${refused.name} is no PNG, JPEG, GIF, WebP or PDF file.` : "");
+    this.#setFiles([...this.#draft.files, ...files.filter(isTaken)]);
+  }
+
+  #setFiles(files) {
+    this.#draft.files = files;
+    this.#drawFiles();
+    this.#save();
+    this.input.focus();
+  }
+
+  #drawFiles() {
+    const { files } = this.#draft;
+    const row = (file) =>
+      html(
+        "li",
+        {},
+        thumbnail(file.name, file.type, () => file),
+        iconButton("close", `Remove ${file.name}`, () =>
+          this.#setFiles(files.filter((each) => each !== file)),
+        ),
+      );
+    this.files.replaceChildren(...files.map(row));
+  }
+
+  #onPaste(event) {
+    const { files, types } = event.clipboardData;
+    // A word processor offers its text as a picture too.
+    if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
+    event.preventDefault();
+    this.#attach(files);
   }
 
   #onKey(event, onStop) {
@@ -64,11 +124,13 @@ export class Composer {
   }
 
   #submit() {
-    const text = this.input.value;
-    if (this.#busy || !text.trim()) return;
-    // A second try keeps its id, so a request whose answer was lost makes no second turn.
-    if (this.#attempt?.text !== text) this.#attempt = { text, id: randomId() };
+    if (!this.#canSend) return;
+    const { text, files } = this.#draft;
+    // A second try keeps its id, even after a reload, so a lost answer makes no second turn.
+    const content = JSON.stringify([text, ...files.map(({ name, size }) => [name, size])]);
+    if (this.#draft.attempt?.content !== content) this.#draft.attempt = { content, id: randomId() };
+    this.#save();
     this.input.focus();
-    this.onSend(text, this.#attempt.id);
+    this.onSend(text, files, this.#draft.attempt.id);
   }
 }

@@ -9,7 +9,13 @@ const ICONS = {
   inspect: "M12 4l9 5-9 5-9-5zM3 14l9 5 9-5",
   send: "M12 19V5M6 11l6-6 6 6",
   stop: "M7 7h10v10H7z",
+  attach: "M12 5v14M5 12h14",
+  copy: "M9 9h11v11H9zM5 15H4V4h11v1",
+  done: "M5 13l4 4L19 7",
+  again: "M19 12a7 7 0 1 1-2-5l2 2M19 4v5h-5",
+  fork: "M12 20v-7L6 7V4M12 13l6-6V4",
 };
+const COPIED_FOR = 1500;
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -24,6 +30,9 @@ function fill(node, attributes, children) {
 export const revealed = (text) => text ?? "(hidden by the server)";
 
 export const byId = (id) => document.getElementById(id);
+
+// The address holds what a reload restores.
+export const address = () => new URLSearchParams(location.hash.slice(1));
 
 export const html = (tag, attributes = {}, ...children) =>
   fill(document.createElement(tag), attributes, children);
@@ -40,6 +49,21 @@ export const iconButton = (name, label, click) =>
     { type: "button", class: `icon ${name}`, title: label, "aria-label": label, click },
     icon(name),
   );
+
+// `navigator.clipboard` is missing on plain HTTP, and this way works everywhere.
+export function copyButton(label, text) {
+  const button = iconButton("copy", label, () => {
+    const fill = (event) => {
+      event.clipboardData.setData("text/plain", text());
+      event.preventDefault();
+    };
+    document.addEventListener("copy", fill);
+    if (document.execCommand("copy")) button.replaceChildren(icon("done"));
+    document.removeEventListener("copy", fill);
+    setTimeout(() => button.replaceChildren(icon("copy")), COPIED_FOR);
+  });
+  return button;
+}
 
 // Shows a modal form. It stays open, with the error, if `action` throws.
 export function ask({ heading, content, verb, danger = false, action }) {
@@ -64,7 +88,7 @@ export function ask({ heading, content, verb, danger = false, action }) {
       "form",
       { submit },
       html("h2", {}, heading),
-      content,
+      ...content,
       error,
       html("footer", {}, cancel, confirm),
     ),

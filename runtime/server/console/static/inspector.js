@@ -5,6 +5,9 @@ import { html, revealed } from "./dom.js";
 
 const STAND_IN = "(your next message)";
 const TYPING_PAUSE = 300;
+const PAGE_TURNS = 200;
+const MAX_PAGES = 5;
+const RECALLED = ["recalled", "similar", "neighbour"];
 const TOOLTIP_CHARACTERS = 500;
 const REASONS = {
   question: "The question",
@@ -44,9 +47,41 @@ function promptRow({ role, text, tool_calls }) {
   return html("li", {}, html("b", {}, role), html("p", { dir: "auto" }, whole));
 }
 
+// The question, then what was recalled for it, then the rest from the newest back.
+function inOrder(verdicts) {
+  const rank = ({ reason }) => (reason === "question" ? 0 : RECALLED.includes(reason) ? 1 : 2);
+  const [question, recalled, rest] = [0, 1, 2].map((wanted) =>
+    verdicts.filter((verdict) => rank(verdict) === wanted),
+  );
+  return [...question, ...recalled, ...rest.reverse()];
+}
+
+// Only messages within the memory's reach have verdicts, so the others are counted in the history.
+async function storedIds(conversation) {
+  const ids = [];
+  let before;
+  for (let pages = 0; pages < MAX_PAGES && before !== null; pages++) {
+    const page = await api.messages(conversation, PAGE_TURNS, before);
+    for (const { id } of page.messages) ids.push(id);
+    before = page.next_before;
+  }
+  return { ids, isWhole: before === null };
+}
+
+function counts(verdicts, { ids, isWhole }) {
+  // A long message can be recalled in several parts.
+  const kept = new Set(verdicts.filter(({ gate }) => !gate).map(({ id }) => id));
+  const judged = new Set(verdicts.map(({ id }) => id));
+  const out = ids.filter((id) => !kept.has(id));
+  const unlisted = out.filter((id) => !judged.has(id)).length;
+  const beyond = unlisted ? `. ${unlisted} of those are too old to be listed.` : "";
+  return `${kept.size} in the prompt, ${isWhole ? "" : "over "}${out.length} left out${beyond}`;
+}
+
 export class Inspector {
   #timer = null;
   #latest = 0;
+  #stored = null;
 
   constructor(conversation, draft) {
     this.conversation = conversation;
@@ -70,6 +105,11 @@ export class Inspector {
     return !this.element.hidden;
   }
 
+  historyChanged() {
+    this.#stored = null;
+    this.refreshSoon();
+  }
+
   refreshSoon() {
     clearTimeout(this.#timer);
     this.#timer = setTimeout(() => this.refresh(), TYPING_PAUSE);
@@ -78,18 +118,20 @@ export class Inspector {
   async refresh() {
     if (this.element.hidden) return;
     const mine = ++this.#latest;
-    const {
-      verdicts = [],
-      messages = [],
-      message,
-    } = await api
-      .preview(this.conversation, this.draft().trim() ? this.draft() : STAND_IN)
-      .catch((error) => error);
+    const text = this.draft();
+    const body = text.trim() ? { text } : { text: STAND_IN, recall: false };
+    this.#stored ??= storedIds(this.conversation);
+    let stored, failure;
+    let preview = { verdicts: [], messages: [] };
+    try {
+      [preview, stored] = await Promise.all([api.preview(this.conversation, body), this.#stored]);
+    } catch (error) {
+      [failure, this.#stored] = [error, null];
+    }
     if (mine !== this.#latest) return;
-    const kept = verdicts.filter((verdict) => !verdict.gate).length;
-    this.count.className = message ? "error" : "muted";
-    this.count.textContent = message ?? `${kept} in the prompt, ${verdicts.length - kept} left out`;
-    this.verdicts.replaceChildren(...verdicts.map(verdictRow));
-    this.prompt.replaceChildren(...messages.map(promptRow));
+    this.count.className = failure ? "error" : "muted";
+    this.count.textContent = failure?.message ?? counts(preview.verdicts, stored);
+    this.verdicts.replaceChildren(...inOrder(preview.verdicts).map(verdictRow));
+    this.prompt.replaceChildren(...preview.messages.map(promptRow));
   }
 }

@@ -1,60 +1,54 @@
-// One open conversation. The server holds all its state, so a reload only has to ask again.
+// One open conversation, and what its user can do to it. The server holds all its state.
 
 import * as api from "./api.js";
 import { Composer } from "./composer.js";
 import { ask, html, iconButton } from "./dom.js";
+import { toUpload } from "./files.js";
 import { Inspector } from "./inspector.js";
-import { TurnView } from "./turn.js";
+import { titleOf } from "./sidebar.js";
+import { Transcript } from "./transcript.js";
 
-const PAGE_TURNS = 20;
-const MAX_PAGE_TURNS = 200;
 const TITLE_CHARACTERS = 60;
-const NEAR_END = 16;
 
-function toViews(messages) {
-  const turns = new Map();
-  for (const message of messages)
-    turns.set(message.turn, [...(turns.get(message.turn) ?? []), message]);
-  return [...turns.values()].map(TurnView.fromMessages);
-}
+const shortened = (text) =>
+  [...text.trim().replace(/\s+/g, " ")].slice(0, TITLE_CHARACTERS).join("");
 
 export class Pane {
-  #views = [];
   #title = null;
-  #pinned = true;
-  #paging;
+  #isSending = false;
   #closed = new AbortController();
 
-  constructor(conversation, { onChange, onClose, onFocus }) {
-    this.conversation = conversation;
-    this.onChange = onChange;
-    this.onClose = onClose;
+  constructor(conversation, { feed, onClose, onFocus, onFork }) {
+    Object.assign(this, { conversation, feed, onClose, onFork });
+    const { signal } = this.#closed;
     this.heading = html("h2", { dir: "auto" });
-    this.older = html(
-      "button",
-      { class: "quiet older", hidden: true, click: () => this.#page(() => this.#loadOlder()) },
-      "Show older messages",
-    );
-    this.turns = html("div", { role: "log" });
-    this.empty = html(
-      "div",
-      { class: "empty", hidden: true },
-      html("h3", {}, "Start a conversation"),
-      html("p", { class: "muted" }, "It remembers what you say here, and nothing from any other."),
-    );
-    this.scroller = html(
-      "div",
-      { class: "transcript", tabindex: 0 },
-      this.older,
-      this.turns,
-      this.empty,
-    );
-    this.#keepAtEnd();
     this.notice = html("p", { class: "notice", role: "alert" });
+    this.transcript = new Transcript(conversation, {
+      feed,
+      closed: signal,
+      actions: {
+        edit: (view) => this.#askToEdit(view),
+        regenerate: (view) => this.#regenerate(view),
+        fork: (view) => this.#fork(view),
+        decide: (view, verb, id) => this.#tries(api.steer(conversation, view.number, verb, { id })),
+        readFile: (id) => api.attachment(conversation, id),
+        readTurn: (view) => api.turn(conversation, view.number),
+      },
+      onChange: () => {
+        this.#draw();
+        this.inspector.historyChanged();
+      },
+      onDeleted: () => {
+        this.#setTitle(null);
+        this.notice.textContent = "This conversation was deleted.";
+      },
+      onError: (error) => this.#fail(error),
+    });
     this.composer = new Composer(conversation, {
-      onSend: (text, id) => this.#send(text, id),
+      onSend: (text, files, id) => this.#send(text, files, id),
       onStop: () => this.#stop(),
       onInput: () => this.inspector.refreshSoon(),
+      onRefusal: (why) => (this.notice.textContent = why),
     });
     this.inspector = new Inspector(conversation, () => this.composer.input.value);
     const inspect = iconButton(
@@ -65,32 +59,24 @@ export class Pane {
     inspect.ariaPressed = false;
     this.rename = iconButton("rename", "Rename", () => this.#askToRename());
     this.remove = iconButton("delete", "Delete", () => this.#askToDelete());
+    const close = iconButton("close", "Close", onClose);
+    const connection = html("p", { class: "notice", role: "status" }, feed.trouble);
     this.element = html(
       "section",
       { class: "pane", focusin: onFocus, pointerdown: onFocus },
-      html(
-        "header",
-        {},
-        this.heading,
-        inspect,
-        this.rename,
-        this.remove,
-        iconButton("close", "Close", onClose),
-      ),
+      html("header", {}, this.heading, inspect, this.rename, this.remove, close),
       html(
         "div",
         { class: "body" },
-        this.scroller,
+        this.transcript.element,
         this.inspector.element,
-        html("footer", {}, this.notice, this.composer.element),
+        html("footer", {}, connection, this.notice, this.composer.element),
       ),
     );
-    this.#draw();
-    this.#paging = this.#load();
-  }
-
-  set title(title) {
-    this.#title = title;
+    feed.addEventListener("state", () => (connection.textContent = feed.trouble), { signal });
+    feed.addEventListener("ready", () => this.#readTitle(), { signal });
+    feed.addEventListener("change", ({ detail }) => this.#onChange(detail), { signal });
+    this.transcript.load();
     this.#draw();
   }
 
@@ -98,25 +84,8 @@ export class Pane {
     this.composer.input.focus();
   }
 
-  // Scrolls to a search's hit, and marks it.
   goTo(hit) {
-    this.#page(async () => {
-      const isNewer = hit.turn > (this.#views.at(-1)?.number ?? 0);
-      if (isNewer && !this.#views.some((each) => each.open)) await this.#load();
-      for (let gap; !this.#closed.signal.aborted && (gap = this.#views[0]?.number - hit.turn) > 0;)
-        if (!(await this.#loadOlder(Math.min(gap + 1, MAX_PAGE_TURNS)))) return;
-      const found = this.#views.find((each) => each.number === hit.turn)?.find(hit);
-      if (!found) return void (this.notice.textContent ||= "That message was not found.");
-      this.turns.querySelector(".found")?.classList.remove("found");
-      found.classList.add("found");
-      this.#pinned = false;
-      found.scrollIntoView({ block: "center" });
-    });
-  }
-
-  // One at a time, so that no page is added twice.
-  #page(work) {
-    this.#paging = this.#paging.then(work);
+    this.transcript.goTo(hit);
   }
 
   // The turn goes on at the server.
@@ -125,164 +94,144 @@ export class Pane {
     this.element.remove();
   }
 
-  // The latest text stays in view as things grow or shrink, unless the reader has scrolled up.
-  #keepAtEnd() {
-    const { scroller } = this;
-    let last = 0;
-    scroller.onscroll = () => {
-      const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END;
-      if (atEnd || scroller.scrollTop < last) this.#pinned = atEnd;
-      last = scroller.scrollTop;
-    };
-    const sizes = new ResizeObserver(() => {
-      if (this.#pinned) scroller.scrollTop = scroller.scrollHeight;
-    });
-    sizes.observe(scroller);
-    sizes.observe(this.turns);
-    this.#closed.signal.addEventListener("abort", () => sizes.disconnect());
+  #onChange({ conversation, session }) {
+    if (conversation === this.conversation && session) this.#setTitle(session.title);
+  }
+
+  async #readTitle() {
+    const known = this.#title;
+    if (!this.transcript.views.length) return;
+    const session = await api.info(this.conversation).catch(() => null);
+    if (session && this.#title === known) this.#setTitle(session.title);
+  }
+
+  #setTitle(title) {
+    this.#title = title;
+    this.#draw();
   }
 
   #draw() {
-    const stored = this.#views.length > 0;
-    const name = this.#title ?? (stored ? this.conversation : "New conversation");
+    const { views, isLoaded } = this.transcript;
+    const isStored = views.length > 0;
+    const stored = titleOf({ title: this.#title, conversation: this.conversation });
+    const name = isStored ? stored : isLoaded ? "New conversation" : "";
     this.heading.textContent = this.heading.title = this.element.ariaLabel = name;
-    this.rename.disabled = this.remove.disabled = !stored;
-    this.older.hidden = !stored || this.#views[0].number === 1;
-  }
-
-  #show(views) {
-    this.#views = views;
-    this.turns.replaceChildren(...views.map((view) => view.element));
-    this.empty.hidden = views.length > 0;
-    this.#draw();
-    this.#pinned = true;
+    this.rename.disabled = this.remove.disabled = !isStored;
+    const replying = views.some((view) => view.open);
+    const busy = replying || this.#isSending || !isLoaded;
+    this.composer.show({ busy, replying, isNew: !isStored });
   }
 
   #fail(error) {
-    const retry = html("button", { class: "quiet", click: () => this.#load() }, "Try again");
-    this.notice.replaceChildren(error.message, retry);
-    this.composer.show({ busy: true, replying: false });
+    this.notice.textContent = error.message;
+    if (this.transcript.isLoaded) return;
+    const click = () => {
+      this.notice.textContent = "";
+      this.transcript.load();
+    };
+    this.notice.append(html("button", { class: "quiet", click }, "Try again"));
   }
 
-  async #load() {
+  // Returns whether the request succeeded, and otherwise shows why not.
+  async #tries(request) {
     this.notice.textContent = "";
-    try {
-      this.#show(toViews(await api.messages(this.conversation, PAGE_TURNS)));
-    } catch (error) {
-      return this.#fail(error);
-    }
-    this.#followOpenTurns();
+    const failure = await request.then(
+      () => null,
+      (error) => error,
+    );
+    if (failure) this.notice.textContent = failure.message;
+    return !failure;
   }
 
-  // Returns whether there were any.
-  async #loadOlder(turns = PAGE_TURNS) {
-    this.older.disabled = true;
-    let views = [];
-    try {
-      views = toViews(await api.messages(this.conversation, turns, this.#views[0].number));
-      const fromEnd = this.scroller.scrollHeight - this.scroller.scrollTop;
-      this.#views.unshift(...views);
-      this.turns.prepend(...views.map((view) => view.element));
-      this.#draw();
-      this.scroller.scrollTop = this.scroller.scrollHeight - fromEnd;
-    } catch (error) {
-      this.notice.textContent = error.message;
-    }
-    this.older.disabled = false;
-    return views.length > 0;
+  async #starting(start) {
+    if (this.#isSending) return;
+    this.#isSending = true;
+    this.#draw();
+    await this.#tries(start());
+    this.#isSending = false;
+    this.#draw();
   }
 
-  async #send(text, requestId) {
-    this.notice.textContent = "";
-    this.composer.show({ busy: true, replying: false });
-    let number;
-    try {
-      number = await api.start(this.conversation, text, requestId);
-    } catch (error) {
-      this.notice.textContent = error.message;
-      return this.composer.show({ busy: false, replying: false });
-    }
-    this.composer.sent(text);
-    this.#name(number, text);
-    // Another client has changed the conversation since it was loaded.
-    if (number !== (this.#views.at(-1)?.number ?? 0) + 1) return this.#load();
-    const view = new TurnView(number);
-    view.question(text);
-    view.begin();
-    this.#show([...this.#views, view]);
-    await this.#followOpenTurns();
-  }
-
-  async #name(number, text) {
-    if (number === 1) {
-      this.title = [...text.trim().replace(/\s+/g, " ")].slice(0, TITLE_CHARACTERS).join("");
+  #send(text, files, id) {
+    this.#starting(async () => {
+      const attachments = await Promise.all(files.map((file) => toUpload(file.name, file)));
+      const { number } = await api.start(this.conversation, { text, attachments }, id);
+      this.composer.sent(text, files);
+      this.transcript.expect(number, { text, attachments: [] });
       // Without a title, the conversation is still listed by its id.
-      await api.rename(this.conversation, this.#title).catch(() => {});
-    }
-    this.onChange();
+      if (number === 1 && !this.#title)
+        api
+          .insist(() => api.rename(this.conversation, shortened(text) || files[0].name))
+          .catch(() => {});
+    });
   }
 
-  // One stream at a time: a browser has only six connections to a server.
-  async #followOpenTurns() {
-    const { signal } = this.#closed;
-    const onConnection = (up) =>
-      (this.notice.textContent = up ? "" : "The connection was lost. Reconnecting…");
-    for (let view; !signal.aborted && (view = this.#views.find((each) => each.open));) {
-      this.composer.show({ busy: true, replying: true });
-      try {
-        for await (const event of api.follow(
-          this.conversation,
-          view.number,
-          signal,
-          onConnection,
-        ))
-          view.apply(event);
-      } catch (error) {
-        return this.#fail(error);
-      }
-    }
-    this.composer.show({ busy: false, replying: false });
-    this.inspector.refresh();
+  #regenerate(view) {
+    view.regenerationId ??= api.randomId(); // A second click after a lost answer joins the first.
+    this.#starting(async () => {
+      const { number } = await api.regenerate(this.conversation, view.number, view.regenerationId);
+      this.transcript.expect(number, view.question, view.number);
+      this.focus();
+    });
   }
 
+  #askToEdit(view) {
+    const { question } = view;
+    const input = html("textarea", { "aria-label": "Question", dir: "auto" }, question.text);
+    const note = html("p", { class: "muted" }, "This replaces its reply, and all that follows.");
+    const ids = new Map();
+    const action = async () => {
+      const text = input.value;
+      if (!ids.has(text)) ids.set(text, api.randomId());
+      const again = async ({ id, name }) =>
+        toUpload(name, await api.attachment(this.conversation, id));
+      const attachments = await Promise.all(question.attachments.map(again));
+      const body = { text, attachments, author: question.author, replace: view.number };
+      const { number } = await api.start(this.conversation, body, ids.get(text));
+      this.transcript.expect(number, { ...question, text }, view.number);
+    };
+    ask({ heading: "Edit message", content: [input, note], verb: "Send", action });
+  }
+
+  #fork(view) {
+    const conversation = `chat-${api.randomId()}`;
+    this.#starting(async () => {
+      await api.fork(this.conversation, { conversation, before: view.number + 1 });
+      await api.rename(conversation, `${shortened(this.heading.textContent)} (fork)`);
+      this.onFork(conversation);
+    });
+  }
+
+  // It is asked for until the server has heard it, however long the network is down.
   async #stop() {
-    const view = this.#views.find((each) => each.open);
-    if (view)
-      await api
-        .cancel(this.conversation, view.number)
-        .catch((error) => (this.notice.textContent = error.message));
+    const view = this.transcript.views.find((each) => each.open);
+    if (!view) return;
+    await this.#tries(api.insist(() => api.steer(this.conversation, view.number, "cancel")));
+    // The feed would have told of the end by now, unless its connection has gone silent.
+    if (view.open) this.feed.reconnect();
   }
 
   #askToRename() {
-    const input = html("input", {
-      "aria-label": "Title",
-      required: true,
-      maxlength: 1000,
-      value: this.#title ?? "",
-    });
+    const value = this.#title ?? "";
+    const input = html("input", { "aria-label": "Title", required: true, maxlength: 1000, value });
     const action = async () => {
-      await api.rename(this.conversation, input.value);
-      this.title = input.value;
-      this.onChange();
+      const title = input.value.trim();
+      if (!title) throw new Error("Enter a title.");
+      await api.rename(this.conversation, title);
+      this.#setTitle(title);
     };
-    ask({ heading: "Rename conversation", content: input, verb: "Save", action });
+    ask({ heading: "Rename conversation", content: [input], verb: "Save", action });
     input.select();
   }
 
   #askToDelete() {
-    const content = html(
-      "p",
-      {},
-      "All messages of ",
-      html("b", {}, this.heading.textContent),
-      " will be deleted for good.",
-    );
+    const name = html("b", {}, this.heading.textContent);
+    const content = [html("p", {}, "All messages of ", name, " will be deleted for good.")];
     const action = async () => {
       await api.remove(this.conversation).catch((error) => {
         if (error.status !== 404) throw error;
       });
       this.onClose();
-      this.onChange();
     };
     ask({ heading: "Delete conversation?", content, verb: "Delete", danger: true, action });
   }

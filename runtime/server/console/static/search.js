@@ -2,34 +2,41 @@
 
 import * as api from "./api.js";
 import { byId, html } from "./dom.js";
+import { longestMatch, marked, patternOf } from "./marks.js";
+import { nameOf } from "./sidebar.js";
 
 const LIMIT = 30;
 const TYPING_PAUSE = 250;
-const LEAD_CHARACTERS = 30;
+// A row has room for three lines, and a line for some fifteen wide characters.
+const LEAD_CHARACTERS = 16;
 
-// Starts shortly before the first of the query's words, since a row has room for three lines.
-function excerpt(text, query) {
-  const lower = text.toLowerCase();
-  const places = query.split(/\s+/).map((word) => lower.indexOf(word.toLowerCase()));
-  const at = places.find((place) => place >= 0) ?? 0;
+function excerpt({ text, matches }) {
+  const pattern = patternOf(matches);
+  const at = longestMatch(text, pattern);
   const lead = [...text.slice(0, at)];
-  if (lead.length <= 2 * LEAD_CHARACTERS) return text;
-  return `…${lead.slice(-LEAD_CHARACTERS).join("")}${text.slice(at)}`;
+  if (lead.length <= 1.5 * LEAD_CHARACTERS) return marked(text, pattern);
+  return marked(`…${lead.slice(-LEAD_CHARACTERS).join("")}${text.slice(at)}`, pattern);
 }
 
-export function startSearch(workspace, nameOf) {
+async function withNames({ hits }) {
+  const conversations = [...new Set(hits.map((hit) => hit.conversation))];
+  const named = async (conversation) => [conversation, await nameOf(conversation)];
+  return { hits, names: new Map(await Promise.all(conversations.map(named))) };
+}
+
+export function startSearch(workspace) {
   let timer = null;
   let latest = 0;
 
-  const row = (hit, query) =>
+  const row = (hit, name) =>
     html(
       "li",
       {},
       html(
         "button",
         { class: "hit", click: () => workspace.open(hit.conversation).goTo(hit) },
-        html("small", { class: "muted", dir: "auto" }, nameOf(hit.conversation)),
-        html("span", { dir: "auto" }, excerpt(hit.text, query)),
+        html("small", { class: "muted", dir: "auto" }, name),
+        html("span", { dir: "auto" }, ...excerpt(hit)),
       ),
     );
 
@@ -37,12 +44,11 @@ export function startSearch(workspace, nameOf) {
     clearTimeout(timer);
     const mine = ++latest;
     const query = byId("query").value.trim();
-    const { hits = [], message } = query
-      ? await api.search(query, LIMIT).catch((error) => error)
-      : {};
+    const found = query ? api.search(query, LIMIT).then(withNames) : Promise.resolve({});
+    const { hits = [], names, message } = await found.catch((error) => error);
     if (mine !== latest) return;
     byId("sidebar").classList.toggle("searching", Boolean(query));
-    byId("hits").replaceChildren(...hits.map((hit) => row(hit, query)));
+    byId("hits").replaceChildren(...hits.map((hit) => row(hit, names.get(hit.conversation))));
     byId("hits-note").textContent = message ?? (query && !hits.length ? "No message matches." : "");
   }
 

@@ -5,6 +5,15 @@ import { byId, html, iconButton } from "./dom.js";
 
 const PAGE = 50;
 
+let listed = new Map();
+
+export const titleOf = ({ title, conversation }) => title?.trim() || conversation;
+
+export const nameOf = async (conversation) =>
+  titleOf(
+    listed.get(conversation) ?? (await api.info(conversation).catch(() => ({ conversation }))),
+  );
+
 function when(time) {
   const date = new Date(time);
   const today = date.toDateString() === new Date().toDateString();
@@ -12,9 +21,9 @@ function when(time) {
 }
 
 export class Sidebar {
-  #sessions = new Map();
   #pages = 1;
-  #latest = 0;
+  // The changes that have come since the list that is on its way was asked for.
+  #meanwhile = null;
 
   constructor(workspace) {
     this.workspace = workspace;
@@ -29,7 +38,7 @@ export class Sidebar {
   }
 
   async refresh() {
-    const mine = ++this.#latest;
+    const changes = (this.#meanwhile = []);
     const sessions = [];
     try {
       for (let page = 0; page < this.#pages; page++)
@@ -38,37 +47,51 @@ export class Sidebar {
       byId("sessions-note").textContent = error.message;
       return;
     }
-    if (mine !== this.#latest) return;
-    byId("sessions-note").textContent = sessions.length ? "" : "No conversations yet.";
+    if (changes !== this.#meanwhile) return;
+    this.#meanwhile = null;
     byId("more").hidden = sessions.length < this.#pages * PAGE;
-    const fresh = new Map(sessions.map((session) => [session.conversation, session]));
-    // Drawing the same list again would only take away the keyboard's focus.
-    if (JSON.stringify([...fresh]) === JSON.stringify([...this.#sessions])) return;
-    this.#sessions = fresh;
+    listed = new Map(sessions.map((session) => [session.conversation, session]));
+    this.#change(changes);
+  }
+
+  apply(change) {
+    if (change.kind === "reset") return this.refresh();
+    this.#meanwhile?.push(change);
+    this.#change([change]);
+  }
+
+  #change(changes) {
+    for (const { conversation, session } of changes) {
+      if (session) listed.set(conversation, session);
+      else listed.delete(conversation);
+    }
+    byId("sessions-note").textContent = listed.size ? "" : "No conversations yet.";
     this.draw();
   }
 
-  nameOf(conversation) {
-    return this.#sessions.get(conversation)?.title ?? conversation;
-  }
-
+  // Rows that are unchanged stay, so that a live update takes away no click and no focus.
   draw() {
-    for (const pane of this.workspace.panes) {
-      const title = this.#sessions.get(pane.conversation)?.title;
-      if (title) pane.title = title;
-    }
-    byId("sessions").replaceChildren(
-      ...[...this.#sessions.values()].map((session) => this.#row(session)),
+    const list = byId("sessions");
+    const old = new Map([...list.children].map((row) => [row.dataset.state, row]));
+    const newestFirst = (a, b) => new Date(b.updated_at) - new Date(a.updated_at);
+    const rows = [...listed.values()].sort(newestFirst).map((session) => {
+      const isOpen = this.workspace.panes.some((p) => p.conversation === session.conversation);
+      const state = JSON.stringify([session, isOpen]);
+      return old.get(state) ?? this.#row(session, isOpen, state);
+    });
+    for (const row of old.values()) if (!rows.includes(row)) row.remove();
+    rows.forEach(
+      (row, at) => list.children[at] === row || list.insertBefore(row, list.children[at]),
     );
   }
 
-  #row({ conversation, title, turns, updated_at }) {
+  #row(session, isOpen, state) {
     const { workspace } = this;
-    const name = title ?? conversation;
-    const isOpen = workspace.panes.some((pane) => pane.conversation === conversation);
+    const { conversation, turns, updated_at } = session;
+    const name = titleOf(session);
     return html(
       "li",
-      { class: isOpen && "open" },
+      { class: isOpen && "open", "data-state": state },
       html(
         "button",
         {

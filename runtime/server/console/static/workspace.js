@@ -1,7 +1,8 @@
 // The panes that are open side by side. The address lists them, so a reload restores them.
 
 import { randomId } from "./api.js";
-import { byId } from "./dom.js";
+import { address, byId } from "./dom.js";
+import * as drafts from "./drafts.js";
 import { Pane } from "./pane.js";
 
 const MAX_PANES = 4;
@@ -10,20 +11,23 @@ export class Workspace {
   panes = [];
   #active = null;
 
-  constructor({ onChange, onLayout }) {
-    this.onChange = onChange;
+  constructor(feed, onLayout) {
+    this.feed = feed;
     this.onLayout = onLayout;
   }
 
   restore() {
-    const conversations = new URLSearchParams(location.hash.slice(1)).getAll("c").filter(Boolean);
+    const conversations = address().getAll("c").filter(Boolean);
     for (const pane of this.panes.splice(0)) pane.close();
-    for (const conversation of conversations) this.open(conversation, true);
+    for (const conversation of conversations) this.open(conversation.toLowerCase(), true);
     if (!conversations.length) this.openNew();
   }
 
+  // A new conversation is in no list, so this is the way back to one that has a draft.
   openNew(beside = false) {
-    this.open(`chat-${randomId()}`, beside);
+    const isOpen = (conversation) => this.panes.some((pane) => pane.conversation === conversation);
+    const begun = drafts.ofNewConversations().find((conversation) => !isOpen(conversation));
+    this.open(begun ?? `chat-${randomId()}`, beside);
   }
 
   // It takes the active pane's place, unless it is to go `beside` it and there is room.
@@ -31,7 +35,8 @@ export class Workspace {
     let pane = this.panes.find((each) => each.conversation === conversation);
     if (!pane) {
       pane = new Pane(conversation, {
-        onChange: this.onChange,
+        feed: this.feed,
+        onFork: (fork) => this.open(fork, true),
         onClose: () => this.#close(pane),
         onFocus: () => this.#activate(pane),
       });
@@ -60,11 +65,10 @@ export class Workspace {
   }
 
   #settle(pane) {
-    history.replaceState(
-      null,
-      "",
-      `#${new URLSearchParams(this.panes.map((each) => ["c", each.conversation]))}`,
-    );
+    const now = address();
+    now.delete("c");
+    for (const each of this.panes) now.append("c", each.conversation);
+    history.replaceState(null, "", `#${now}`);
     this.#activate(pane);
     this.onLayout();
     pane.focus();
