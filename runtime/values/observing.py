@@ -19,7 +19,7 @@ class Operation:
     has adopted or has taken the last decision on, and has no messages. Nor has a regeneration.
     """
 
-    route: str
+    route: Literal["turns", "gateway", "openai", "ai-sdk", "ag-ui", "direct", "resumed"] | str
     identity: Identity
     conversation: str | None
     messages: Sequence[Mapping[str, Any]] = field(repr=False)

@@ -173,8 +173,8 @@ async def test_a_turn_is_left_open(wired):
 
 @pytest.mark.asyncio
 async def test_the_teardown_ended_it(wired):
-    statuses = [message.status for message in await chat(wired).history()]
-    assert statuses == ["completed", "completed", "interrupted"]
+    *_, question, shown = await chat(wired).history()
+    assert (question.text, shown.text, shown.status) == ("Two", "Half", "interrupted")
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def shared():

@@ -156,13 +156,13 @@ def test_turns_resume_and_wait_only_once_the_released_process_has_left(
     for name, history in histories.items():
         assert old.history(name) == survivor.history(name) == history
         assert old.send(name, "Hello") == [2, "Re: Hello"]
-    words = ["acme", "Hold", "Looking", "Order 1"]
+    words = ["killed", "Hold", "Looking", "Order 1"]
     assert dumps.words_in(database, words) == words
     assert old.erase() == 3
     # A notice for the killed process names its session, until a later heartbeat clears it.
     deadline = time.monotonic() + 30
     while left := dumps.words_in(database, words):
-        assert left == ["acme"]
+        assert left == ["killed"]
         assert time.monotonic() < deadline
     assert old.close() == 0
 

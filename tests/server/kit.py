@@ -57,11 +57,16 @@ async def listening(app):
             tasks.start_soon(partial(hypercorn.trio.serve, app, config, shutdown_trigger=stop.wait))
         else:
             tasks.start_soon(server.serve, [listener])
+        failure = None
         try:
             yield url
+        except Exception as error:
+            failure = error  # Raised once the server has stopped, or its sockets would stay open.
         finally:
             server.should_exit = True
             stop.set()
+    if failure:
+        raise failure
 
 
 @asynccontextmanager

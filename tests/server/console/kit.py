@@ -1,72 +1,131 @@
 """Opens the console in a real browser, against a real server on loopback."""
 
-import socket
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, suppress
+from types import SimpleNamespace
 
 import anyio
-import uvicorn
+import httpx
 from fastapi import FastAPI, Request
 from playwright.async_api import expect
 
-from runtime import Limits
+from runtime import Agent, Limits
 from runtime.server import ChatApi, Metrics, console_router, operator_router
 from runtime.server.keys import Keys
+from tests.server.kit import listening
 
 ANN = ("acme", "ann")
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>bold</b>'
+KEYS = Keys(["ann=acme:ann", "bob=acme:bob"], "operator")
+PATIENCE = 20_000
+
+expect.set_options(timeout=PATIENCE)
 
 
 async def is_operator(request: Request):
     return request.headers.get("authorization") == "Bearer operator"
 
 
+class Network:
+    """Carries the browser's connections to the server."""
+
+    def __init__(self, port):
+        self._port = port
+        self.feeds = []
+
+    def silence_feeds(self):
+        """The open feeds deliver nothing more, and do not close."""
+        for feed in self.feeds:
+            feed.is_silent = True
+
+    def cut_feeds(self):
+        for feed in self.feeds:
+            feed.scope.cancel()
+
+    async def carry(self, client):
+        link = SimpleNamespace(is_silent=False)
+
+        async def copy(source, target):
+            with suppress(anyio.BrokenResourceError):
+                async for data in source:
+                    if data.startswith(b"GET /chat/api/v1/feed"):
+                        self.feeds.append(link)
+                    if not link.is_silent:
+                        await target.send(data)
+            link.scope.cancel()
+
+        async with client, await anyio.connect_tcp("127.0.0.1", self._port) as server:
+            async with anyio.create_task_group() as tasks:
+                link.scope = tasks.cancel_scope
+                tasks.start_soon(copy, client, server)
+                tasks.start_soon(copy, server, client)
+            self.feeds = [each for each in self.feeds if each is not link]
+
+
 @asynccontextmanager
-async def serving(agent, limits):
+async def serving(agent, limits=None, identity=KEYS.identify, **options):
     """A host that mounts everything under a prefix."""
-    keys, metrics = Keys(["ann=acme:ann"], "operator"), Metrics()
+    metrics = Metrics()
     chat = ChatApi(
-        agent,
-        identity=keys.identify,
-        storage="memory://",
+        Agent(agent) if hasattr(agent, "render") else agent,
+        **{"storage": "memory://", **options},
+        identity=identity,
         limits=limits or Limits(shutdown_grace=0),
         reveal=["system", "tools", "reasoning"],
+        client_instructions=False,
         observers=[metrics],
     )
-    app = FastAPI()
+    app = FastAPI(lifespan=chat.lifespan)
     app.include_router(chat.router, prefix="/chat")
     app.include_router(console_router(), prefix="/chat")
     app.include_router(operator_router(chat, metrics, operator=is_operator), prefix="/chat")
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
-    server.capture_signals = nullcontext
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/chat"
-        async with chat.lifespan(), anyio.create_task_group() as tasks:
-            tasks.start_soon(server.serve, [listener])
-            try:
-                yield url, chat.runtime
-            finally:
-                server.should_exit = True
+    async with (
+        listening(app) as url,
+        httpx.AsyncClient(base_url=f"{url}/chat", verify=False) as http,
+        await anyio.create_tcp_listener(local_host="127.0.0.1") as listener,
+        anyio.create_task_group() as tasks,
+    ):
+        await http.get("/console")
+        network = Network(httpx.URL(url).port)
+        tasks.start_soon(listener.serve, network.carry)
+        port = listener.extra(anyio.abc.SocketAttribute.local_port)
+        yield SimpleNamespace(
+            url=f"http://127.0.0.1:{port}/chat", rt=chat.runtime, network=network, http=http
+        )
+        tasks.cancel_scope.cancel()
 
 
 @asynccontextmanager
-async def opened(browser, agent, *, key="ann", limits=None, **options):
+async def opened(browser, agent, *, key="ann", limits=None, host=None, **options):
     """Give a signed-in page. On leaving, check that it broke no rule and raised nothing."""
-    async with serving(agent, limits) as (url, rt), await browser.new_context(**options) as context:
-        context.set_default_timeout(10_000)
-        page = await context.new_page()
+    async with (
+        serving(agent, limits, **(host or {})) as server,
+        await browser.new_context(**options) as context,
+    ):
+        context.set_default_timeout(PATIENCE)
         faults = []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("request", lambda sent: sent.url.startswith(url) or faults.append(sent.url))
-        page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
-        await page.goto(f"{url}/console")
-        await sign_in(page, key)
-        yield page, rt
+        context.on("weberror", lambda fault: faults.append(fault.error))
+        context.on("request", lambda sent: server.url in sent.url or faults.append(sent.url))
+        context.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
+        await context.clock.install()  # It runs as usual until a test moves it on.
+        page = await context.new_page()
+        page.network = server.network
+        await page.goto(f"{server.url}/console")
+        if key:
+            await sign_in(page, key)
+        yield page, server.rt
         assert faults == []
 
 
 async def sign_in(page, key):
+    await expect(page.get_by_label("Key")).to_be_focused()
     await page.get_by_label("Key").fill(key)
     await page.keyboard.press("Enter")
+
+
+async def visit(page, conversation):
+    await expect(box(page)).to_be_visible()
+    await page.evaluate("(c) => location.hash = new URLSearchParams({c})", conversation)
+    await expect(page.locator(".message").first).to_be_attached()
 
 
 def button(within, name):
@@ -85,3 +144,13 @@ async def say(within, text):
 
 async def shows(within, *texts):
     await expect(within.locator(".message")).to_have_text(list(texts))
+
+
+async def has_ended(within):
+    await expect(within.locator(".turn").last).to_have_attribute("aria-busy", "false")
+    await expect(within.locator(".turn [aria-busy=true]")).to_have_count(0)
+
+
+def exchange(*texts):
+    roles = ("user", "assistant")
+    return [{"role": roles[at % 2], "content": text} for at, text in enumerate(texts)]

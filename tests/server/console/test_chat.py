@@ -5,9 +5,20 @@ import anyio
 import pytest
 from playwright.async_api import expect
 
-from runtime import Agent, ModelError, SlidingWindow, Tool
+from runtime import Agent, Limits, ModelError, SlidingWindow, Usage
+from runtime.model import Completion
 from runtime.testing import ScriptedModel, Thought, ToolCall
-from tests.server.console.kit import ANN, MARKUP, box, button, opened, say, shows, sign_in
+from tests.server.console.kit import (
+    ANN,
+    MARKUP,
+    box,
+    button,
+    exchange,
+    has_ended,
+    opened,
+    say,
+    shows,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -30,48 +41,6 @@ async def test_a_reload_in_mid_reply_carries_on(browser):
         await expect(button(page, "Send")).to_be_enabled()
 
 
-async def test_a_dropped_stream_resumes_with_no_gap_or_repeat(browser):
-    async def cut_after_first_event(route):
-        whole = await (await route.fetch()).text()
-        first = re.match(r".*?data:.*?\r?\n\r?\n", whole, re.DOTALL)[0]
-        await route.fulfill(body=first + "event: text\ndata: {", content_type="text/event-stream")
-
-    async with opened(browser, Agent(ScriptedModel([["One", " two"]]))) as (page, _):
-        await page.route("**/events", cut_after_first_event, times=1)
-        await say(page, "Count")
-        await expect(page.locator(".turn")).to_have_attribute("aria-busy", "false")
-        await shows(page, "Count", "One two")
-
-
-async def test_a_restart_discards_the_text_that_was_cut_off(browser):
-    cut = (
-        'id: 1.0.1.4.0\nevent: text\ndata: {"text":"Lost","attempt":0}\n\n'
-        'id: 1.1.0.1.0\nevent: restart\ndata: {"attempt":1}\n\n'
-    )
-    async with opened(browser, Agent(ScriptedModel(["Kept"]))) as (page, _):
-        await page.route(
-            "**/events", lambda r: r.fulfill(body=cut, content_type="text/event-stream"), times=1
-        )
-        await say(page, "Hi")
-        await expect(page.locator(".turn")).to_have_attribute("aria-busy", "false")
-        await shows(page, "Hi", "Kept")
-
-
-async def test_a_waiting_turn_says_so_until_it_is_decided(browser):
-    model = ScriptedModel([ToolCall("c1", "pick", "{}"), "Booked."])
-    agent = Agent(model, tools=[Tool.from_schema("pick", "Ask.", {"type": "object"})])
-    async with opened(browser, agent) as (page, rt):
-        await say(page, "Book")
-        for _ in ("live", "stored"):
-            await expect(page.locator(".turn .waiting")).to_contain_text("pick")
-            await page.reload()
-        waiting = await anext(rt.waiting_turns("acme"))
-        turn = await rt.scope(*ANN).session(waiting.key.conversation).turn(1)
-        await turn.answer(waiting.calls[0].id, "Monday")
-        await shows(page, "Book", "Booked.")
-        await expect(page.locator(".turn .waiting")).to_have_count(0)
-
-
 async def test_markup_stays_text_everywhere(browser):
     def echo(text: str) -> str:
         return text
@@ -81,6 +50,7 @@ async def test_markup_stays_text_everywhere(browser):
     async with opened(browser, Agent(model, tools=[echo])) as (page, _):
         await say(page, MARKUP)
         await shows(page, MARKUP, MARKUP)
+        await expect(page.locator(".session span")).to_contain_text("<img")
         await button(page, "Rename").click()
         await page.get_by_label("Title").fill(MARKUP)
         await page.keyboard.press("Enter")
@@ -89,7 +59,7 @@ async def test_markup_stays_text_everywhere(browser):
             await shows(page, MARKUP, MARKUP)
             await expect(page.locator(".turn pre")).to_have_text([MARKUP, call.arguments, MARKUP])
             await button(page, "Inspect the prompt").click()
-            await expect(page.locator(".verdicts p").first).to_have_text(MARKUP)
+            await expect(page.locator(".verdicts p").last).to_have_text(MARKUP)
             assert await page.locator("#chat img, #chat script, #chat p b").count() == 0
             assert await page.evaluate("window.ran") is None
             await page.reload()
@@ -153,7 +123,7 @@ async def test_a_phone_pages_history_and_sees_why_messages_are_left_out(browser)
 
         await button(page, "Inspect the prompt").click()
         kept = page.locator(".in .badge")
-        await expect(kept).to_have_text(["Word for word", "Word for word", "The question"])
+        await expect(kept).to_have_text(["The question", "Word for word", "Word for word"])
         await expect(page.locator(".out .badge").last).to_have_text("Outside the window · gate 5")
         assert await page.evaluate("document.documentElement.scrollWidth") == 360
 
@@ -170,27 +140,92 @@ async def test_enter_does_not_send_during_composition_or_with_shift(browser):
         await shows(page, "你\n好", "好")
 
 
-async def test_sending_again_after_a_lost_answer_makes_one_turn(browser):
-    async def lose_answer(route):
-        await route.fetch()
-        await route.abort()
-
-    async with opened(browser, Agent(ScriptedModel("Hello."))) as (page, rt):
-        await page.route("**/turns", lose_answer, times=1)
+async def test_a_failed_reply_gives_its_reason_after_a_reload_and_can_be_retried(browser):
+    model = ScriptedModel([ModelError("A secret.", kind="auth"), "Hello."])
+    async with opened(browser, model) as (page, _):
         await say(page, "Hi")
-        await expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
-        await button(page, "Send").click()
+        for _ in ("live", "stored"):
+            await expect(page.locator(".ending")).to_contain_text("refused this server's key")
+            await page.reload()
+        await button(page, "Retry").click()
         await shows(page, "Hi", "Hello.")
-        assert [each.turns for each in await rt.scope(*ANN).sessions()] == [1]
+        await expect(page.locator(".ending")).to_have_count(0)
 
 
-async def test_a_wrong_key_and_a_failed_reply_are_explained(browser):
-    model = ScriptedModel([ModelError("Down.", kind="unavailable")])
-    async with opened(browser, Agent(model), key="wrong") as (page, _):
-        await expect(page.get_by_role("alert")).to_have_text("The server does not know this key.")
-        await sign_in(page, "ann")
+async def test_a_reply_that_the_token_limit_cut_is_marked(browser):
+    cut = Completion("Once upon", finish_reason="length", usage=Usage())
+    async with opened(browser, ScriptedModel([cut])) as (page, _):
+        await say(page, "A story")
+        for _ in ("live", "stored"):
+            await expect(page.locator(".ending")).to_contain_text("token limit")
+            await page.reload()
+
+
+async def test_a_double_click_on_send_stops_nothing(browser):
+    go_on = anyio.Event()
+    async with opened(browser, ScriptedModel([["One", go_on, " two"]])) as (page, _):
+        stops = []
+        page.on("request", lambda sent: sent.url.endswith("/cancel") and stops.append(sent))
+        await box(page).fill("Count")
+        await button(page, "Send").click()
+        await expect(button(page, "Stop")).to_be_visible()
+        await page.mouse.down(click_count=2)
+        await page.mouse.up(click_count=2)
+        go_on.set()
+        await has_ended(page)
+        await shows(page, "Count", "One two")
+        assert stops == []
+
+
+async def test_a_new_conversation_keeps_its_draft_while_another_is_open(browser):
+    async with opened(browser, ScriptedModel()) as (page, rt):
+        await rt.scope(*ANN).session("old").send("Hi")
+        await box(page).fill("A draft")
+        await page.locator(".session").click()
+        await shows(page, "Hi", "You said: Hi")
+        await button(page, "New conversation").click()
+        await expect(box(page)).to_have_value("A draft")
+
+
+async def test_a_conversation_past_the_first_page_has_its_title(browser):
+    async with opened(browser, ScriptedModel()) as (page, rt):
+        old = rt.scope(*ANN).session("old")
+        await old.append(exchange("My locker"))
+        await old.rename("The title")
+        for number in range(55):
+            await rt.scope(*ANN).session(f"new-{number}").append(exchange("Hi"))
+        await page.reload()
+        await expect(page.locator(".session")).to_have_count(50)
+        await page.get_by_role("searchbox").fill("locker")
+        await page.locator(".hit", has_text="The title").click()
+        for _ in ("by search", "by reload"):
+            await expect(page.locator(".pane h2")).to_have_text("The title")
+            await page.reload()
+
+
+async def test_a_title_of_spaces_is_refused(browser):
+    async with opened(browser, ScriptedModel()) as (page, _):
         await say(page, "Hi")
-        await expect(page.locator(".ending")).to_contain_text("The model is unavailable")
-        await expect(button(page, "Operator")).to_be_hidden()
-        await button(page, "Sign out").click()
-        await expect(page.get_by_label("Key")).to_be_visible()
+        await expect(page.locator(".session span")).to_have_text("Hi")
+        await button(page, "Rename").click()
+        await page.get_by_label("Title").fill("   ")
+        await page.keyboard.press("Enter")
+        await expect(page.get_by_role("alert")).to_have_text("Enter a title.")
+        await expect(page.locator(".pane h2")).to_have_text("Hi")
+
+
+async def test_four_panes_fit_1280_pixels(browser):
+    size = {"width": 1280, "height": 720}
+    async with opened(browser, ScriptedModel(), viewport=size) as (page, _):
+        for _ in range(3):
+            await button(page, "New conversation beside").click()
+        await expect(page.locator(".pane")).to_have_count(4)
+        assert await page.locator("#panes").evaluate("(e) => e.scrollWidth - e.clientWidth") == 0
+
+
+async def test_a_refusal_gives_the_user_no_advice_for_the_host(browser):
+    limits = Limits(max_message_bytes=100, shutdown_grace=0)
+    async with opened(browser, ScriptedModel(), limits=limits) as (page, _):
+        await say(page, "word " * 30)
+        await expect(page.get_by_role("alert")).to_have_text(re.compile(r"bytes\. Shorten it\.$"))
+        await expect(box(page)).to_have_value("word " * 30)

@@ -3,7 +3,7 @@ from playwright.async_api import expect
 
 from runtime import Agent
 from runtime.testing import ScriptedModel
-from tests.server.console.kit import ANN, MARKUP, button, opened, shows
+from tests.server.console.kit import ANN, MARKUP, button, exchange, opened, shows
 
 pytestmark = pytest.mark.anyio
 
@@ -34,3 +34,20 @@ async def test_a_search_shows_text_and_a_click_goes_to_the_message(browser):
         await expect(page.get_by_text("No message matches.")).to_be_visible()
         await query.fill("")
         await expect(page.get_by_text("No conversations yet.")).to_be_visible()
+
+
+@pytest.mark.parametrize(
+    ("query", "written"),
+    [("quokka", "quokka"), ("invoices", "Invoice"), ("zurich", "Zürich"), ("深圳发票", "深圳发票")],
+)
+@pytest.mark.parametrize("role", ["user", "assistant"])
+async def test_a_match_late_in_a_long_message_is_shown_and_marked(browser, query, written, role):
+    filler = "Nothing much is said in this paragraph.\n\n"
+    long = f"{filler * 110}Here, 发 and **bold**, at last is {written} for you.\n\n{filler * 60}"
+    async with opened(browser, ScriptedModel()) as (page, rt):
+        said = [{"role": role, "content": long}, *exchange("Thanks", filler * 40)]
+        await rt.scope(*ANN).session("long").append(said)
+        await page.get_by_role("searchbox").fill(query)
+        await expect(page.locator(".hit mark", has_text=written)).to_be_in_viewport(ratio=1)
+        await page.locator(".hit").click()
+        await expect(page.locator(".found mark", has_text=written)).to_be_in_viewport()

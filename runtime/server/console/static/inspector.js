@@ -7,7 +7,7 @@ const STAND_IN = "(your next message)";
 const TYPING_PAUSE = 300;
 const PAGE_TURNS = 200;
 const MAX_PAGES = 5;
-const RECALLED = ["recalled", "similar", "neighbour"];
+const RANKS = { question: 0, recalled: 1, similar: 1, neighbour: 2 };
 const TOOLTIP_CHARACTERS = 500;
 const REASONS = {
   question: "The question",
@@ -49,11 +49,8 @@ function promptRow({ role, text, tool_calls }) {
 
 // The question, then what was recalled for it, then the rest from the newest back.
 function inOrder(verdicts) {
-  const rank = ({ reason }) => (reason === "question" ? 0 : RECALLED.includes(reason) ? 1 : 2);
-  const [question, recalled, rest] = [0, 1, 2].map((wanted) =>
-    verdicts.filter((verdict) => rank(verdict) === wanted),
-  );
-  return [...question, ...recalled, ...rest.reverse()];
+  const rank = ({ reason }) => RANKS[reason] ?? 3;
+  return verdicts.toReversed().sort((a, b) => rank(a) - rank(b));
 }
 
 // Only messages within the memory's reach have verdicts, so the others are counted in the history.

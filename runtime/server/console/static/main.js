@@ -37,6 +37,7 @@ function startChat() {
   feed.addEventListener("ready", () => {
     checkOwner();
     sidebar.refresh();
+    searchAgain();
   });
   feed.addEventListener("change", ({ detail }) => {
     sidebar.apply(detail);

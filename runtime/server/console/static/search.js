@@ -27,6 +27,7 @@ async function withNames({ hits }) {
 export function startSearch(workspace) {
   let timer = null;
   let latest = 0;
+  let shown = null;
 
   const row = (hit, name) =>
     html(
@@ -46,7 +47,10 @@ export function startSearch(workspace) {
     const query = byId("query").value.trim();
     const found = query ? api.search(query, LIMIT).then(withNames) : Promise.resolve({});
     const { hits = [], names, message } = await found.catch((error) => error);
-    if (mine !== latest) return;
+    const state = JSON.stringify([query, hits, [...(names ?? [])], message]);
+    // Drawing the same rows again would only take away a click or the focus.
+    if (mine !== latest || state === shown) return;
+    shown = state;
     byId("sidebar").classList.toggle("searching", Boolean(query));
     byId("hits").replaceChildren(...hits.map((hit) => row(hit, names.get(hit.conversation))));
     byId("hits-note").textContent = message ?? (query && !hits.length ? "No message matches." : "");
