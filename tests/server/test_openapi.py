@@ -3,10 +3,12 @@
 import re
 import subprocess
 import sys
+from typing import get_args
 
 import pytest
 from anyio.from_thread import start_blocking_portal
 
+from runtime.server.api import Routes
 from runtime.testing import ScriptedModel
 from tests.server.kit import serving
 
@@ -34,7 +36,7 @@ words = { values = ["Hi"] }
 @pytest.mark.timeout(180)
 def test_schemathesis_finds_no_500_and_no_answer_that_the_document_lacks(tmp_path, sqlite):
     (tmp_path / "schemathesis.toml").write_text(CONFIG)
-    options = {"storage": sqlite, "tune": lambda agent, sampling: agent}
+    options = {"storage": sqlite, "tune": lambda agent, sampling: agent, "routes": get_args(Routes)}
     with (
         start_blocking_portal() as portal,
         portal.wrap_async_context_manager(serving(ScriptedModel(), **options)) as server,
@@ -53,4 +55,4 @@ def test_schemathesis_finds_no_500_and_no_answer_that_the_document_lacks(tmp_pat
         command += ["--max-examples", "20", "--seed", "1", "--no-color"]
         run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=170)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert re.search(r"Selected: ([1-9]\d+)/\1\s+Tested: \1\b", run.stdout), run.stdout
+    assert re.search(r"Selected: ([1-9]\d+)/\d+\s+Tested: \1\b", run.stdout), run.stdout

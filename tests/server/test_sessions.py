@@ -38,9 +38,8 @@ def requests_of(document, name):
                 found.append((method, f"{path}?q=secret&conversation={name}", None))
             # A feed's answer never ends, so test_feeds.py has its isolation.
             elif path not in ("/health", "/ready") and not path.endswith(("/feed", "/changes")):
-                found.append(
-                    (method, path.format(conversation=name, number=1, id=image().id), body)
-                )
+                parts = {"conversation": name, "number": 1, "id": image().id, "model": "scripted"}
+                found.append((method, path.format(**parts), body))
     return sorted(found, key=lambda each: each[1].endswith(("turns", "stream", "completions")))
 
 

@@ -1,12 +1,12 @@
 import json
 import re
+from dataclasses import replace
 
 import anyio
 import pytest
 from playwright.async_api import expect
 
-from runtime import Agent, Limits, ModelError, SlidingWindow, Usage
-from runtime.model import Completion
+from runtime import Agent, Limits, ModelError, SlidingWindow
 from runtime.testing import ScriptedModel, Thought, ToolCall
 from tests.server.console.kit import (
     ANN,
@@ -153,8 +153,11 @@ async def test_a_failed_reply_gives_its_reason_after_a_reload_and_can_be_retried
 
 
 async def test_a_reply_that_the_token_limit_cut_is_marked(browser):
-    cut = Completion("Once upon", finish_reason="length", usage=Usage())
-    async with opened(browser, ScriptedModel([cut])) as (page, _):
+    class Cut(ScriptedModel):
+        async def run(self, *arguments):
+            return replace(await super().run(*arguments), finish_reason="length")
+
+    async with opened(browser, Cut("Once upon")) as (page, _):
         await say(page, "A story")
         for _ in ("live", "stored"):
             await expect(page.locator(".ending")).to_contain_text("token limit")
