@@ -18,7 +18,7 @@ export class Composer {
       rows: 1,
       dir: "auto",
       autocomplete: "off", // Back must not bring an earlier user's words into it.
-      placeholder: "Write a message",
+      placeholder: "Message",
       "aria-label": "Message",
       keydown: (event) => this.#onKey(event, onStop),
       paste: (event) => this.#onPaste(event),
