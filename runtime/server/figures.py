@@ -130,7 +130,9 @@ class Place:
         self._lock = lock
         self._path = folder / f"worker-{number}.json"
         self._is_failing = False
-        self.inherited = _read(self._path).totals()
+        # The last reading of each other place. It stands while the file cannot be read.
+        self._others: dict[Path, Figures] = {}
+        self.inherited = (_read(self._path) or Figures()).totals()
 
     def write(self, figures: Figures) -> None:
         draft = self._path.with_suffix(".tmp")
@@ -147,10 +149,11 @@ class Place:
     def exchange(self, own: Figures) -> Figures:
         """Write `own`, and return the figures of all workers."""
         self.write(own)
-        others = [
-            _read(path) for path in self._path.parent.glob("worker-*.json") if path != self._path
-        ]
-        oldest = time.time() - _MAX_AGE
+        with suppress(OSError):
+            for path in self._path.parent.glob("worker-*.json"):
+                if path != self._path and (figures := _read(path)) is not None:
+                    self._others[path] = figures
+        others, oldest = self._others.values(), time.time() - _MAX_AGE
         return add_up([own, *(each if each.at > oldest else each.totals() for each in others)])
 
     def leave(self, totals: Figures) -> None:
@@ -158,7 +161,7 @@ class Place:
         os.close(self._lock)
 
 
-def _read(path: Path) -> Figures:
+def _read(path: Path) -> Figures | None:
     with suppress(OSError, ValidationError):
         return Figures.model_validate_json(path.read_bytes())
-    return Figures()
+    return None

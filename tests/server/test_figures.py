@@ -2,6 +2,8 @@
 
 import time
 from contextlib import asynccontextmanager
+from pathlib import Path
+from unittest.mock import Mock
 
 import anyio
 import httpx
@@ -84,6 +86,17 @@ async def test_a_silent_worker_counts_only_with_its_totals(tmp_path, monkeypatch
         monkeypatch.setattr("runtime.server.figures._MAX_AGE", -60)
         now = await figures(one)
     assert (now["workers"], now["turns"], now["sessions"]) == (1, {"completed": 1}, 0)
+
+
+async def test_a_total_does_not_fall_while_a_workers_file_cannot_be_read(tmp_path, monkeypatch):
+    agent = Agent(ScriptedModel())
+    async with worker(agent, tmp_path) as one, worker(agent, tmp_path) as other:
+        await ask(other)
+        await figures(other)
+        assert (await figures(one))["turns"] == {"completed": 1}
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "read_bytes", Mock(side_effect=OSError("Too many open files")))
+            assert (await figures(one))["turns"] == {"completed": 1}
 
 
 async def test_a_folder_that_cannot_be_used_stops_the_start(tmp_path):
