@@ -1,5 +1,6 @@
 """How long a request's body may be."""
 
+import re
 from dataclasses import dataclass
 
 from fastapi import Request
@@ -8,7 +9,8 @@ from starlette.types import Message
 
 from runtime import Limits
 
-_FILE_START = b";base64,"
+# A file is in a data URL, or is the `value` of an AG-UI source. Either match ends inside a string.
+_FILE_START = re.compile(rb';base64,|"value": ?"')
 # Later files count as ordinary content, which bounds the time that it takes to find them.
 _MAX_FILES = 1000
 
@@ -20,7 +22,7 @@ def room_for_files(limits: Limits) -> int:
 
 @dataclass(frozen=True, slots=True)
 class BodyLimit:
-    """A body may have `max_bytes` of anything, and `file_room` more of base64 in data URLs.
+    """A body may have `max_bytes` of anything, and `file_room` more of files in base64.
 
     The two are kept apart because a long string is quick to parse, and as much other JSON is not.
     """
@@ -51,10 +53,10 @@ class BodyLimit:
     def _size_of_files(self, body: bytes) -> int:
         total = end = 0
         for _ in range(_MAX_FILES):
-            start = body.find(_FILE_START, end, total + self.max_bytes)
-            if start < 0 or (end := body.find(b'"', start)) < 0:
+            found = _FILE_START.search(body, end, total + self.max_bytes)
+            if found is None or (end := body.find(b'"', found.end())) < 0:
                 break
-            total += end - start
+            total += end - found.start()
         return total
 
     def _check(self, size: int, room: int) -> None:

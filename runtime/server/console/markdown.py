@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_core import StateCore
 from markdown_it.token import Token
 
 Element = list[Any]
@@ -22,14 +23,40 @@ _PARSER = (
 _LIVE = ("http://", "https://")
 # The parser bounds the nesting of blocks, but not that of emphasis.
 _MAX_DEPTH = 48
-# A wide table with short rows has far more cells than characters.
+# A wide table with short rows has far more cells than characters. The second bound is for a request
+# of many short texts.
 _MAX_TOKENS = 30_000
+_MAX_TOKENS_PER_CHARACTER = 4
+
+
+class _TooManyTokensError(Exception):
+    pass
+
+
+class _BoundedTokens(list[Token]):
+    """Stops the parser at the bound. A few pages of tables could make millions of tokens."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+
+    def append(self, token: Token) -> None:
+        if len(self) >= self._most:
+            raise _TooManyTokensError
+        super().append(token)
+
+
+def _bound_tokens(state: StateCore) -> None:
+    state.tokens = _BoundedTokens(min(_MAX_TOKENS, _MAX_TOKENS_PER_CHARACTER * len(state.src)))
+
+
+_PARSER.core.ruler.before("block", "bound_tokens", _bound_tokens)
 
 
 def blocks_of(text: str) -> list[tuple[int, Element]]:
     """Return the outermost blocks, each with the number of its first line, from 0."""
-    tokens = _PARSER.parse(text)
-    if len(tokens) > _MAX_TOKENS:
+    try:
+        tokens = _PARSER.parse(text)
+    except _TooManyTokensError:
         return [(0, ["p", {}, text])]
     lines = [each.map[0] for each in tokens if each.level == 0 and each.map]
     return list(zip(lines, _tree(_flattened(tokens)), strict=True))

@@ -161,10 +161,15 @@ class Thread:
         # A short URL can name a large file, so they are counted before any is read.
         if len(files) > (most := service.limits.max_attachments):
             raise InvalidInputError(f"A message can have up to {most} attachments.")
-        stored = {}
+        stored, room = {}, service.limits.max_total_attachment_bytes
         for file in files:
             if not file.url.startswith("data:") and (found := _STORED_FILE.search(file.url)):
                 stored[file.url] = await self.session.attachment(found[1])
+                if (room := room - len(stored[file.url].data)) < 0:
+                    raise InvalidInputError(
+                        "A message's attachments can have up to "
+                        f"{service.limits.max_total_attachment_bytes} bytes together."
+                    )
 
         def decode() -> list[Attachment]:
             return [
