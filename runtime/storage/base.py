@@ -39,8 +39,9 @@ ROW_BYTES = 2048
 # A page of turns takes no further turn once their sizes add up to this.
 MAX_PAGE_BYTES = 4 * 2**20
 
-# A native asyncio cancellation, as from `asyncio.timeout`, returns from a read whose thread goes
-# on. The storage then leaves that thread's end here, so that the read keeps its slot until then.
+# With some versions of anyio, a native asyncio cancellation, as from `asyncio.timeout`, returns
+# from a read whose thread goes on. The storage then leaves that thread's end here, so that the read
+# keeps its slot until then.
 abandoned_read: ContextVar[Future[None] | None] = ContextVar("abandoned_read", default=None)
 
 

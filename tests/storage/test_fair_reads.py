@@ -219,20 +219,23 @@ async def test_a_read_that_asyncio_cancels_keeps_its_slot_until_its_thread_ends(
     async with runtime(database) as rt:
         noisy, quiet = rt.scope("noisy", "u"), session(rt)
         await quiet.append(dialogue(2))
-        slots = rt._services.reads._slots
+        slots, listings = rt._services.reads._slots, []
         try:
             for number in range(10):
-                listing = asyncio.create_task(noisy.sessions(limit=1))
+                listings.append(asyncio.create_task(noisy.sessions(limit=1)))
                 if number < READ_SLOTS:
                     await anyio.to_thread.run_sync(began.acquire)
                 await anyio.wait_all_tasks_blocked()
-                listing.cancel()
-                await asyncio.wait([listing])
+                listings[-1].cancel()
+                # Whether the task ends before its thread does depends on the version of anyio.
+                await anyio.wait_all_tasks_blocked()
             assert slots._free == 0
             await quiet.send("This turn has to read its history.")
             assert not began.acquire(blocking=False)
         finally:
             may_end.set()
+        await asyncio.wait(listings)
+        assert all(listing.cancelled() for listing in listings)
         assert await noisy.sessions(limit=1) == []
         while slots._free < READ_SLOTS:
             await anyio.lowlevel.checkpoint()

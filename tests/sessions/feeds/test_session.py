@@ -135,7 +135,8 @@ async def test_a_reader_who_was_away_learns_that_the_session_is_another(autojump
 
 
 async def test_a_turn_that_waits_is_not_polled(autojump_clock):
-    def refund() -> str:
+    # The virtual clock would not wait for the thread of a sync tool.
+    async def refund() -> str:
         """Refund the order."""
         return "Done."
 
