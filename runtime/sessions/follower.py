@@ -21,7 +21,7 @@ Races:
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 import anyio
@@ -30,6 +30,7 @@ from runtime.concurrency.wakeup import Wakeup
 from runtime.sessions import endings
 from runtime.sessions.log import MessageStart, Reasoning, TurnLog, next_place, rows_with_events
 from runtime.sessions.relay import BACKSTOP, Fragment, Relay
+from runtime.sessions.run import TurnRun
 from runtime.sessions.services import Services
 from runtime.storage.base import POLL_INTERVAL
 from runtime.storage.writes import RequestCancel
@@ -247,6 +248,16 @@ class TurnFollower:
             await self.read()
 
 
+@dataclass(slots=True)
+class MergeWalk:
+    """One caller's way along `merged_into`, to the turn that answers for a burst."""
+
+    reached: int
+    # It stays None if the caller leaves or fails first.
+    answer: TurnRun | TurnFollower | None = None
+    ended: anyio.Event = field(default_factory=anyio.Event)
+
+
 class Followers:
     """The followers that somebody in this process still holds."""
 
@@ -254,6 +265,8 @@ class Followers:
         self._services = services
         self._relay = relay
         self._of_turn: WeakValueDictionary[tuple[int, int], TurnFollower] = WeakValueDictionary()
+        # The walks that are under way, by the session's id and each turn that they have come to.
+        self.walks: dict[tuple[int, int], MergeWalk] = {}
 
     def of(
         self, session: SessionRecord, turn: StoredTurn, retry: ExpectedRetry | None

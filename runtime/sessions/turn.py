@@ -14,13 +14,13 @@ from runtime.errors import ClosedError, InvalidInputError, StorageError
 from runtime.pool.dispatcher import Dispatcher
 from runtime.sessions import endings
 from runtime.sessions.decisions import Decision
-from runtime.sessions.follower import TurnFollower
+from runtime.sessions.follower import MergeWalk, TurnFollower
 from runtime.sessions.log import TurnLog
 from runtime.sessions.parts import Parts
 from runtime.sessions.readers import EventReader, Feed, TextReader
 from runtime.sessions.recipients import Recipient
 from runtime.sessions.request import TurnRequest, check_agent
-from runtime.sessions.run import TurnRun
+from runtime.sessions.run import TurnRun, blocked_claims
 from runtime.sessions.source import TurnSource, feed_of
 from runtime.sessions.stateless import StatelessRun
 from runtime.validation import check_text
@@ -182,17 +182,48 @@ class Turn(ReplyStream):
 
         A merged turn has the reply, or the error, of the turn that answers for it.
         """
+        self._check_may_wait()
+        await self._watch().wait_for_end()
         turn = self
-        while True:
-            turn._check_may_wait()
-            await turn._watch().wait_for_end()
-            if (number := turn.merged_into) is None:
-                return await turn._typed(turn._reply())
-            session = turn._feed.feed.session
-            reader = self._parts.services.reader(session.key)
-            if not (found := await reader.turns(session.id, number, number)):
-                raise endings.deleted()
-            turn = Turn(self._parts, feed_of(self._parts, session, found[0]), self._request)
+        if (number := self.merged_into) is not None:
+            turn = Turn(self._parts, await self._find_answer(number), self._request)
+        return await turn._typed(turn._reply())
+
+    async def _find_answer(self, number: int) -> TurnRun | TurnFollower:
+        """Follow `merged_into` from that turn, until one ends in another way.
+
+        A caller who comes to a turn that another has passed waits for that one's answer. If each
+        went on alone, a burst of n messages would cost n * n / 2 reads.
+        """
+        parts, session = self._parts, self._feed.feed.session
+        # A turn's own code must check each wait for a deadlock, and a task must free its slot.
+        goes_alone = blocked_claims.get() or parts.services.pool.called_from_task()
+        walks = {} if goes_alone else parts.followers.walks
+        walk, passed = MergeWalk(number), []
+        try:
+            while walk.answer is None:
+                number = walk.reached
+                if ahead := walks.get((session.id, number)):
+                    await ahead.ended.wait()
+                    walk.reached, walk.answer = ahead.reached, ahead.answer
+                    continue
+                walks[session.id, number] = walk
+                passed.append(number)
+                found = await parts.services.reader(session.key).turns(session.id, number, number)
+                if not found:
+                    raise endings.deleted()
+                turn = Turn(parts, feed_of(parts, session, found[0]))
+                turn._check_may_wait()
+                await turn._watch().wait_for_end()
+                if turn.merged_into is None:
+                    walk.answer = turn._feed.feed
+                else:
+                    walk.reached = turn.merged_into
+            return walk.answer
+        finally:
+            for number in passed:
+                del walks[session.id, number]
+            walk.ended.set()
 
     async def _typed(self, reply: Reply) -> Reply:
         request, feed = self._request, self._feed.feed

@@ -282,3 +282,28 @@ async def test_what_cannot_merge_is_refused():
             await session(rt).send("a", quiet=1)
         with pytest.raises(ConflictError, match="earlier release"):
             await session(rt).send("a", **MERGE)
+
+
+@pytest.mark.trio
+@pytest.mark.parametrize("leaving", [0, 1], ids=["even callers leave", "odd callers leave"])
+async def test_the_callers_of_a_burst_share_the_reads_that_find_its_answer(clock, leaving):
+    link, replies, scopes = Connection(MemoryStorage()), [], []
+
+    async def wait(turn):
+        with anyio.CancelScope() as scope:
+            scopes.append(scope)
+            replies.append(await turn.result())
+
+    async with open_runtime(Agent(ScriptedModel("Ok.")), storage=link) as rt:
+        async with anyio.create_task_group() as tasks:
+            for _ in range(60):
+                tasks.start_soon(wait, await session(rt).start("m", **HELD))
+                await anyio.wait_all_tasks_blocked()
+            for scope in scopes[leaving::2]:
+                scope.cancel()
+            await anyio.wait_all_tasks_blocked()
+            replies.append(await session(rt).send("m", **MERGE))
+        assert not session(rt)._parts.followers.walks
+    assert {(each.text, each.turn) for each in replies} == {("Ok.", 61)}
+    assert sorted(each.is_repeat for each in replies) == [False] + [True] * 30
+    assert link.calls["turns"] < 4 * 60
