@@ -27,6 +27,9 @@ PAGE = 64
 # The seconds that a reminder is put off after each failure. After one more failure it is dropped.
 RETRY_DELAYS = (60, 600, 3600, 6 * 3600)
 _SETTLE_TIMEOUT = 5.0
+# A page that is older than this gives no tenant a second turn. Otherwise a tenant whose reminder
+# fell due after it was read would wait for a whole page of another's.
+_PAGE_SECONDS = 1.0
 
 
 class DueReminders:
@@ -39,21 +42,27 @@ class DueReminders:
 
     async def fire(self, queue: str, deliver: DeliverReminder) -> bool:
         """Deliver a page of the queue's due reminders, one at a time. Return whether any fired."""
-        fired, damage = False, None
-        for session_id, key in await self._storage.due_reminders(queue, now(), PAGE):
+        served: set[str] = set()
+        damage = None
+        page = await self._storage.due_reminders(queue, now(), PAGE)
+        stale_at = anyio.current_time() + _PAGE_SECONDS
+        for session_id, key in page:
+            if key.tenant in served and anyio.current_time() >= stale_at:
+                break
             async with self._leases.hold(
                 f"reminders:{session_id}:{queue}", tenant=key.tenant
             ) as lease:
                 if lease is None:
                     continue
                 try:
-                    fired |= await self._fire_earliest(session_id, key, queue, deliver)
+                    if await self._fire_earliest(session_id, key, queue, deliver):
+                        served.add(key.tenant)
                 except DamagedError as error:
                     damage = error
         # A damaged session stays due, so it is reported only after the others have had their turn.
-        if damage and not fired:
+        if damage and not served:
             raise damage
-        return fired
+        return bool(served)
 
     async def _fire_earliest(
         self, session_id: int, key: SessionKey, queue: str, deliver: DeliverReminder

@@ -281,3 +281,14 @@ async def test_an_export_keeps_reminders_but_a_fork_or_a_second_import_adds_none
         await session(rt).cancel_reminder("x")
         assert await load(target, exported) == ["unchanged"]
         assert await session(rt).reminders() == reminders[1:]
+
+
+@pytest.mark.trio
+async def test_a_reminder_does_not_wait_for_a_page_of_another_tenants(world, autojump_clock):
+    async with world.process(then=lambda chat, reminder: anyio.sleep(10)) as rt:
+        for number in range(20):
+            await (await begun(session(rt, f"c{number}", tenant="noisy"))).remind("noisy", MINUTE)
+        await (await begun(session(rt))).remind("quiet", MINUTE + timedelta(seconds=5))
+        await anyio.sleep(300)
+    names = [name for name, _ in world.fired]
+    assert (len(names), names.index("quiet")) == (21, 2)
