@@ -14,11 +14,13 @@ from runtime.sessions.services import Services
 from runtime.storage.base import damaged
 from runtime.storage.live_turns import read_live
 from runtime.storage.restore import Fork, name_is_taken, size_of_turns
+from runtime.storage.session_writes import Delete
 from runtime.values.keys import SessionKey
 from runtime.values.messages import NO_USAGE, TurnStatus
 from runtime.values.records import Marks, NoteRecord, SessionRecord, StoredTurn, Summary, now
 
 _PAGE = 500
+_ORIGIN_DELETED = "The session was deleted while it was being forked."
 
 
 async def fork(services: Services, origin: SessionKey, key: SessionKey, before: int | None) -> None:
@@ -59,7 +61,7 @@ async def fork(services: Services, origin: SessionKey, key: SessionKey, before: 
 
     current = await reader.session(origin)
     if current is None or current.id != session.id:
-        raise NotFoundError("The session was deleted while it was being forked.")
+        raise NotFoundError(_ORIGIN_DELETED)
     if len(blobs := {name: data for name, data in found.items() if data}) < len(found):
         raise damaged(origin, "one of its attachments is missing")
     if needs_format_2 or effects:
@@ -69,6 +71,11 @@ async def fork(services: Services, origin: SessionKey, key: SessionKey, before: 
         marks = _marks_for(marks, numbers) if current.replaced == session.replaced else Marks()
         marks = marks._replace(effects=effects)
         await services.submit(Fork(key, turns, session.title, marks, now(), size, blobs)).wait()
+        # An erasure that ended before this commit could not find the copy.
+        current = await reader.session(origin)
+        if current is None or current.id != session.id:
+            await services.submit(Delete(key)).wait()
+            raise NotFoundError(_ORIGIN_DELETED)
 
 
 def _copy_of(turn: StoredTurn, numbers: Sequence[int]) -> StoredTurn:

@@ -88,8 +88,10 @@ async def erase(services: Services, owner: tuple[str, ...]) -> int:
     # A first message that is still queued has no row for the scan to find.
     await services.commits.flush(owner)
     erased = 0
-    async for page in SessionPages(services, Scan(owner, limit=100)):
-        erased += sum(await services.submit_all([Delete(session.key) for session in page]))
+    # The second pass finds a fork that was stored behind the scan, before its origin was deleted.
+    for _ in range(2):
+        async for page in SessionPages(services, Scan(owner, limit=100)):
+            erased += sum(await services.submit_all([Delete(session.key) for session in page]))
     await services.resources.meter.erase(owner)
     services.resources.quotas.forget(owner)
     await services.storage.scrub()

@@ -1,3 +1,6 @@
+from contextlib import nullcontext
+from functools import partial
+
 import anyio
 import pytest
 
@@ -13,9 +16,11 @@ from runtime import (
 )
 from runtime.storage.base import Lane
 from runtime.storage.restore import Fork
+from runtime.storage.session_writes import Delete
 from runtime.testing import ScriptedModel
 from tests.files import image
 from tests.kit import FlakyStorage, dialogue, once, session, texts
+from tests.sessions.feeds.kit import two_runtimes
 from tests.sessions.test_replacing import echo_words, turns_in
 
 pytestmark = pytest.mark.anyio
@@ -128,3 +133,29 @@ async def test_others_go_on_while_a_large_fork_is_stored():
             assert await session(rt, "copy").history() == []
             go_on.set()
         assert len(await session(rt, "copy").history()) == 1200
+
+
+@pytest.mark.parametrize("held", [Fork, Delete])
+async def test_a_fork_that_overlaps_an_erasure_keeps_none_of_its_words(held):
+    class Holding(FlakyStorage):
+        async def commit(self, process, writes):
+            if isinstance(writes[0], held):
+                began.set()
+                await go_on.wait()
+            return await super().commit(process, writes)
+
+    async def fork():
+        with pytest.raises(NotFoundError) if held is Fork else nullcontext():
+            await session(one).fork("a-copy")
+
+    began, go_on = anyio.Event(), anyio.Event()
+    async with two_runtimes(Agent(ScriptedModel()), Holding()) as (one, two):
+        await session(one).append(dialogue(2))
+        erase = partial(two.erase_user, "acme", "u1")
+        slow, quick = (fork, erase) if held is Fork else (erase, fork)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(slow)
+            await began.wait()
+            await quick()
+            go_on.set()
+        assert await one.scope("acme", "u1").sessions() == []
