@@ -36,6 +36,8 @@ from runtime.values.keys import SessionKey
 _POLL_INTERVAL = 0.1
 _PAUSE_AFTER_FAILURE = 0.5
 _PATHS_PER_WRITE = 500
+# How many pieces of news are given to feeds before other tasks get the event loop.
+_TOLD_AT_ONCE = 2000
 # The pauses between a new feed's looks for commits that overlapped its start.
 _SETTLING = (1.0, 4.0, 25.0)
 # How often all feeds together look for what a process of format 1 has written.
@@ -245,10 +247,25 @@ class Watcher:
             self._start_again()
             await anyio.sleep(_PAUSE_AFTER_FAILURE)
             return True
-        for news in found:
-            for watch in self._watches.get(to_path(news.key), ()):
+        for key in dict.fromkeys(news.key for news in found):
+            for watch in self._watches.get(to_path(key), ()):
                 watch.wake()
-            if news.kind is not NewsKind.STEP:
-                for watch in self._watches.get(scope_path(news.key), ()):
-                    watch.hear(news)
+        await self._tell_scopes(found)
         return len(found) == NEWS_PER_READ
+
+    async def _tell_scopes(self, found: list[News]) -> None:
+        """A scope costs its news times its feeds, so a costly one goes last and lets others run."""
+        of_scope: dict[str, list[News]] = {}
+        for news in dict.fromkeys(found):
+            if news.kind is not NewsKind.STEP:
+                of_scope.setdefault(scope_path(news.key), []).append(news)
+        scopes = [(list(self._watches.get(path, ())), news) for path, news in of_scope.items()]
+        told = 0
+        for watches, all_news in sorted(scopes, key=lambda each: len(each[0]) * len(each[1])):
+            for watch in watches:
+                if told >= _TOLD_AT_ONCE:
+                    told = 0
+                    await anyio.lowlevel.checkpoint()
+                for news in all_news:
+                    watch.hear(news)
+                told += len(all_news)

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from runtime import Agent, InvalidInputError, Limits, OverloadedError, StorageError, open_runtime
-from runtime.sessions.watcher import MAX_BEHIND
+from runtime.sessions.watcher import MAX_BEHIND, Watch
 from runtime.storage.in_memory import MemoryStorage
 from runtime.testing import ScriptedModel
 from tests.kit import Connection, dialogue, session
@@ -122,3 +122,25 @@ async def test_feeds_find_a_commit_that_left_no_news(autojump_clock, cause):
             assert {await change(changes) for _ in range(4)} == expected
             with trio.move_on_after(100):
                 pytest.fail(f"Nothing else happened, but it gave {await anext(changes)}.")
+
+
+async def test_much_news_for_many_feeds_does_not_hold_the_event_loop(autojump_clock, monkeypatch):
+    hear, stretches = Watch.hear, []
+
+    def counted(watch, news):
+        if not stretches or stretches[-1][0] != trio.lowlevel.current_task()._schedule_points:
+            stretches.append([trio.lowlevel.current_task()._schedule_points, 0])
+        stretches[-1][1] += 1
+        hear(watch, news)
+
+    monkeypatch.setattr(Watch, "hear", counted)
+    async with open_runtime(AGENT, storage="memory://") as rt:
+        feeds = [await rt.scope("acme", "u1").changes().__aenter__() for _ in range(100)]
+        for number in range(100):
+            await session(rt, f"c{number}").append(dialogue(1))
+        await trio.sleep(1)
+        for feed in (feeds[0], feeds[-1]):
+            assert [await change(feed) for _ in range(100)] == [
+                ("created", f"c{number}") for number in range(100)
+            ]
+    assert max(count for _, count in stretches) <= 2100
