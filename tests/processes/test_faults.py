@@ -14,6 +14,7 @@ import pytest
 
 from tests import databases
 from tests.processes.cluster import checked_histories, workers_on
+from tests.simulation.records import word
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
 
@@ -60,6 +61,22 @@ def share_one_session(site):
         for seen in worker.told["prompt"]
     ]
     assert sorted(prompts, key=len) == [texts[:end] for end in range(1, 80, 2)]
+
+
+def answer_a_burst(site):
+    pair, results = site.workers[:2], []
+    burst = [word("burst", f"m{number}") for number in range(5)]
+    for text in burst:
+        quiet = 0.01 if text == burst[-1] else 60  # However slow the machine is, the burst is one.
+        pair.reverse()
+        results += [worker.begin("deliver", "burst", text, quiet) for worker in pair]
+        for worker in pair:
+            worker.wait_for("accepted", text)
+    replies = [result() for result in results]
+    assert {reply[:2] for reply in replies} == {(replies[0][0], 5)}
+    assert sorted(is_repeat for *_, is_repeat in replies) == [False] + [True] * 9
+    asked = [seen.prompt.messages[-1].text for worker in pair for seen in worker.told["prompt"]]
+    assert [text for text in asked if burst[0] in text] == ["\n\n".join(burst)]
 
 
 def sit_out_an_outage(site):
@@ -158,7 +175,7 @@ def verdict(request, tmp_path_factory):
             thread = ThreadPoolExecutor(1)
             stack.callback(thread.shutdown, cancel_futures=True)
             site = thread.submit(Site, own, kind, tmp_path_factory.mktemp(kind))
-            for trial in (share_one_session, sit_out_an_outage, suffer_faults):
+            for trial in (share_one_session, answer_a_burst, sit_out_an_outage, suffer_faults):
                 if (kind, trial) != ("sqlite", sit_out_an_outage):
                     futures[kind, trial] = thread.submit(lambda t=trial, s=site: t(s.result()))
 
@@ -174,6 +191,11 @@ def verdict(request, tmp_path_factory):
 @pytest.mark.parametrize("kind", KINDS)
 def test_four_processes_share_a_session_and_each_prompt_has_all_before_it(verdict, kind):
     verdict(kind, share_one_session)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_burst_delivered_twice_to_two_processes_gets_one_answer(verdict, kind):
+    verdict(kind, answer_a_burst)
 
 
 @pytest.mark.parametrize("kind", databases.KINDS)

@@ -84,6 +84,14 @@ class Worker:
                 tell("answered", name)
                 return None
 
+    async def deliver(self, name, text, quiet):
+        """Hand in one message of a burst, as a webhook would."""
+        chat = self._scope.session(name)
+        turn = await chat.start(text, request_id=text, on_busy="merge", quiet=quiet)
+        tell("accepted", text)
+        reply = await turn.result()
+        return reply.text, reply.turn, reply.is_repeat
+
     async def converse(self, name, turns):
         return [await self.ask(name) for _ in range(turns)]
 
