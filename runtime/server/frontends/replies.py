@@ -61,7 +61,6 @@ class Call:
     pending: PendingCall | None = None
     waited_at: Position | None = None
     decision: str | None = None
-    has_result: bool = False
 
     @property
     def is_the_users(self) -> bool:
@@ -97,7 +96,6 @@ class Calls:
                 self._unfinished.append(call)
                 return [call]
             case ToolResultEvent() if found := self._find(event.call_id):
-                found.has_result = True
                 self._unfinished.remove(found)
                 return [found]
             case WaitingEvent():
