@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn, TypedDict, Unpack
 
 import anyio
@@ -12,8 +13,10 @@ from runtime import (
     Handler,
     InvalidInputError,
     ModelError,
+    PromptTurn,
     RateLimit,
     Recall,
+    Role,
     RollingSummary,
     SlidingWindow,
     TokenBudget,
@@ -103,6 +106,24 @@ class Adapter(Handler):
     ) -> NoReturn:
         by, expires = self._approval.by, self._approval.expires
         await turn.wait_for(approvals=approvals, answers=answers, by=by, expires=expires)
+
+
+def joined_turns(turn: TurnContext) -> list[PromptTurn]:
+    """Return `turn.turns`, with each unanswered question joined to the question after it.
+
+    A burst or an early cancel leaves such questions. Frameworks send them as they are, and a strict
+    server refuses two user messages in a row.
+    """
+    joined: list[PromptTurn] = []
+    for source in turn.turns:
+        question, *rest = source.messages
+        is_after_a_question = joined and [m.role for m in joined[-1].messages] == [Role.USER]
+        if is_after_a_question and question.role is Role.USER:
+            [earlier] = joined.pop().messages
+            text = "\n\n".join(filter(None, (earlier.text, question.text)))
+            question = replace(question, text=text, parts=earlier.parts + question.parts)
+        joined.append(replace(source, messages=[question, *rest]))
+    return joined
 
 
 def has_cut_a_call_short(turn: TurnContext) -> bool:

@@ -103,6 +103,19 @@ async def test_observers_hear_of_each_model_call_and_tool_call(serving):
     assert sum(end.usage.output_tokens for _, end in heard.calls) == reply.usage.output_tokens
 
 
+async def test_unanswered_questions_reach_a_strict_server_as_one_message(serving):
+    async with (
+        serving(["Five.", "Noted."]) as (server, adapter),
+        open_runtime(adapter, storage="memory://") as rt,
+    ):
+        chat = session(rt)
+        await chat.start("For four.", on_busy="merge", quiet=60)
+        await chat.send("No, five.", on_busy="merge")
+        await chat.send("Thanks.")
+    assert said(server.prompts[0]) == ["For four.\n\nNo, five."]
+    assert said(server.prompts[1]) == ["For four.\n\nNo, five.", "Five.", "Thanks."]
+
+
 async def test_twenty_sends_at_once_run_in_order(serving):
     async with (
         serving(memory=SlidingWindow(4)) as (server, adapter),

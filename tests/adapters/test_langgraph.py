@@ -485,6 +485,17 @@ async def test_a_redacted_question_stays_redacted_and_its_file_is_stored_once():
     assert (await dump(storage)).count(b"JVBERi") == 1
 
 
+async def test_a_redacted_burst_keeps_its_messages_once_and_their_authors():
+    async with (
+        scripted() as (server, model),
+        chatting(create_agent(model, middleware=[PIIMiddleware("email")])) as chat,
+    ):
+        await chat.start("I am ann@example.com", author="Ann", on_busy="merge", quiet=60)
+        await chat.send("Hello.", author="Bob", on_busy="merge")
+        await chat.send("Again.", author="Bob")
+    assert said(server.prompts[-1])[0] == '"Ann": I am [REDACTED_EMAIL]\n\n"Bob": Hello.'
+
+
 async def test_a_429_is_our_error_and_pauses_the_model():
     async with (
         scripted([HttpError(429, headers={"Retry-After": "7"})]) as (_, model),

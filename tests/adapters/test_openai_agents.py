@@ -469,3 +469,17 @@ def test_bad_options_are_named():
             OpenAIAgents(Agent("a"), **{name: "x"})
     with pytest.raises(InvalidInputError, match="LocalShellTool cannot be recorded"):
         OpenAIAgents(Agent("a", handoffs=[Agent("b", tools=[LocalShellTool(str)])]))
+
+
+async def test_turns_that_are_rebuilt_from_the_transcript_suit_a_strict_responses_server():
+    earlier = ["One?", "One.", "Two?", "Two."]
+    async with (
+        ScriptedServer(strict=True) as server,
+        open_model(server.base_url, OpenAIResponsesModel) as model,
+        chatting(Agent("Shop", model=model)) as chat,
+    ):
+        roles = ["user", "assistant"] * 2
+        await chat.append([{"role": r, "content": t} for r, t in zip(roles, earlier, strict=True)])
+        await chat.send("Three?")
+    assert texts(server.prompts[0]) == [*earlier, "Three?"]
+    assert not any("id" in item for item in server.requests[0].body["input"])

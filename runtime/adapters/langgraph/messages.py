@@ -21,6 +21,7 @@ from langchain_core.messages import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from runtime import PromptMessage, PromptTurn, Role, TurnContext
+from runtime.adapters.base import joined_turns
 from runtime.adapters.langgraph.codec import Codec, kept_messages, load_message
 
 _TURN = "langgraph_turn"
@@ -28,7 +29,7 @@ _TURN = "langgraph_turn"
 
 async def given_to(turn: TurnContext, serde: SerializerProtocol) -> list[BaseMessage]:
     """Return what the graph starts with. Each message has the same id in every attempt."""
-    *past, current = turn.turns
+    *past, current = joined_turns(turn)
     given: list[BaseMessage] = [SystemMessage(turn.system, id="system")] if turn.system else []
     for each in past:
         given += await _messages_of(turn, each, serde)
@@ -58,11 +59,19 @@ def keep_new(turn: TurnContext, codec: Codec, messages: Sequence[BaseMessage]) -
     at = next((at for at, each in enumerate(messages) if each.id == question.id), -1)
     if at >= 0 and messages[at].text != question.text:
         # A node may have redacted it. What recall added is for this turn alone.
-        recalled = question.text.removesuffix(turn.question) if turn.question else ""
-        kept["question"] = messages[at].text.removeprefix(recalled)
+        kept["question"] = messages[at].text.replace(_recalled(turn), "", 1)
     new = [each for each in messages[at + 1 :] if each.id not in codec.given_by_id]
     codec.keep(_TURN, {**kept, "added": [codec.reference(each) for each in new]})
     return new
+
+
+def _recalled(turn: TurnContext) -> str:
+    """Return the lines before the question. Its author's name is on the question's own line."""
+    text = turn.turns[-1].messages[0].text
+    if not (turn.question and text.endswith(turn.question)):
+        return ""
+    lines, end, _ = text.removesuffix(turn.question).rpartition("\n")
+    return lines + end
 
 
 def messages_in(state: Any) -> list[BaseMessage]:

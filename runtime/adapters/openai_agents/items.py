@@ -13,6 +13,7 @@ from agents.models.fake_id import FAKE_RESPONSES_ID
 from openai.types.responses import ResponseFunctionToolCall
 
 from runtime import Attachment, InvalidInputError, PromptMessage, PromptTurn, Role, TurnContext
+from runtime.adapters.base import joined_turns
 
 RESPONSES = "openai_agents"
 
@@ -102,7 +103,7 @@ def _renamed(items: list[Item], ids: dict[Any, str]) -> list[Item]:
 async def input_of(turn: TurnContext, past_ids: PastCallIds) -> list[Any]:
     """Return the earlier turns, and this one's question."""
     items: list[Item] = []
-    for source in turn.turns:
+    for source in joined_turns(turn):
         for message in source.messages:
             if message.role is Role.USER:
                 items.append({"role": "user", "content": await content_of(turn, message)})
@@ -111,7 +112,8 @@ async def input_of(turn: TurnContext, past_ids: PastCallIds) -> list[Any]:
                 {"type": "function_call_output", "call_id": k, "output": await content_of(turn, m)}
                 for k, m in exchange.results.items()
             ]
-            items += past_ids.hide(exchange.items + outputs)
+            # llama.cpp refuses an assistant's message that has no `type`.
+            items += past_ids.hide([*map(as_output, exchange.items), *outputs])
     return items
 
 

@@ -42,7 +42,7 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage, RunUsage
 
 from runtime import InvalidInputError, ModelError, TurnContext, Usage
-from runtime.adapters.base import TOOL_FAILED, Adapter, AdapterOptions, model_error
+from runtime.adapters.base import TOOL_FAILED, Adapter, AdapterOptions, joined_turns, model_error
 from runtime.adapters.pydantic_ai.messages import content_of, history_of, keep, to_result
 from runtime.model import Endpoint, ToolCall
 
@@ -86,7 +86,9 @@ class PydanticAI(Adapter):
                     raise
 
     async def _run_agent(self, turn: TurnContext, run: "_AgentRun") -> Any:
-        question = None if turn.calls else await content_of(turn, turn.turns[-1].messages[0])
+        question = (
+            None if turn.calls else await content_of(turn, joined_turns(turn)[-1].messages[0])
+        )
         usage = RunUsage()
         try:
             result = await self._agent.run(

@@ -24,6 +24,7 @@ from pydantic_ai.messages import (
 )
 
 from runtime import Attachment, InvalidInputError, PromptMessage, PromptTurn, Role, TurnContext
+from runtime.adapters.base import joined_turns
 
 _STATE = "pydantic_ai"
 
@@ -77,7 +78,7 @@ def _to_attachment(file: BinaryContent) -> Attachment | str:
 
 async def history_of(turn: TurnContext) -> list[ModelMessage]:
     """Return the earlier turns, and this one up to the response that began its latest round."""
-    *past, current = turn.turns
+    *past, current = joined_turns(turn)
     history = [message for each in past for message in await _messages_of(turn, each)]
     if turn.calls:
         history += await _messages_of(turn, current)
