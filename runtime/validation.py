@@ -152,7 +152,10 @@ class ValidatedModel(BaseModel):
 
     if not TYPE_CHECKING:  # Type checkers keep the signature made from the fields.
 
-        def __init__(self, **fields: Any) -> None:
+        def __init__(self, *unnamed: Any, **fields: Any) -> None:
+            if unnamed:
+                first = next(iter(type(self).model_fields))
+                raise TypeError(f"Name each argument of {type(self).__name__}, as in {first}=...")
             try:
                 super().__init__(**fields)
             except ValidationError as error:

@@ -87,7 +87,8 @@ def open_runtime(
     """
     if not isinstance(agent, Agent | Handler) and not callable(agent):
         raise InvalidInputError(
-            "Pass an Agent or a Handler, or a function from a SessionKey to one."
+            "Pass an Agent or a Handler, or a function from a SessionKey to one. "
+            "Another framework's agent needs its adapter, from runtime.adapters."
         )
     if limits is not None and not isinstance(limits, Limits):
         raise InvalidInputError(f"limits must be a Limits, not {type(limits).__name__}.")

@@ -217,3 +217,8 @@ async def test_a_tenant_with_no_quota_reads_nothing():
 def test_a_bad_quota_is_refused(fields):
     with pytest.raises(InvalidInputError, match=r"Quota: (tokens|per)"):
         Quota(**fields)
+
+
+def test_a_quota_with_unnamed_arguments_says_how_to_name_them():
+    with pytest.raises(TypeError, match="Quota, as in tokens="):
+        Quota(5, "day")
