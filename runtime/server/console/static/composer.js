@@ -11,9 +11,8 @@ export class Composer {
   #draft;
   #busy = true;
 
-  constructor(conversation, { onSend, onStop, onInput, onRefusal }) {
+  constructor(conversation, { closed, onSend, onStop, onInput, onRefusal }) {
     Object.assign(this, { conversation, onSend, onRefusal });
-    this.#draft = drafts.read(conversation);
     this.input = html("textarea", {
       rows: 1,
       dir: "auto",
@@ -27,7 +26,6 @@ export class Composer {
         onInput();
       },
     });
-    this.input.value = this.#draft.text;
     const picker = html("input", { type: "file", accept: ACCEPTED, multiple: true, hidden: true });
     picker.onchange = () => {
       this.#attach(picker.files);
@@ -46,11 +44,12 @@ export class Composer {
       { class: "composer" },
       ...[this.files, picker, attach, this.input, this.send, this.stop],
     );
-    this.#drawFiles();
-    this.show({ busy: true, replying: false, isNew: this.#draft.isNew });
+    this.#readDraft();
+    drafts.sending.addEventListener(conversation, () => this.#readDraft(), { signal: closed });
   }
 
-  show({ busy, replying, isNew }) {
+  // `isNew` is undefined until the conversation has been read.
+  show({ busy, replying, isNew = this.#draft.isNew }) {
     this.#busy = busy;
     this.#draft.isNew = isNew;
     this.send.hidden = replying;
@@ -58,11 +57,9 @@ export class Composer {
     this.#save();
   }
 
-  // Takes out what was sent, and keeps whatever was added while it was on its way.
-  sent(text, files) {
-    this.#draft.attempt = null;
-    this.#draft.files = this.#draft.files.filter((file) => !files.includes(file));
-    if (this.input.value.startsWith(text)) this.input.value = this.input.value.slice(text.length);
+  #readDraft() {
+    this.#draft = drafts.read(this.conversation);
+    if (this.input.value !== this.#draft.text) this.input.value = this.#draft.text;
     this.#drawFiles();
     this.#save();
   }

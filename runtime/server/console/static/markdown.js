@@ -66,6 +66,8 @@ export class Markdown {
   #final = 0;
   #open = [];
   #unparsed = html("span", { class: "unparsed" });
+  // The white space that the parser dropped from the end. It is shown once more text follows.
+  #gap = "";
   #waiters = [];
 
   constructor(element) {
@@ -79,7 +81,8 @@ export class Markdown {
 
   append(text) {
     this.text += text;
-    this.#unparsed.append(text);
+    this.#unparsed.append(this.#gap + text);
+    this.#gap = "";
     this.#ask();
   }
 
@@ -112,13 +115,22 @@ export class Markdown {
     const finalLength = final ? lines.slice(0, blocks[final][0]).join("").length : 0;
     this.#final += finalLength;
     this.#open = elements.slice(final);
-    this.#unparsed.textContent = this.text.slice(end);
-    (this.#lastLine() ?? this.element).append(this.#unparsed);
+    this.#showUnparsed(text, this.text.slice(end));
     // One block that is longer than a request leaves the rest as it is.
     const isStuck = text.length === MAX_CHARACTERS && !finalLength;
     if (end < this.text.length && !isStuck) return this.#ask();
     stale.delete(this);
     this.settle();
+  }
+
+  #showUnparsed(parsed, rest) {
+    const line = this.#lastLine();
+    // Code keeps all its white space but the last line break.
+    const kept = line?.matches("pre") ? parsed.replace(/\n$/, "") : parsed.trimEnd();
+    const gap = line ? parsed.slice(kept.length) : "";
+    this.#unparsed.textContent = rest && gap + rest;
+    this.#gap = rest ? "" : gap;
+    (line ?? this.element).append(this.#unparsed);
   }
 
   #lastLine() {

@@ -3,6 +3,7 @@
 import * as api from "./api.js";
 import { Composer } from "./composer.js";
 import { ask, html, iconButton } from "./dom.js";
+import * as drafts from "./drafts.js";
 import { toUpload } from "./files.js";
 import { Inspector } from "./inspector.js";
 import { titleOf } from "./sidebar.js";
@@ -16,6 +17,7 @@ const shortened = (text) =>
 export class Pane {
   #title = null;
   #isSending = false;
+  #hasFailedToLoad = false;
   #closed = new AbortController();
 
   constructor(conversation, { feed, onClose, onFocus, onFork }) {
@@ -31,6 +33,7 @@ export class Pane {
         regenerate: (view) => this.#regenerate(view),
         fork: (view) => this.#fork(view),
         decide: (view, verb, id) => this.#tries(api.steer(conversation, view.number, verb, { id })),
+        focus: () => this.focus(),
         readFile: (id) => api.attachment(conversation, id),
         readTurn: (view) => api.turn(conversation, view.number),
       },
@@ -45,6 +48,7 @@ export class Pane {
       onError: (error) => this.#fail(error),
     });
     this.composer = new Composer(conversation, {
+      closed: signal,
       onSend: (text, files, id) => this.#send(text, files, id),
       onStop: () => this.#stop(),
       onInput: () => this.inspector.refreshSoon(),
@@ -75,6 +79,7 @@ export class Pane {
     );
     feed.addEventListener("state", () => (connection.textContent = feed.trouble), { signal });
     feed.addEventListener("ready", () => this.#readTitle(), { signal });
+    feed.addEventListener("ready", () => this.#retryLoad(), { signal });
     feed.addEventListener("change", ({ detail }) => this.#onChange(detail), { signal });
     this.transcript.load();
     this.#draw();
@@ -111,6 +116,8 @@ export class Pane {
   }
 
   #draw() {
+    // A late answer must not save this pane's draft over that of the pane that came after it.
+    if (this.#closed.signal.aborted) return;
     const { views, isLoaded } = this.transcript;
     const isStored = views.length > 0;
     const stored = titleOf({ title: this.#title, conversation: this.conversation });
@@ -119,17 +126,22 @@ export class Pane {
     this.rename.disabled = this.remove.disabled = !isStored;
     const replying = views.some((view) => view.open);
     const busy = replying || this.#isSending || !isLoaded;
-    this.composer.show({ busy, replying, isNew: !isStored });
+    this.composer.show({ busy, replying, isNew: isLoaded ? !isStored : undefined });
   }
 
   #fail(error) {
     this.notice.textContent = error.message;
     if (this.transcript.isLoaded) return;
-    const click = () => {
-      this.notice.textContent = "";
-      this.transcript.load();
-    };
+    this.#hasFailedToLoad = true;
+    const click = () => this.#retryLoad();
     this.notice.append(html("button", { class: "quiet", click }, "Try again"));
+  }
+
+  #retryLoad() {
+    if (!this.#hasFailedToLoad) return;
+    this.#hasFailedToLoad = false;
+    this.notice.textContent = "";
+    this.transcript.load();
   }
 
   // Returns whether the request succeeded, and otherwise shows why not.
@@ -156,7 +168,7 @@ export class Pane {
     this.#starting(async () => {
       const attachments = await Promise.all(files.map((file) => toUpload(file.name, file)));
       const { number } = await api.start(this.conversation, { text, attachments }, id);
-      this.composer.sent(text, files);
+      drafts.removeSent(this.conversation, text, files);
       this.transcript.expect(number, { text, attachments: [] });
       // Without a title, the conversation is still listed by its id.
       if (number === 1 && !this.#title)

@@ -69,44 +69,52 @@ export class Sidebar {
     this.draw();
   }
 
-  // Rows that are unchanged stay, so that a live update takes away no click and no focus.
+  // Rows are changed in place, so that a live update takes away no click and no focus.
   draw() {
     const list = byId("sessions");
-    const old = new Map([...list.children].map((row) => [row.dataset.state, row]));
+    const focused = document.activeElement;
+    const old = new Map([...list.children].map((row) => [row.dataset.conversation, row]));
     const newestFirst = (a, b) => new Date(b.updated_at) - new Date(a.updated_at);
     const rows = [...listed.values()].sort(newestFirst).map((session) => {
-      const isOpen = this.workspace.panes.some((p) => p.conversation === session.conversation);
-      const state = JSON.stringify([session, isOpen]);
-      return old.get(state) ?? this.#row(session, isOpen, state);
+      const row = old.get(session.conversation) ?? this.#row(session.conversation);
+      this.#fill(row, session);
+      return row;
     });
-    for (const row of old.values()) if (!rows.includes(row)) row.remove();
+    for (const [conversation, row] of old) if (!listed.has(conversation)) row.remove();
     rows.forEach(
       (row, at) => list.children[at] === row || list.insertBefore(row, list.children[at]),
     );
+    // A row that moves loses the focus.
+    if (focused !== document.activeElement) focused.focus({ preventScroll: true });
   }
 
-  #row(session, isOpen, state) {
+  #row(conversation) {
     const { workspace } = this;
-    const { conversation, turns, updated_at } = session;
-    const name = titleOf(session);
     return html(
       "li",
-      { class: isOpen && "open", "data-state": state },
+      { "data-conversation": conversation },
       html(
         "button",
-        {
-          class: "session",
-          "aria-current": isOpen && "true",
-          click: () => workspace.open(conversation),
-        },
-        html("span", { dir: "auto" }, name),
-        html(
-          "small",
-          { class: "muted" },
-          `${turns} ${turns === 1 ? "turn" : "turns"} · ${when(updated_at)}`,
-        ),
+        { class: "session", click: () => workspace.open(conversation) },
+        html("span", { dir: "auto" }),
+        html("small", { class: "muted" }),
       ),
-      iconButton("beside", `Open beside: ${name}`, () => workspace.open(conversation, true)),
+      iconButton("beside", "", () => workspace.open(conversation, true)),
     );
+  }
+
+  #fill(row, session) {
+    const { conversation, turns, updated_at } = session;
+    const isOpen = this.workspace.panes.some((pane) => pane.conversation === conversation);
+    const state = JSON.stringify([session, isOpen]);
+    if (row.dataset.state === state) return;
+    row.dataset.state = state;
+    const [open, beside] = row.children;
+    const [name, details] = open.children;
+    row.classList.toggle("open", isOpen);
+    open.ariaCurrent = isOpen ? "true" : null;
+    name.textContent = titleOf(session);
+    details.textContent = `${turns} ${turns === 1 ? "turn" : "turns"} · ${when(updated_at)}`;
+    beside.title = beside.ariaLabel = `Open beside: ${name.textContent}`;
   }
 }

@@ -12,7 +12,7 @@ const ENDINGS = {
   content_filter: "The model's provider cut this reply off.",
 };
 
-// `actions` has `edit`, `regenerate`, `fork`, `decide`, `readFile` and `readTurn`.
+// `actions` has `edit`, `regenerate`, `fork`, `decide`, `focus`, `readFile` and `readTurn`.
 export class TurnView {
   status = "queued";
   // The user's message, if the turn has one.
@@ -23,7 +23,8 @@ export class TurnView {
   #text = null;
   #reasoning = null;
   #attempt;
-  #pending = [];
+  // The element of each call that waits, by its id.
+  #requests = new Map();
   #waiting = html("div", { class: "waiting", role: "status" });
 
   constructor(number, actions) {
@@ -123,7 +124,7 @@ export class TurnView {
     else if (kind === "tool_call") this.#toolCall(data);
     else if (kind === "tool_result") this.#toolResult(data);
     else if (kind === "waiting") this.#waitFor(data.calls);
-    else if (kind === "decision") this.#waitFor(this.#pending.filter(({ id }) => id !== data.id));
+    else if (kind === "decision") this.#removeRequest(data.id);
     else if (kind === "end") this.#end(data);
   }
 
@@ -136,16 +137,26 @@ export class TurnView {
   }
 
   #waitFor(calls) {
-    this.#pending = calls;
+    this.#requests = new Map(calls.map((call) => [call.id, this.#request(call)]));
     if (calls.length === 0) return this.#waiting.remove();
-    this.#add(this.#waiting).replaceChildren(...calls.map((call) => this.#request(call)));
+    this.#add(this.#waiting).replaceChildren(...this.#requests.values());
+  }
+
+  // The other requests stay as they are, so that they lose no click and no focus.
+  #removeRequest(id) {
+    this.#requests.get(id)?.remove();
+    if (!this.#waiting.hasChildNodes()) this.#waiting.remove();
   }
 
   #request(call) {
     if (call.by !== "user")
       return html("p", { class: "muted" }, `Waiting for the host to decide on ${call.name}.`);
     const choice = (label, verb, attributes) => {
-      const click = async () => {
+      const click = async ({ detail: clicks }) => {
+        // The next request moves into this one's place, under the second half of a double click.
+        if (clicks > 1) return;
+        // The keyboard's focus would be lost with the card.
+        if (clicks === 0) this.actions.focus();
         card.inert = true;
         card.inert = await this.actions.decide(this, verb, call.id);
       };
