@@ -266,7 +266,7 @@ class SessionRegistry:
                 if claim not in claims:
                     del runs.holding[claim]
                 # A run that was accepted after closing began may turn out to be resumable.
-                elif self.is_closing and run.record.resume is not None:
+                elif self.is_closing and run.accepted and run.record.resume is not None:
                     run.hand_over()
         if outcome.result:
             self._count(write, outcome.result)

@@ -41,6 +41,8 @@ class HeldRetries:
         is_foreign = record.claim is not None and record.claim.process != self._services.process
         if not is_foreign or record.resume is not None or self.get(session.id, record.number):
             return None
+        if self._registry.is_closing:
+            return None  # It could not be sent again, and the task group may be gone.
         with suppress(OverloadedError):  # Joining a turn is never refused.
             self._admission.check(session.key.tenant)
             self._admission.enter(session.key.tenant)

@@ -153,7 +153,10 @@ class Caller:
         records.deliveries.append(Delivery(question, reply.turn, reply.text, reply.is_repeat))
         if turn and turn.merged_into:
             self._world.note("merged", question)
-            self._ack(question, number, TurnStatus.MERGED, read=read)
+            # A turn that is merged in place of being interrupted loses its unstored text too.
+            lost = {(_name_of(key), each) for key, each in records.released}
+            is_lost = (self._name, number) in lost
+            self._ack(question, number, TurnStatus.MERGED, read=None if is_lost else read)
         elif turn or question not in records.merging:
             self._ack(question, reply.turn, TurnStatus.COMPLETED, reply.text, read)
             return

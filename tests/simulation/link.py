@@ -9,7 +9,7 @@ from runtime import StorageError
 from runtime.storage.base import RolledBackError, Storage
 from runtime.storage.resume_writes import Adopt, Suspend
 from runtime.storage.session_writes import Delete
-from runtime.storage.writes import RequestCancel
+from runtime.storage.writes import Release, RequestCancel
 from runtime.values.messages import TurnStatus
 from tests.simulation.callers import review
 
@@ -90,6 +90,8 @@ class Link:
             world.note(type(write).__name__, self._process.name, write, outcome.result)
             world.storage.watch_attempts(write.key, outcome, process, sent)
             turn = outcome.result
+            if isinstance(write, Release) and turn:
+                world.records.released.append((write.key, turn.number))
             if isinstance(write, Suspend) and turn and turn.status is TurnStatus.WAITING:
                 world.tasks.start_soon(review, world, write.key)
         return outcomes

@@ -180,6 +180,8 @@ class Records:
     # each call of that function.
     adopted: list[tuple] = field(default_factory=list)
     announced: list[tuple] = field(default_factory=list)
+    # The (key, number) of each turn that was taken from a process which seemed dead.
+    released: list[tuple] = field(default_factory=list)
     max_attempts: int = 3
     attempts: list[Attempt] = field(default_factory=list)
     mishaps: list[Mishap] = field(default_factory=list)

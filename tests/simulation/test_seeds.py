@@ -32,6 +32,11 @@ def test_every_guarantee_holds_under_every_kind_of_fault(first):
     assert not MIX - set(tally)
 
 
+@pytest.mark.parametrize("seed", [1577, 8916], ids=["repeat", "failed accept"])
+def test_a_request_that_meets_a_closing_runtime_breaks_nothing(seed):
+    assert simulate(seed)[1] == []
+
+
 @pytest.mark.slow
 def test_a_seed_replays_exactly_whatever_ran_before_it():
     def run(seeds):
