@@ -38,14 +38,14 @@ def portable(
                 # Servers parse replayed arguments, and would refuse every later turn for one.
                 arguments = call.arguments if is_object(call.arguments) else "{}"
                 calls.append(ToolCall(id_, call.name, arguments))
-            yield replace(message, tool_calls=tuple(calls))
+            is_same = tuple(calls) == message.tool_calls
+            yield message if is_same else replace(message, tool_calls=tuple(calls))
         elif message.role == Role.TOOL:
             ids = awaited.get(message.tool_call_id)
-            yield replace(
-                message,
-                text=message.text if message.text.strip() else _instead_of_text(message),
-                tool_call_id=ids.popleft() if ids else message.tool_call_id,
-            )
+            text = message.text if message.text.strip() else _instead_of_text(message)
+            call_id = ids.popleft() if ids else message.tool_call_id
+            is_same = (text, call_id) == (message.text, message.tool_call_id)
+            yield message if is_same else replace(message, text=text, tool_call_id=call_id)
         else:
             yield message
 

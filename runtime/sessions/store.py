@@ -154,25 +154,21 @@ def _size_of(value: object) -> int:
     return getsizeof(value) + sum(_size_of(getattr(value, name)) for name in slots) if slots else 0
 
 
-def _size_of_turn(packed: _Packed) -> int:
-    if isinstance(packed, PastTurn):
-        return _size_of(packed)
-    return _PACKED_SIZE + packed[1].__sizeof__() + packed[2].__sizeof__()
-
-
 _PACKED_SIZE = getsizeof((0, "", ""))
 
 
 class ConversationStore:
     """One session's tail. Only the registry's cache changes it, after storage has committed."""
 
-    __slots__ = ("_packed", "_tail", "_thread")
+    __slots__ = ("_packed", "_sizes", "_tail", "_thread")
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
         self._tail = _NOTHING
         # The tail's turns, while the session is idle.
         self._packed: tuple[_Packed, ...] = ()
+        # The turns that would not pack, with their sizes, since measuring one is slow.
+        self._sizes: tuple[tuple[PastTurn, int], ...] = ()
 
     def snapshot(self) -> Tail:
         if self._packed:
@@ -184,10 +180,16 @@ class ConversationStore:
         if self._tail.turns:
             self._packed = tuple(map(_pack, self._tail.turns))
             self._tail = self._tail._replace(turns=())
-        summaries = filter(None, self._tail.marks[1:])
-        return sum(map(_size_of_turn, self._packed)) + sum(
-            getsizeof(each.text) for each in summaries
-        )
+        known = {id(turn): size for turn, size in self._sizes}
+        size = sum(getsizeof(summary.text) for summary in filter(None, self._tail.marks[1:]))
+        sizes = []
+        for each in self._packed:
+            if isinstance(each, PastTurn):
+                sizes.append((each, known.get(id(each)) or _size_of(each)))
+            else:
+                size += _PACKED_SIZE + each[1].__sizeof__() + each[2].__sizeof__()
+        self._sizes = tuple(sizes)
+        return size + sum(each for _, each in sizes)
 
     def replace(self, tail: Tail) -> None:
         check_thread(self._thread)
@@ -200,6 +202,7 @@ class ConversationStore:
 
     def clear(self) -> None:
         self.replace(_NOTHING)
+        self._sizes = ()
 
 
 _NOTHING = Tail()

@@ -240,12 +240,10 @@ def mend_rounds(messages: Iterable[PromptMessage]) -> Iterator[PromptMessage]:
     """Give each call a portable name, and put a reply between a result and a user's message."""
     previous = None
     for message in messages:
-        if message.tool_calls:
-            calls = tuple(
-                ToolCall(c.id, portable_name(c.name), c.arguments) for c in message.tool_calls
-            )
-            if calls != message.tool_calls:
-                message = replace(message, tool_calls=calls)
+        if calls := message.tool_calls:
+            if any(portable_name(call.name) != call.name for call in calls):
+                mended = (ToolCall(c.id, portable_name(c.name), c.arguments) for c in calls)
+                message = replace(message, tool_calls=tuple(mended))
         elif previous == Role.TOOL and message.role == Role.USER:
             yield NO_REPLY
         previous = message.role
