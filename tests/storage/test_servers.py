@@ -80,9 +80,15 @@ async def test_a_missing_extra_is_named(kind, driver, ours, monkeypatch):
         await send(f"{kind}://127.0.0.1:1/0")
 
 
-@pytest.mark.parametrize("kind", databases.KINDS)
-async def test_a_restart_of_the_server_loses_nothing_and_needs_no_new_runtime(kind, server_of):
-    server = server_of(kind)
+@pytest.fixture(scope="module", params=databases.KINDS)
+def server(request, server_of):
+    """A server of its own. After a crash, the shared one would sync all other tests' databases."""
+    server_of(request.param)  # It skips the test if there is no such program.
+    with databases.running(request.param) as own:
+        yield own
+
+
+async def test_a_restart_of_the_server_loses_nothing_and_needs_no_new_runtime(server):
     async with runtime(server.new_database()) as rt:
         await session(rt).send("q1")
         await anyio.to_thread.run_sync(server.stop)

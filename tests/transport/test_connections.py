@@ -2,7 +2,6 @@ import asyncio
 import base64
 import gc
 import logging
-import select
 import shutil
 import socket
 import ssl
@@ -363,22 +362,31 @@ async def test_a_request_of_many_slices_arrives_whole(transport):
 
 @pytest.mark.parametrize("is_secure", [False, True])
 async def test_a_body_that_nobody_reads_holds_the_server_up(connections, tls, is_secure):
-    piece, most, sent, has_stalled = b"x" * 4096, 2**26, 0, threading.Event()
+    piece, most, sent, has_stalled = b"x" * 2**14, 2**24, 0, threading.Event()
 
     def flood(peer):
         nonlocal sent
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
-        peer.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
-        while sent < most and select.select([], [peer], [], 0.1)[1]:
-            peer.sendall(piece)
-            sent += len(piece)
-        has_stalled.set()
+        try:
+            peer.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % most)
+            peer.settimeout(0.1)
+            while sent < most:
+                try:
+                    sent += peer.send(piece[: most - sent])
+                except TimeoutError:
+                    peer.settimeout(None)
+                    stalled_at.append(sent)
+                    has_stalled.set()
+        finally:
+            has_stalled.set()
+        return peer
 
+    stalled_at = []
     with RawServer(flood, tls=tls if is_secure else None) as server:
         async with connections.post(server.url, {}, b"", connect_timeout=60) as answer:
             await anyio.to_thread.run_sync(has_stalled.wait, abandon_on_cancel=True)
-            assert sent < most
+            assert stalled_at
             received = 0
             while data := await answer.read():
                 received += len(data)
-    assert received == sent
+    assert received == most
