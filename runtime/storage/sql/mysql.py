@@ -115,7 +115,10 @@ class _Recorder(pymysql.cursors.Cursor):
     texts: list[str]
 
     def execute(self, query: Any, args: Any = None) -> int:
-        self.texts.append(self.mogrify(query, args) if isinstance(query, str) else query.decode())
+        if isinstance(query, str):
+            self.texts.append(self.mogrify(query, args))
+        else:  # PyMySQL 1.2.0 writes binary values raw, and encodes them back in this same way.
+            self.texts.append(query.decode(errors="surrogateescape"))
         return 0
 
 
