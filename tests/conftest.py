@@ -79,10 +79,16 @@ def transport(request):
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--quick",
+        "--light",
         action="store_true",
         help="leave out tests that are marked slow, that need a database server, a browser or a "
         "real model, or that repeat an asyncio test on another event loop",
+    )
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="of the --light tests, run the first case of each, and leave out the folders whose "
+        "tests start other programs or load other frameworks",
     )
 
 
@@ -90,7 +96,7 @@ def pytest_addoption(parser):
 def pytest_xdist_auto_num_workers(config):
     # A full run spends much of its time waiting, so it gets one worker more than there are cores.
     # The cap is there because each worker starts its own database servers.
-    spare = 0 if config.getoption("quick") else 1
+    spare = 0 if config.getoption("quick") or config.getoption("light") else 1
     return min((os.cpu_count() or 1) + spare, 8)
 
 
@@ -115,7 +121,7 @@ def _function(item):
     return item.nodeid.partition("[")[0]
 
 
-def _quick_tests(items):
+def _light_tests(items):
     on_asyncio = {_function(item) for item in items if _loop(item) == "asyncio"}
 
     def is_left_out(item):
@@ -130,13 +136,22 @@ def _quick_tests(items):
     return [item for item in items if not is_left_out(item)]
 
 
+def _quick_tests(items):
+    heavy = {"adapters", "bench", "cli", "frontends", "mcp", "simulation", "tests", "workers"}
+    first_cases = {}
+    for item in _light_tests(items):
+        if item.path.parent.name not in heavy:
+            first_cases.setdefault(_function(item), item)
+    return list(first_cases.values())
+
+
 def pytest_collection_modifyitems(config, items):
     def is_fast_on_trio(item):
         return _parameters(item).get("transport") is FastConnections and _loop(item) == "trio"
 
     items[:] = [item for item in items if not is_fast_on_trio(item)]
-    if config.getoption("quick"):
-        kept = _quick_tests(items)
+    if config.getoption("quick") or config.getoption("light"):
+        kept = (_quick_tests if config.getoption("quick") else _light_tests)(items)
         config.hook.pytest_deselected(items=list(set(items) - set(kept)))
         items[:] = kept
     # These wait for minutes and use little CPU, so the rest of a parallel run can overlap them.
