@@ -1,6 +1,6 @@
 """What every encoder must know of a turn's events: its calls, and which text was taken back."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -8,10 +8,12 @@ from runtime import (
     DecisionEvent,
     EndEvent,
     Event,
+    Message,
     PendingCall,
     Position,
     ReasoningEvent,
     RestartEvent,
+    Role,
     TextEvent,
     ToolCallEvent,
     ToolResultEvent,
@@ -19,7 +21,18 @@ from runtime import (
 )
 
 Piece = TextEvent | ReasoningEvent
+HIDDEN_ERROR = "The tool failed."
 NO_RESULT = "The turn ended before this call had a result."
+
+
+def turns_of(
+    stored: Iterable[Message], reveal: Container[str]
+) -> Iterator[tuple[list[Message], list[Message]]]:
+    """Give each turn's messages, and those of them that are shown before its reply."""
+    shown = (Role.USER, Role.SYSTEM) if "system" in reveal else (Role.USER,)
+    for _, group in groupby(stored, lambda message: message.turn):
+        turn = list(group)
+        yield turn, [each for each in turn if each.role in shown]
 
 
 def restarts(event: Event, attempt: int) -> bool:

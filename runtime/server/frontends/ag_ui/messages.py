@@ -15,7 +15,7 @@ from runtime import (
     ToolResultEvent,
 )
 from runtime.server.frontends.intents import shown_id
-from runtime.server.frontends.replies import NO_RESULT, Call, Calls
+from runtime.server.frontends.replies import HIDDEN_ERROR, NO_RESULT, Call, Calls
 
 Json = dict[str, Any]
 
@@ -31,7 +31,7 @@ def arguments_of(call: Call, reveal: Container[str]) -> str:
 def result_of(call: Call, event: ToolResultEvent | EndEvent, reveal: Container[str]) -> Json:
     text, is_error = NO_RESULT, True
     if isinstance(event, ToolResultEvent):
-        hidden = "The tool failed." if event.is_error else ""
+        hidden = HIDDEN_ERROR if event.is_error else ""
         text, is_error = event.text if call.shows_result(reveal) else hidden, event.is_error
     message: Json = {"id": f"{call.id}:result", "role": "tool", "toolCallId": call.id}
     # The protocol's event of a result has no field for an error.

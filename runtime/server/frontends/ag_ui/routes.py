@@ -2,11 +2,10 @@
 
 from collections.abc import AsyncGenerator, Container, Sequence
 from contextlib import aclosing, suppress
-from itertools import groupby
 
 from fastapi import APIRouter, Request, Response
 
-from runtime import ConflictError, Message, NotFoundError, Position, Role, Session
+from runtime import ConflictError, Message, NotFoundError, Position, Session
 from runtime.server.caller import Admitted, UntilSent, WithOptions
 from runtime.server.frontends.ag_ui.encoder import Encoder, snapshot
 from runtime.server.frontends.ag_ui.messages import Json, reply_messages, said
@@ -22,6 +21,7 @@ from runtime.server.frontends.intents import (
     reply_id,
     shown_id,
 )
+from runtime.server.frontends.replies import turns_of
 from runtime.server.streaming import EventStream, frame, media
 
 _ROOT = "/api/v1/ag-ui"
@@ -95,12 +95,10 @@ async def _history(
     files: str,
 ) -> list[Json]:
     """Return the stored messages, without the reply that the run goes on to stream."""
-    messages = []
-    for number, group in groupby(stored, lambda message: message.turn):
-        turn = list(group)
-        for each in turn:
-            if each.role is Role.USER or (each.role is Role.SYSTEM and "system" in reveal):
-                messages.append(said(each, files))
+    messages: list[Json] = []
+    for turn, asked in turns_of(stored, reveal):
+        messages += (said(each, files) for each in asked)
+        number = turn[0].turn
         if followed is None or followed.turn.number != number:
             events = await so_far((await session.turn(number)).events())
             messages += reply_messages(reply_id(shown_id(turn[0]), number), events, reveal)

@@ -29,7 +29,7 @@ from runtime import (
     WaitingEvent,
 )
 from runtime.server.errors import to_api_error
-from runtime.server.frontends.replies import NO_RESULT, Call, Calls, Piece, restarts
+from runtime.server.frontends.replies import HIDDEN_ERROR, NO_RESULT, Call, Calls, Piece, restarts
 
 Chunk = dict[str, Any]
 
@@ -150,7 +150,7 @@ class Encoder:
     def _output(self, call: Call, result: ToolResultEvent) -> Chunk:
         is_shown = call.shows_result(self._reveal)
         if result.is_error:
-            return _tool_error(call, result.text if is_shown else "The tool failed.")
+            return _tool_error(call, result.text if is_shown else HIDDEN_ERROR)
         return {
             "type": "tool-output-available",
             "toolCallId": call.id,

@@ -1,7 +1,6 @@
 """The stored history as UI messages. A reply is what the client would make of its stream."""
 
 from collections.abc import Container, Iterable, Sequence
-from itertools import groupby
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -10,6 +9,7 @@ from runtime import Message, Role, Session, TurnStatus
 from runtime.server.frontends.ai_sdk.encoder import Chunk, Encoder
 from runtime.server.frontends.following import so_far
 from runtime.server.frontends.intents import reply_id, shown_id
+from runtime.server.frontends.replies import turns_of
 
 Part = dict[str, Any]
 
@@ -24,12 +24,9 @@ class UiMessage(BaseModel):
 async def ui_messages(
     session: Session, stored: Sequence[Message], reveal: Container[str], files_url: str
 ) -> list[UiMessage]:
-    messages = []
-    for _, group in groupby(stored, lambda message: message.turn):
-        turn = list(group)
-        for each in turn:
-            if each.role is Role.USER or (each.role is Role.SYSTEM and "system" in reveal):
-                messages.append(_said(each, files_url))
+    messages: list[UiMessage] = []
+    for turn, asked in turns_of(stored, reveal):
+        messages += (_said(each, files_url) for each in asked)
         reply = await _reply(session, turn, reveal)
         if reply.parts or reply.metadata["status"] not in (TurnStatus.COMPLETED, TurnStatus.MERGED):
             messages.append(reply)
